@@ -1,0 +1,3 @@
+"""Optimizers for JAX."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Transforms, chains, and the engine that runs rules. Imports nothing else from gradtx."""

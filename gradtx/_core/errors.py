@@ -1,0 +1,44 @@
+"""Errors that say which stage and which leaves they are about."""
+
+import contextlib
+import difflib
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+
+
+class Misuse(ValueError):
+    """Raised by code that does not know which stage it is running for."""
+
+
+@contextlib.contextmanager
+def blaming(title: str) -> Iterator[None]:
+    """Puts the name of the stage in front of a `Misuse`."""
+    try:
+        yield
+    except Misuse as error:
+        raise ValueError(f"{title}: {error}") from None
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def nearest(word: str, known: Iterable[str], most: int = 3) -> str:
+    """The known names that are most like `word`, those that contain it first."""
+    known, core = list(known), word.strip("*/").lower()
+    containing = [name for name in known if core in name.lower()]
+    similar = difflib.get_close_matches(word, known, n=most, cutoff=0)
+    return listing(list(dict.fromkeys(containing + similar))[:most])
+
+
+def warn(message: str) -> None:
+    """Warns at the caller's line, however deep in gradtx the warning arises."""
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, UserWarning, stacklevel=level)

@@ -1,0 +1,79 @@
+"""Unbiased rounding, driven by noise that is a pure function of element, leaf and step."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradtx._core.flow import Leaf
+
+_GOLDEN = np.uint32(0x9E3779B9)  # 2**32 divided by the golden ratio.
+
+
+def scramble(x: jax.Array) -> jax.Array:
+    """A bijection of uint32 in which each input bit affects all: MurmurHash3's finalizer."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _element_bits(leaf: Leaf, salt: Any) -> jax.Array:
+    ids = leaf.element_ids()
+    salt = jnp.reshape(salt, leaf.layout.lead + (1,) * (ids.ndim - len(leaf.layout.lead)))
+    return scramble(ids * _GOLDEN + salt)
+
+
+def white_noise(leaf: Leaf, salt: Any, count: jax.Array) -> jax.Array:
+    """Uniform uint32 for each element, independent from step to step."""
+    return scramble(_element_bits(leaf, salt) ^ scramble(count.astype(jnp.uint32) + _GOLDEN))
+
+
+def even_noise(leaf: Leaf, salt: Any, count: jax.Array) -> jax.Array:
+    """Uniform uint32 for each element, spread evenly over time by steps of the golden ratio.
+
+    A value that drifts by a hundredth of a grid step then moves about every hundredth step, not
+    at random ones. A slow average so follows its true course instead of a random walk around it.
+    """
+    return _element_bits(leaf, salt) + count.astype(jnp.uint32) * _GOLDEN
+
+
+def round_bits(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
+    """The bits of a float32, rounded stochastically to `kept` bits of mantissa."""
+    dropped = 23 - kept
+    bits = lax.bitcast_convert_type(x, jnp.uint32)
+    rounded = (bits + (noise >> (32 - dropped))) >> dropped << dropped
+    return jnp.where(jnp.isnan(x), np.uint32(0x7FC00000), rounded)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def round_stochastically(x: jax.Array, dtype: Any, noise: jax.Array) -> jax.Array:
+    """Rounds a float32 to one of its two neighbours in `dtype`, with itself as the mean."""
+    info = jnp.finfo(dtype)
+
+    def rounded(y: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(round_bits(y, info.nmant, noise), jnp.float32)
+
+    if info.minexp <= np.finfo(np.float32).minexp:
+        return rounded(x).astype(dtype)
+    # Subnormals have the spacing of the first binade, so they are rounded there.
+    smallest = float(info.tiny)
+    shift = jnp.where(jnp.abs(x) < smallest, jnp.copysign(smallest, x), 0)
+    return jnp.copysign(rounded(x + shift) - shift, x).astype(dtype)
+
+
+@round_stochastically.defjvp
+def _round_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return round_stochastically(primals[0], dtype, primals[1]), tangents[0].astype(dtype)
+
+
+def nearest(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x` rounded to `dtype` but still wide, in a way that XLA cannot optimise away."""
+    info = jnp.finfo(dtype)
+    rounded = lax.reduce_precision(x, info.nexp, info.nmant)
+    if info.minexp <= np.finfo(np.float32).minexp:
+        return rounded
+    step = float(info.smallest_subnormal)  # `reduce_precision` flushes these to zero.
+    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / step) * step, rounded)

@@ -1,0 +1,118 @@
+"""A flat view of a pytree that is the same for dicts, Flax Linen, Flax NNX and Equinox."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx._core.arguments import PyTree
+from gradtx._core.errors import Misuse, listing
+from gradtx._core.rows import Rows
+
+
+class Tree:
+    """The positions of a pytree. `None`, `Rows` and a Flax box each take one position."""
+
+    def __init__(self, tree: PyTree) -> None:
+        self.source = tree
+        self.nodes, self.structure = jax.tree.flatten(tree, is_leaf=_is_position)
+        self.values = [unbox(node) for node in self.nodes]
+
+    @functools.cached_property
+    def keys(self) -> list[tuple[Any, ...]]:
+        """For each position, the dict keys, indices and attribute names that lead to it."""
+        flat, _ = jax.tree.flatten_with_path(self.source, is_leaf=_is_position)
+        return [tuple(map(_plain_key, path)) for path, _ in flat]
+
+    @functools.cached_property
+    def paths(self) -> list[str]:
+        return ["/".join(map(str, keys)) for keys in self.keys]
+
+    def split(self, other: PyTree, what: str) -> list[Any]:
+        """What `other` holds at each position. A `None` in it stands for a whole subtree."""
+        try:
+            return list(self.structure.flatten_up_to(other))
+        except (ValueError, TypeError):
+            theirs = Tree(other)
+        found = dict(zip(theirs.keys, theirs.nodes, strict=True))
+        nodes, missing, used = [], [], set()
+        for keys, path, value in zip(self.keys, self.paths, self.values, strict=True):
+            above = longest_prefix(keys, found)
+            if above is not None and (above == keys or found[above] is None):
+                used.add(above)
+            elif is_array(value):
+                missing.append(path)
+            nodes.append(found.get(keys))
+        extra = [
+            path
+            for keys, path, value in zip(theirs.keys, theirs.paths, theirs.values, strict=True)
+            if keys not in used and value is not None
+        ]
+        if missing or extra:
+            raise Misuse(
+                f"{what} and the parameters have different structures."
+                + f" Missing: {listing(missing)}." * bool(missing)
+                + f" Unexpected: {listing(extra)}." * bool(extra)
+            )
+        return nodes
+
+    def join(self, nodes: Sequence[Any]) -> PyTree:
+        # Optax marks masked-out leaves with an empty tuple, and expects to get it back.
+        return self.structure.unflatten(
+            [old if _is_hole(old) else new for old, new in zip(self.nodes, nodes, strict=True)]
+        )
+
+    def like(self, values: Sequence[Any]) -> PyTree:
+        """A tree of this structure, boxes included, that holds `values`."""
+        return self.join([rebox(*pair) for pair in zip(self.nodes, values, strict=True)])
+
+
+def longest_prefix(keys: tuple[Any, ...], among: dict[Any, Any]) -> tuple[Any, ...] | None:
+    return next((keys[:n] for n in range(len(keys), -1, -1) if keys[:n] in among), None)
+
+
+def unbox(node: Any) -> Any:
+    return _open(node)[0][0] if _is_box(type(node)) else node
+
+
+def rebox(node: Any, value: Any) -> Any:
+    """`value` in a box like `node`, if `node` is one."""
+    return _open(node)[1].unflatten([value]) if _is_box(type(node)) else value
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def dtype_of(x: Any) -> np.dtype | None:
+    """The dtype of a floating or complex value. `None` for all else, which is never trained."""
+    if isinstance(x, float | complex):
+        return jnp.result_type(x)
+    if is_array(x) and jax.dtypes.issubdtype(x.dtype, jnp.inexact):
+        return jax.dtypes.canonicalize_dtype(x.dtype)
+    return None
+
+
+@functools.cache
+def _is_box(kind: type) -> bool:
+    # Linen's `Partitioned` and NNX's `Variable`, recognised without importing Flax.
+    return hasattr(kind, "unbox") or hasattr(kind, "get_metadata")
+
+
+def _open(box: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(box, is_leaf=lambda x: x is not box)
+
+
+def _is_hole(x: Any) -> bool:
+    return isinstance(x, tuple) and not x
+
+
+def _is_position(x: Any) -> bool:
+    return x is None or isinstance(x, Rows) or _is_hole(x) or _is_box(type(x))
+
+
+def _plain_key(key: Any) -> Any:
+    return next((getattr(key, name) for name in ("key", "idx", "name") if hasattr(key, name)), key)

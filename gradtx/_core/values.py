@@ -1,0 +1,119 @@
+"""Immutable objects that compare by value and print the call that built them."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+
+from gradtx._core.arguments import check_argument
+
+P = ParamSpec("P")
+V = TypeVar("V", bound="Value")
+
+
+class Call(NamedTuple):
+    """A call of a public constructor, without the arguments that were left at their defaults."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __repr__(self) -> str:
+        named = (f"{name}={_show(value)}" for name, value in self.kwargs.items())
+        return f"{self.name}({', '.join([*map(_show, self.args), *named])})"
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+class Value:
+    """Subclasses are frozen dataclasses that are hashable whatever their fields hold."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+
+    @property
+    def call(self) -> Call | None:
+        """The constructor call that built this value, if one did."""
+        return self.__dict__.get("_call")
+
+    def built_by(self, call: Call) -> Self:
+        twin = copy.copy(self)
+        twin.__dict__["_call"] = call
+        return twin
+
+    def fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}  # type: ignore[attr-defined]
+
+    def replace(self, **changes: Any) -> Self:
+        return type(self)(**self.fields() | changes)
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return tuple(map(_hashable, self.fields().values()))
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((type(self), self._key))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is type(self) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Cached properties stay behind: a hash is only valid in the process that computed it.
+        return self.fields() | {"_call": self.call}
+
+    def __repr__(self) -> str:
+        return repr(self.call or Call(type(self).__name__, (), self.fields()))
+
+
+CONSTRUCTORS: dict[str, Callable[..., Value]] = {}
+
+
+def constructor(build: Callable[P, V]) -> Callable[P, V]:
+    """Makes `build` check its arguments by their annotations, and its result remember the call."""
+    name, signature = build.__name__, inspect.signature(build)
+
+    @functools.wraps(build)
+    def construct(*args: P.args, **kwargs: P.kwargs) -> V:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{name}(): {error}") from None
+        positional, named = (), {}
+        for key, value in bound.arguments.items():
+            parameter = signature.parameters[key]
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                positional = value
+                continue
+            value = check_argument(parameter.annotation, value, f"{name}: `{key}`")
+            bound.arguments[key] = value
+            if _hashable(value) != _hashable(parameter.default):
+                named[key] = value
+        return build(*bound.args, **bound.kwargs).built_by(Call(name, positional, named))
+
+    CONSTRUCTORS[name] = construct
+    return construct
+
+
+def _hashable(x: Any) -> Hashable:
+    if x is None or isinstance(x, Value | str | int | float):
+        return x
+    leaves, structure = jax.tree.flatten(x)
+    return structure, tuple(map(_hashable_leaf, leaves))
+
+
+def _hashable_leaf(x: Any) -> Hashable:
+    if isinstance(x, jax.Array | np.ndarray) and not isinstance(x, jax.core.Tracer):
+        return x.shape, x.dtype, np.asarray(x).tobytes()
+    return x if isinstance(x, Hashable) and not isinstance(x, jax.core.Tracer) else id(x)
+
+
+def _show(x: Any) -> str:
+    return x.__name__ if inspect.isfunction(x) else repr(x)

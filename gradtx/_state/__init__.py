@@ -1,0 +1,1 @@
+"""Reading, describing, storing and converting optimizer state."""

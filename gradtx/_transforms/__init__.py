@@ -1,0 +1,1 @@
+"""Stages that reshape a gradient or an update: clipping, rates, decay, groups, averages."""

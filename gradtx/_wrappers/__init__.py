@@ -1,0 +1,1 @@
+"""Stages that decide how the stages after them run."""
