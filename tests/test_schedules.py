@@ -19,7 +19,7 @@ NAMES = vars(S) | {"CYCLE": CYCLE}
 # One call of each schedule, with no argument left out.
 SHARED = [
     "constant_schedule(0.3)",
-    "polynomial_schedule(1.0, 0.1, 0.5, 41, 7)",
+    "polynomial_schedule(1.0, 0.1, 2.5, 41, 7)",
     "linear_schedule(0.0, 2.0, 49, 3)",
     "exponential_decay(1.0, 7, 0.8, 5, True, 0.05)",
     "cosine_decay_schedule(2.0, 90, 0.1, 1.5)",
@@ -39,6 +39,7 @@ OURS = [
     "(2.0 * linear_schedule(0, 1, 9) + constant_schedule(1.0) * cosine_decay_schedule(1, 99))",
 ]
 CORNERS = [
+    "polynomial_schedule(1.0, 0.1, 0.5, 41, 7)",  # In float32, Optax ends 2e-4 above 0.1.
     "polynomial_schedule(1.0, 0.1, 2, 0)",
     "polynomial_schedule(1.0, 0.1, 0, 10)",
     "linear_schedule(1.0, 0.1, -5)",
@@ -113,8 +114,7 @@ def test_matches_optax_in_float64(call):
 
 @pytest.mark.parametrize("call", SHARED)
 def test_matches_optax_in_float32(call):
-    # Optax runs eagerly: compiled, its `1 - count / steps` can miss zero, which a root magnifies.
-    got, want = jax.jit(build(call))(COUNTS), build_optax(call)(COUNTS)
+    got, want = jax.jit(lambda c: (build(call)(c), build_optax(call)(c)))(COUNTS)
     np.testing.assert_allclose(got, want, rtol=1e-6, atol=3e-7)
 
 
