@@ -7,6 +7,8 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 
+NO_PARAMS = "it needs the parameters. Pass `params`, as in `update(grads, state, params)`."
+
 
 class Misuse(ValueError):
     """Raised by code that does not know which stage it is running for."""

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +13,9 @@ from jax import lax
 
 from gradtx._core import numerics
 from gradtx._core.arguments import PyTree
+from gradtx._core.errors import NO_PARAMS, Misuse, listing
 from gradtx._core.layout import Layout
-from gradtx._core.trees import Tree
+from gradtx._core.trees import Tree, rebox
 
 
 class Leaf(NamedTuple):
@@ -35,7 +36,7 @@ class Leaf(NamedTuple):
     rows: Any = None
     """For a row-sparse leaf, the distinct rows that `raw` and `param` hold."""
     present: Any = None
-    """Where there is a gradient at all: not in padding, nor for a resting member of a stack."""
+    """For each member, whether it has a gradient, where only the run can tell."""
     touched: Any = None
     """The rows of a dense leaf that take part in this step."""
     result: Any = None
@@ -66,6 +67,15 @@ class Leaf(NamedTuple):
         total = numerics.cast(self.param, self.layout.wide) + self.value
         return self.holding(None)._replace(result=numerics.cast(total, self.layout.dtype))
 
+    def unpadded(self) -> jax.Array | None:
+        """Where the leaf holds real elements, not the padding of shards or rows."""
+        layout = self.layout
+        if self.rows is not None:
+            return (self.rows < layout.shape[0]).reshape(-1, *[1] * (len(layout.shape) - 1))
+        if layout.shard_axis is None or layout.size % layout.shards == 0:
+            return None
+        return layout.own_shard(jnp.ones(layout.lead + layout.shape, bool))
+
     def element_ids(self) -> jax.Array:
         """Each element's index in its flattened parameter, whatever the layout."""
         layout = self.layout
@@ -94,10 +104,14 @@ class Flow:
     """The 2-norm of the leaves, if a stage has computed it."""
     is_gradient: bool = True
     """True until a stage turns the gradient into a direction or an update."""
+    accumulated: bool = False
+    """Whether the leaves combine the gradients of several calls."""
     replicas: tuple[Hashable, ...] = ()
     """The mapped axes over which the chain averages gradients."""
     pending: tuple[Hashable, ...] = ()
     """Those of `replicas` that have not been averaged over yet."""
+    assumed_replicas: int | None = None
+    """Stands in for the size of a mapped axis when the state is laid out outside the map."""
     storage: str | None = None
     """The format in which slots are kept, if not the wide one."""
     may_apply: bool = False
@@ -144,6 +158,27 @@ class Flow:
     def agreed(self, norm: jax.Array) -> jax.Array:
         """One figure for norms that still differ between replicas: their root mean square."""
         return numerics.sqrt(lax.pmean(norm * norm, self.pending)) if self.pending else norm
+
+    def as_tree(self, array_of: Callable[[Leaf], Any]) -> PyTree:
+        """A tree of whole leaves for foreign code, with `None` for those that are not here."""
+        nodes = [None] * len(self.tree.nodes)
+        for leaf in self.leaves:
+            at = leaf.members[0]
+            nodes[at] = rebox(self.tree.nodes[at], array_of(leaf))
+        return self.tree.join(nodes)
+
+    def require_params(self) -> None:
+        if not self.has_params:
+            raise Misuse(NO_PARAMS)
+
+    def refuse_rows(self, reason: str) -> None:
+        paths = [self.path(leaf) for leaf in self.moving if leaf.rows is not None]
+        if paths:
+            raise Misuse(
+                f"cannot take the `Rows` gradient of {listing(paths)}, because {reason}. Route the "
+                "table past this stage with `partition`, or pass `rows.to_dense(height)`; "
+                "`lazy_rows` keeps the idle rows of a dense gradient still."
+            )
 
     def path(self, leaf: Leaf) -> str:
         return self.tree.paths[leaf.members[0]]

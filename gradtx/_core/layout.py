@@ -93,9 +93,18 @@ def varying_axes(x: Any) -> frozenset[Hashable]:
     return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
+def is_bound(axis: Hashable) -> bool:
+    """Whether the caller is inside a map over `axis`."""
+    try:
+        lax.axis_size(axis)
+    except NameError:
+        return False
+    return True
+
+
 def tracks_variation(axis: Hashable) -> bool:
     """Whether `axis` belongs to a `shard_map` with `check_vma=True`."""
-    return bool(varying_axes(lax.axis_index(axis)))
+    return is_bound(axis) and bool(varying_axes(lax.axis_index(axis)))
 
 
 def vary(x: jax.Array, axes: Sequence[Hashable]) -> jax.Array:

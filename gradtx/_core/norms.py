@@ -58,13 +58,12 @@ def tree_norm(flow: Flow, order: Scalar = 2) -> jax.Array:
     )
 
 
-def with_norm(flow: Flow) -> Flow:
-    """The flow with its 2-norm known, so that guards and clips share one reduction."""
-    return flow.replace(norm=tree_norm(flow))
-
-
 def sum_across(x: jax.Array, axes: Sequence[Hashable]) -> jax.Array:
     return lax.psum(x, tuple(axes)) if axes else x
+
+
+def mean_across(x: jax.Array, axes: Sequence[Hashable]) -> jax.Array:
+    return lax.pmean(x, tuple(axes)) if axes else x
 
 
 def max_across(x: jax.Array, axes: Sequence[Hashable]) -> jax.Array:

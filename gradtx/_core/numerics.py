@@ -31,6 +31,11 @@ def cast(x: Any, dtype: Any) -> jax.Array:
     return jnp.asarray(x, dtype)
 
 
+def is_real(x: Any) -> bool:
+    """Whether `x` is a floating-point number or array."""
+    return jnp.issubdtype(jnp.result_type(x), jnp.floating)
+
+
 def abs_sq(x: jax.Array) -> jax.Array:
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 

@@ -125,7 +125,7 @@ class MaskKind(Kind):
         if strings or value is None:
             hint = f"such as gradtx.select('*{(strings or ['bias'])[0].lstrip('*')}')"
             expected = f"a tree of booleans, a function or a selector {hint}"
-            raise wrong_type(where, expected, (strings or [None])[0])
+            raise wrong_type(where, expected, strings[0] if strings else None)
         return jax.tree.map(lambda x: x, value)  # A copy, out of reach of later edits.
 
 

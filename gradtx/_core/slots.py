@@ -124,6 +124,8 @@ class SlotTree:
     """A slot's tree from the state, opened for reading and writing leaf by leaf."""
 
     def __init__(self, name: str, state: dict[str, Any], flow: Flow) -> None:
+        if name not in state:
+            raise Misuse(f"the state has no slot {name!r}. Is it another optimizer's?")
         self.name, self.flow = name, flow
         self.nodes = flow.tree.split(state[name], f"the state's slot {name!r}")
 

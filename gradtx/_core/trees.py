@@ -18,6 +18,7 @@ class Tree:
 
     def __init__(self, tree: PyTree) -> None:
         self.source = tree
+        self.structure: Any
         self.nodes, self.structure = jax.tree.flatten(tree, is_leaf=_is_position)
         self.values = [unbox(node) for node in self.nodes]
 
@@ -74,13 +75,24 @@ def longest_prefix(keys: tuple[Any, ...], among: dict[Any, Any]) -> tuple[Any, .
     return next((keys[:n] for n in range(len(keys), -1, -1) if keys[:n] in among), None)
 
 
+def parameter_of(state: Tree, params: Tree) -> list[int | None]:
+    """For each array in foreign state, the parameter with its shape and the end of its path."""
+    positions: dict[Any, int] = {keys[::-1]: i for i, keys in enumerate(params.keys)}
+    shapes = [getattr(x, "shape", None) for x in params.values]
+    found = [positions.get(longest_prefix(keys[::-1], positions)) for keys in state.keys]
+    return [
+        i if i is not None and is_array(x) and x.shape == shapes[i] else None
+        for i, x in zip(found, state.values, strict=True)
+    ]
+
+
 def unbox(node: Any) -> Any:
-    return _open(node)[0][0] if _is_box(type(node)) else node
+    return _open(node)[0][0] if _is_box(node) else node
 
 
 def rebox(node: Any, value: Any) -> Any:
     """`value` in a box like `node`, if `node` is one."""
-    return _open(node)[1].unflatten([value]) if _is_box(type(node)) else value
+    return _open(node)[1].unflatten([value]) if _is_box(node) else value
 
 
 def is_array(x: Any) -> bool:
@@ -96,10 +108,9 @@ def dtype_of(x: Any) -> np.dtype | None:
     return None
 
 
-@functools.cache
-def _is_box(kind: type) -> bool:
+def _is_box(x: Any) -> bool:
     # Linen's `Partitioned` and NNX's `Variable`, recognised without importing Flax.
-    return hasattr(kind, "unbox") or hasattr(kind, "get_metadata")
+    return hasattr(type(x), "unbox") or hasattr(type(x), "get_metadata")
 
 
 def _open(box: Any) -> tuple[list[Any], Any]:
@@ -111,7 +122,7 @@ def _is_hole(x: Any) -> bool:
 
 
 def _is_position(x: Any) -> bool:
-    return x is None or isinstance(x, Rows) or _is_hole(x) or _is_box(type(x))
+    return x is None or isinstance(x, Rows) or _is_hole(x) or _is_box(x)
 
 
 def _plain_key(key: Any) -> Any:

@@ -22,10 +22,12 @@ class Call(NamedTuple):
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    maker: Any = None
+    """The `Call` that returned the constructor, as `inject_hyperparams(adam)` does."""
 
     def __repr__(self) -> str:
         named = (f"{name}={_show(value)}" for name, value in self.kwargs.items())
-        return f"{self.name}({', '.join([*map(_show, self.args), *named])})"
+        return f"{self.maker or self.name}({', '.join([*map(_show, self.args), *named])})"
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -46,7 +48,7 @@ class Value:
         return twin
 
     def fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}  # type: ignore[attr-defined]
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}  # type: ignore[arg-type]
 
     def replace(self, **changes: Any) -> Self:
         return type(self)(**self.fields() | changes)

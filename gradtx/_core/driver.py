@@ -1,0 +1,141 @@
+"""`init`, `update` and `step`: runs a program between the caller's trees."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx._core import numerics
+from gradtx._core.arguments import PyTree
+from gradtx._core.entry import check_call, enter
+from gradtx._core.errors import Misuse, blaming
+from gradtx._core.flow import Leaf
+from gradtx._core.meshes import mesh_of, plan_shardings, sharding_on, with_auto_axes
+from gradtx._core.plans import blank_flow, build_state, over_arrays
+from gradtx._core.program import Program, States
+from gradtx._core.rows import Rows, put
+from gradtx._core.trees import Tree, dtype_of, is_array, unbox
+
+
+def init(program: Program, params: PyTree) -> States:
+    tree = Tree(params)
+    plan = program.plan(blank_flow(program, tree))
+    mesh = mesh_of(tree.values)
+
+    def build(params: PyTree) -> States:
+        return build_state(plan, Tree(params))
+
+    if mesh is None or (mesh.manual_axes and not mesh.explicit_axes):
+        return _beside(build_state(plan, tree), tree)
+    # Outside its map, a stage that averages later still keeps one replica's copy.
+    alone = program.plan(blank_flow(program, tree).replace(pending=()))
+    shardings = plan_shardings(alone, tree, mesh)
+    if mesh.explicit_axes:
+        return with_auto_axes(build, params, mesh, shardings)
+    of_arrays, arrays = over_arrays(build, params)
+    return jax.jit(of_arrays, out_shardings=shardings)(arrays)
+
+
+def update(
+    program: Program,
+    grads: PyTree,
+    state: States,
+    params: PyTree,
+    extra: Mapping[str, Any],
+    apply: bool,
+) -> tuple[PyTree, States]:
+    """Returns the updates, or with `apply` the new parameters, and the new state."""
+    check_call(program, grads, state, params)
+    if apply and params is None:
+        raise Misuse("`step` needs `params`.")
+    tree = Tree(grads if params is None else params)
+
+    def run(args: tuple[Any, ...]) -> tuple[list[Any], States]:
+        grads, state, params, extra = args
+        flow = enter(program, grads, state, params).replace(extra=extra, may_apply=apply)
+        flow, state = program.run(flow, dict(state))
+        results = [None] * len(tree.values)
+        for leaf in flow.leaves:
+            at = leaf.members[0]
+            results[at] = _new_param(leaf, flow.tree.values[at]) if apply else _update(leaf)
+        return results, state
+
+    args, mesh = (grads, state, params, extra), mesh_of(tree.values)
+    if mesh is not None and mesh.explicit_axes:
+        sparse = [isinstance(unbox(g), Rows) for g in tree.split(grads, "the gradients")]
+        like = [None if s and not apply else x for s, x in zip(sparse, tree.values, strict=True)]
+        shardings = (
+            [sharding_on(mesh, x) for x in like],
+            jax.tree.map(lambda x: sharding_on(mesh, x), dict(state)),
+        )
+        results, state = with_auto_axes(run, args, mesh, shardings)
+    else:
+        results, state = run(args)
+    unchanged = (lambda x: x) if apply else _no_update
+    pairs = zip(results, tree.values, strict=True)
+    return tree.like([unchanged(x) if result is None else result for result, x in pairs]), state
+
+
+def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """Adds updates to parameters, which keep their dtypes.
+
+    An update may be `Rows`, or `None` for no change. Integer, boolean and key leaves never change.
+
+    Example:
+        >>> print(gradtx.apply_updates(jnp.ones(2), jnp.array([0.5, -0.5])))
+        [1.5 0.5]
+    """
+    tree = Tree(params)
+
+    def add(position: int, update: Any) -> Any:
+        param = tree.values[position]
+        dtype = dtype_of(param)
+        if update is None or dtype is None:
+            return param
+        if isinstance(update, Rows):
+            return update.__radd__(param)
+        if np.shape(update) not in ((), np.shape(param)):
+            raise Misuse(
+                f"at {tree.paths[position]!r}, the update has shape {np.shape(update)}, but the "
+                f"parameter {np.shape(param)}."
+            )
+        common = dtype if getattr(update, "dtype", dtype) == dtype else numerics.wide(dtype)
+        return numerics.cast(numerics.cast(param, common) + numerics.cast(update, common), dtype)
+
+    with blaming("apply_updates"):
+        nodes = tree.split(updates, "the updates")
+        return tree.like([add(i, unbox(node)) for i, node in enumerate(nodes)])
+
+
+def _new_param(leaf: Leaf, param: jax.Array) -> Any:
+    result = leaf.applied().result
+    return None if result is None else put(param, leaf.rows, result)
+
+
+def _update(leaf: Leaf) -> Any:
+    dtype = leaf.layout.dtype
+    if leaf.rows is None:
+        return None if leaf.rests else numerics.cast(leaf.value, dtype)
+    shape = leaf.rows.shape + leaf.layout.shape[1:]
+    values = jnp.full(shape, numerics.no_change(dtype)) if leaf.rests else leaf.value
+    return Rows(leaf.rows, numerics.cast(values, dtype))
+
+
+def _no_update(x: Any) -> Any:
+    """What leaves `x` alone under anyone's `apply_updates`, Optax's included."""
+    if not is_array(x) or jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
+        return None
+    if x.dtype == jax.dtypes.float0:
+        return jnp.zeros(x.shape, bool)  # Adding it promotes no integer.
+    return jnp.zeros_like(x) if dtype_of(x) is None else jnp.full_like(x, -0.0)
+
+
+def _beside(state: States, tree: Tree) -> States:
+    """Commits the state to the device that the parameters are committed to, if there is one."""
+    concrete = [x for x in tree.values if isinstance(x, jax.Array)]
+    if any(isinstance(x, jax.core.Tracer) for x in concrete + jax.tree.leaves(state)):
+        return state
+    homes = {x.sharding for x in concrete if x.committed}
+    return jax.device_put(state, homes.pop()) if len(homes) == 1 else state

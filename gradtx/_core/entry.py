@@ -1,0 +1,116 @@
+"""Turns the caller's trees into a flow, and checks them on the way in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx._core import numerics
+from gradtx._core.arguments import PyTree
+from gradtx._core.errors import Misuse, listing
+from gradtx._core.flow import Flow, Leaf
+from gradtx._core.layout import gather, is_bound
+from gradtx._core.plans import layout_of
+from gradtx._core.program import Program
+from gradtx._core.rows import Rows, take
+from gradtx._core.trees import Tree, dtype_of, is_array, unbox
+
+_UNKNOWN_HEIGHT = np.iinfo(np.int32).max
+
+
+def check_call(program: Program, grads: PyTree, state: Any, params: PyTree) -> None:
+    names = set(program.state_names)
+
+    def is_state(x: Any) -> bool:
+        return isinstance(x, Mapping) and set(x) == names
+
+    if not is_state(state):
+        if names and (is_state(grads) or is_state(params)):
+            raise Misuse("the arguments are swapped. Their order is (grads, state, params).")
+        found = listing(state) if isinstance(state, Mapping) else f"a {type(state).__name__}"
+        raise Misuse(
+            f"the state should be the dict from this optimizer's `init`, with the stages "
+            f"{listing(program.state_names) or 'none'}, but found {found or 'an empty one'}. "
+            "`import_state` and `from_optax` convert other states."
+        )
+    for node in program.walk():
+        for axis in node.stage.averages_over:
+            if not is_bound(axis):
+                raise Misuse(
+                    f"{node.title} must run inside a `pmap` or `shard_map` over the axis {axis!r}. "
+                    "Under plain `jit` on a mesh, leave it out: the gradient is already global."
+                )
+
+
+def enter(program: Program, grads: PyTree, state: Any, params: PyTree) -> Flow:
+    has_params, axes = params is not None, program.replica_axes
+    tree = Tree(params if has_params else grads)
+    gradients = map(unbox, tree.split(grads, "the gradients")) if has_params else tree.values
+    leaves = []
+    for i, (param, grad) in enumerate(zip(tree.values, gradients, strict=True)):
+        if isinstance(param, Rows):
+            shape = (_height(state, tree, i), *param.row_shape)
+            param = jax.ShapeDtypeStruct(shape, param.values.dtype)
+        layout = layout_of(param, axes)
+        if layout is None:
+            continue
+        leaf = Leaf((i,), layout, param=param if has_params else None)
+        try:
+            leaves.append(_with_gradient(leaf, grad, axes))
+        except Misuse as error:
+            raise Misuse(f"at {tree.paths[i]!r}, {error}") from None
+    return Flow(tree, tuple(leaves), has_params=has_params, replicas=axes, pending=axes)
+
+
+def _with_gradient(leaf: Leaf, grad: Any, replica_axes: tuple[Any, ...]) -> Leaf:
+    if grad is None or getattr(grad, "dtype", None) == jax.dtypes.float0:
+        return leaf
+    if isinstance(grad, Rows):
+        leaf = _with_rows(leaf, grad, replica_axes)
+    elif not (is_array(grad) or isinstance(grad, int | float | complex)):
+        raise Misuse(f"the gradient should be an array, but is a {type(grad).__name__}.")
+    elif np.shape(grad) != leaf.layout.shape:
+        raise Misuse(
+            f"the gradient has shape {np.shape(grad)}, but the parameter {leaf.layout.shape}."
+        )
+    else:
+        leaf = leaf.holding(grad if isinstance(grad, jax.Array) else jnp.asarray(grad))
+    dtype = dtype_of(leaf.raw)
+    if dtype is not None and dtype.kind == "c" and leaf.layout.dtype.kind != "c":
+        raise Misuse(f"the gradient is {dtype}, but the parameter is {leaf.layout.dtype}.")
+    return leaf
+
+
+def _with_rows(leaf: Leaf, grad: Rows, replica_axes: tuple[Any, ...]) -> Leaf:
+    """Sums repeated rows. Replicas agree on one list of rows, so that values can be averaged."""
+    indices, values = grad.flat(leaf.layout.shape)
+    height, wanted = leaf.layout.shape[0], indices
+    for axis in replica_axes:
+        wanted = gather(wanted, axis).ravel()
+    rows = _distinct(jnp.append(wanted, height) if wanted.size == 0 else wanted, height)
+    places = jnp.where(indices < height, jnp.searchsorted(rows, indices), rows.size)
+    summed = jax.ops.segment_sum(numerics.cast(values, leaf.layout.wide), places, rows.size)
+    param = None if leaf.param is None else take(leaf.param, rows)
+    return leaf._replace(raw=summed, rows=rows, param=param)
+
+
+def _distinct(indices: jax.Array, height: int) -> jax.Array:
+    """The distinct indices in order, padded with `height`."""
+    ordered = jnp.sort(indices, stable=False)
+    repeats = jnp.append(False, ordered[1:] == ordered[:-1])
+    places = jnp.cumsum(~repeats, dtype=jnp.int32) - 1
+    return jnp.full_like(ordered, height).at[places].set(ordered)[:height]
+
+
+def _height(state: Any, tree: Tree, position: int) -> int:
+    """The height of a table that was not passed, read off any slot that mirrors it."""
+    keys, row_shape = tree.keys[position], tree.values[position].row_shape
+    slots = Tree(state)
+    for found, x in zip(slots.keys, slots.values, strict=True):
+        # An 8-bit slot is a pair, whose first element has the table's shape.
+        tails = found[len(found) - len(keys) :], found[-len(keys) - 1 : -1] * (found[-1] == 0)
+        if keys in tails and is_array(x) and x.ndim and x.shape[1:] == row_shape:
+            return x.shape[0]
+    return _UNKNOWN_HEIGHT
