@@ -1,0 +1,90 @@
+"""AMSGrad: Adam whose denominator never shrinks."""
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._core.arguments import Beta, DType, Flag, NonNegative
+from gradtx._core.engine import Scalars
+from gradtx._core.selectors import Mask
+from gradtx._core.slots import Slot
+from gradtx._core.transform import Transform
+from gradtx._core.values import constructor
+from gradtx._core.views import Slots
+from gradtx._optimizers.adam import Adam
+from gradtx._transforms.decay import DecayMode, optimizer
+
+
+class Amsgrad(Adam):
+    bias_correction_mu: bool = True
+    bias_correction_nu: bool = True
+    max_raw: bool = False
+
+    def slots(self) -> dict[str, Slot]:
+        return super().slots() | {"nu_max": Slot(nonnegative=True)}
+
+    def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
+        corrected = {"mu_gain": self.bias_correction_mu, "nu_gain": self.bias_correction_nu}
+        return super().scalars(t, last) | {name: 1.0 for name, on in corrected.items() if not on}
+
+    def second_moment(self, g: jax.Array, slots: Slots, scalars: Scalars) -> jax.Array:
+        corrected = super().second_moment(g, slots, scalars)
+        slots["nu_max"] = jnp.maximum(slots["nu_max"], slots["nu"] if self.max_raw else corrected)
+        return scalars["nu_gain"] * slots["nu_max"] if self.max_raw else slots["nu_max"]
+
+
+@constructor
+def scale_by_amsgrad(
+    b1: Beta = 0.9,
+    b2: Beta = 0.999,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: DType | None = None,
+    bias_correction_mu: Flag = True,
+    bias_correction_nu: Flag = True,
+    *,
+    eps_hat: Flag = False,
+    max_raw: Flag = False,
+) -> Transform:
+    """The direction of `amsgrad`, without rate, sign or decay."""
+    return Amsgrad(
+        b1,
+        b2,
+        eps,
+        eps_root,
+        mu_dtype,
+        eps_hat=eps_hat,
+        bias_correction_mu=bias_correction_mu,
+        bias_correction_nu=bias_correction_nu,
+        max_raw=max_raw,
+    )
+
+
+@constructor
+def amsgrad(
+    learning_rate: NonNegative,
+    b1: Beta = 0.9,
+    b2: Beta = 0.999,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: DType | None = None,
+    bias_correction_mu: Flag = True,
+    bias_correction_nu: Flag = True,
+    *,
+    weight_decay: NonNegative | None = None,
+    mask: Mask | None = None,
+    decay_mode: DecayMode = "decoupled",
+    eps_hat: Flag = False,
+    max_raw: Flag = False,
+) -> Transform:
+    """`adam` with the running maximum of the second moment in its denominator.
+
+    Reddi et al., 2018, "On the Convergence of Adam and Beyond".
+
+    Args:
+        max_raw: As in PyTorch and Keras, take the maximum before the bias correction, not after.
+    """
+    corrections = bias_correction_mu, bias_correction_nu
+    rule = scale_by_amsgrad(
+        b1, b2, eps, eps_root, mu_dtype, *corrections, eps_hat=eps_hat, max_raw=max_raw
+    )
+    return optimizer(rule, learning_rate, weight_decay, mask, decay_mode)

@@ -1,0 +1,55 @@
+"""An exponential moving average of the weights."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._core.arguments import Count, Fraction, Hyper
+from gradtx._core.engine import Scalars
+from gradtx._core.numerics import mix
+from gradtx._core.slots import Slot
+from gradtx._core.transform import Transform
+from gradtx._core.values import constructor
+from gradtx._core.views import LeafView, Slots
+from gradtx._transforms.constraints import AfterStep
+
+
+class AverageParams(AfterStep):
+    decay: Hyper
+    overwrite_every: Any
+
+    elementwise = True
+    sparse = False
+
+    def slots(self) -> dict[str, Slot]:
+        return {"average": Slot(init=lambda param: param, exact=True)}
+
+    def carried(self) -> Scalars:
+        return {"since_overwrite": 0}
+
+    def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
+        # Counted apart from `t`, which as a float32 stops telling steps apart after 2**24.
+        since = last["since_overwrite"]
+        if self.overwrite_every is not None:
+            since = (since + 1) % self.overwrite_every
+        return {"decay": jnp.where(t > 1, self.decay, 0.0), "since_overwrite": since}
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        slots["average"] = mix(slots["average"], leaf.param + g, scalars["decay"])
+        if self.overwrite_every is None:
+            return g
+        return jnp.where(scalars["since_overwrite"] == 0, slots["average"] - leaf.param, g)
+
+
+@constructor
+def average_params(decay: Fraction, overwrite_every: Count | None = None) -> Transform:
+    """Keeps a moving average of the weights, which `averaged_params` reads.
+
+    It stands after the optimizer. As in Keras, the average starts as the weights after the first
+    step, and then `a = decay * a + (1 - decay) * weights`.
+
+    Args:
+        overwrite_every: Write the average back to the weights after every so many steps.
+    """
+    return AverageParams(decay, overwrite_every)

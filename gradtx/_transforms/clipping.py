@@ -1,0 +1,120 @@
+"""Limiting gradients by value, by each leaf's norm, or by the norm of the whole tree."""
+
+import math
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradtx._core import numerics
+from gradtx._core.arguments import Hyper, Limit, NonNegative, Number, PyTree, Scalar
+from gradtx._core.engine import Scalars
+from gradtx._core.entry import enter
+from gradtx._core.errors import blaming
+from gradtx._core.flow import Flow
+from gradtx._core.norms import tree_norm
+from gradtx._core.program import Program, States
+from gradtx._core.rule import Rule
+from gradtx._core.transform import Stage, Transform
+from gradtx._core.values import constructor
+from gradtx._core.views import LeafView, Slots
+
+_ORDER = Number(0, math.inf, "(]", schedulable=False)
+Order = Annotated[Any, _ORDER]
+
+
+class Clip(Rule):
+    max_delta: Hyper
+
+    elementwise = True
+    passes_gradient = True
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        def limited(x: jax.Array) -> jax.Array:
+            return jnp.clip(x, -self.max_delta, self.max_delta)
+
+        return lax.complex(limited(g.real), limited(g.imag)) if jnp.iscomplexobj(g) else limited(g)
+
+
+class ClipByNorm(Rule):
+    max_norm: Hyper
+    ord: Scalar
+    eps: Hyper
+
+    elementwise = True
+    passes_gradient = True
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        return g * numerics.cast(
+            shrinkage(leaf.norm(g, self.ord) + self.eps, self.max_norm), g.dtype
+        )
+
+
+class ClipByGlobalNorm(Stage):
+    max_norm: Hyper
+    ord: Scalar
+    eps: Hyper
+
+    passes_gradient = True
+
+    def plan(self, flow: Flow) -> States:
+        return {_metric(flow): np.zeros((), flow.real)}
+
+    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+        norm = tree_norm(flow, self.ord)
+        if isinstance(self.ord, float | int) and self.ord == 2:
+            flow = flow.replace(norm=norm)
+        limit, eps = (numerics.cast(x, norm.dtype) for x in (self.max_norm, self.eps))
+        report = numerics.cast(flow.agreed(norm), state[_metric(flow)].dtype)
+        return flow.scaled(shrinkage(norm + eps, limit)), state | {_metric(flow): report}
+
+
+def shrinkage(norm: jax.Array, limit: Scalar) -> jax.Array:
+    """The factor that brings `norm` down to `limit`: one below the limit, NaN for NaN."""
+    within = norm <= limit
+    return jnp.where(within, 1, limit / jnp.where(within, 1, norm))
+
+
+def _metric(flow: Flow) -> str:
+    return "grad_norm" if flow.is_gradient else "update_norm"
+
+
+@constructor
+def clip(max_delta: Limit) -> Transform:
+    """Clips each element to `[-max_delta, max_delta]`; for a complex one, each of its parts."""
+    return Clip(max_delta)
+
+
+@constructor
+def clip_by_norm(max_norm: Limit, *, ord: Order = 2, eps: NonNegative = 0.0) -> Transform:
+    """Multiplies each leaf by `min(1, max_norm / (norm + eps))`, with that leaf's own norm."""
+    return ClipByNorm(max_norm, ord, eps)
+
+
+@constructor
+def clip_by_global_norm(max_norm: Limit, *, ord: Order = 2, eps: NonNegative = 0.0) -> Transform:
+    """Multiplies all leaves by `min(1, max_norm / (norm + eps))`, with the norm of the whole tree.
+
+    The norm before clipping is the metric `grad_norm`. Pascanu et al., 2013, "On the difficulty of
+    training recurrent neural networks".
+
+    Args:
+        max_norm: The limit. Zero is a limit like any other; infinity only measures.
+        ord: The p of the vector norm over all elements, which may be `float("inf")`.
+
+    Example:
+        >>> tx, g = gradtx.clip_by_global_norm(1.0), jnp.array([3.0, 4.0])
+        >>> clipped, state = tx.update(g, tx.init(g))
+        >>> print(clipped, gradtx.metrics(state)["grad_norm"])
+        [0.6 0.8] 5.0
+    """
+    return ClipByGlobalNorm(max_norm, ord, eps)
+
+
+def global_norm(updates: PyTree, *, ord: Scalar = 2) -> jax.Array:
+    """The vector p-norm of all floating-point elements in a tree, computed in float32 or wider."""
+    ord = _ORDER.check(ord, "global_norm: `ord`")
+    with blaming("global_norm"):
+        return tree_norm(enter(Program(), updates, {}, None), ord)

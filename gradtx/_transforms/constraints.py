@@ -1,0 +1,73 @@
+"""Stages that act on the parameters as they will be after the step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._core.arguments import Function
+from gradtx._core.engine import Scalars
+from gradtx._core.errors import Misuse
+from gradtx._core.program import Node
+from gradtx._core.rule import Rule
+from gradtx._core.selectors import Mask, evaluate
+from gradtx._core.transform import Transform, refuse
+from gradtx._core.trees import Tree
+from gradtx._core.values import constructor
+from gradtx._core.views import LeafView, Slots
+
+
+class AfterStep(Rule):
+    """A rule that takes `param + g` for the new parameter."""
+
+    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
+        message = "it acts on the finished update, so it must come after {}."
+        refuse(after, lambda stage: stage.descends, message)
+
+
+class Constrain(AfterStep):
+    fn: Callable[[jax.Array], jax.Array]
+    mask: Any
+
+    unscheduled = ("fn", "mask")
+
+    def routes(self, tree: Tree) -> Sequence[bool]:
+        return evaluate(self.mask, tree)
+
+    def reaches(self, route: Any) -> bool:
+        return bool(route)
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        free = leaf.param + g
+        allowed = self.fn(free)
+        if jnp.shape(allowed) != free.shape:
+            raise Misuse(f"`fn` turned shape {free.shape} into {jnp.shape(allowed)}.")
+        return jnp.where(allowed == free, g, allowed - leaf.param)
+
+
+class KeepParamsNonnegative(AfterStep):
+    elementwise = True
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        return jnp.where(leaf.param + g < 0, -leaf.param, g)
+
+
+@constructor
+def constrain(fn: Function, mask: Mask | None = None) -> Transform:
+    """Changes the update so that each chosen parameter lands on `fn(param + update)`.
+
+    It stands after the optimizer. `fn` takes and returns one whole array.
+
+    Example:
+        >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.constrain(lambda w: jnp.clip(w, -1, 1)))
+        >>> print(tx.step(jnp.array([3.0, 0.5]), tx.init(jnp.zeros(2)), jnp.zeros(2))[0])
+        [-1.  -0.5]
+    """
+    return Constrain(fn, mask)
+
+
+@constructor
+def keep_params_nonnegative() -> Transform:
+    """Changes the update so that no parameter falls below zero. It stands after the optimizer."""
+    return KeepParamsNonnegative()

@@ -1,0 +1,106 @@
+"""Weight decay, and where each of its modes stands in an optimizer."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._core.arguments import Hyper, OneOf, Real, is_zero
+from gradtx._core.chain import recipe
+from gradtx._core.engine import Scalars
+from gradtx._core.errors import warn
+from gradtx._core.program import Node
+from gradtx._core.rule import Rule
+from gradtx._core.selectors import Mask, evaluate
+from gradtx._core.transform import Transform
+from gradtx._core.trees import Tree
+from gradtx._core.values import constructor
+from gradtx._core.views import LeafView, Slots
+from gradtx._transforms.scaling import LearningRate
+
+DecayMode = Annotated[str, OneOf("decoupled", "l2", "proximal", "cautious")]
+
+
+class Decay(Rule):
+    """What both kinds of decay share: a strength, and a mask of the leaves that it reaches."""
+
+    weight_decay: Hyper
+    mask: Any
+
+    elementwise = True
+
+    def routes(self, tree: Tree) -> Sequence[bool]:
+        return evaluate(self.mask, tree)
+
+    def reaches(self, route: Any) -> bool:
+        return route and not is_zero(self.weight_decay)
+
+
+class AddDecay(Decay):
+    """Adds λθ to a gradient or a direction."""
+
+    name = "weight_decay"
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        return g + self.weight_decay * leaf.param
+
+    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
+        flips = [node for node in before if node.stage.descends]
+        grows = not (isinstance(self.weight_decay, float) and self.weight_decay <= 0)
+        if len(flips) % 2 and grows and not any(node.stage.descends for node in after):
+            warn(
+                f"add_decayed_weights stands after {flips[-1].title}, which has already turned the "
+                "gradient into a step, so the weights will grow. Put it before the learning rate, "
+                "as in chain(scale_by_adam(), add_decayed_weights(wd), "
+                "scale_by_learning_rate(lr)), or pass `weight_decay=` to the optimizer."
+            )
+
+
+class Shrink(Decay):
+    """Decays the weights in a finished update, so that it never enters any momentum."""
+
+    learning_rate: Hyper
+    mode: str
+
+    name = "weight_decay"
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        strength = self.learning_rate * self.weight_decay
+        update = g - strength * leaf.param
+        if self.mode == "cautious":
+            return jnp.where((g * jnp.conj(leaf.param)).real < 0, update, g)
+        return update / (1 + strength) if self.mode == "proximal" else update
+
+
+@constructor
+def add_decayed_weights(weight_decay: Real = 0.0, mask: Mask | None = None) -> Transform:
+    """Adds `weight_decay * leaf.params` to the gradients of the leaves that `mask` chooses.
+
+    Before a rule it is an L2 penalty. Between a rule and the learning rate it is decoupled decay.
+
+    Args:
+        mask: A selector, a tree of booleans or a prefix of one, or a function that makes one.
+    """
+    return AddDecay(weight_decay, mask)
+
+
+def optimizer(
+    direction: Transform | None,
+    learning_rate: Hyper,
+    weight_decay: Hyper,
+    mask: Any,
+    decay_mode: str,
+    then: Transform | None = None,
+) -> Transform:
+    """An optimizer from what stands before the learning rate and, in `then`, after it.
+
+    The one place that knows where each `decay_mode` goes. No decay and no rate are both `None`.
+    """
+    penalty = shrink = None
+    if weight_decay is not None and decay_mode == "l2":
+        penalty = AddDecay(weight_decay, mask)
+    elif weight_decay is not None:
+        shrink = Shrink(weight_decay, mask, learning_rate, decay_mode)
+    rate = None if learning_rate is None else LearningRate(learning_rate)
+    return recipe(penalty, direction, rate, then, shrink)

@@ -1,0 +1,198 @@
+"""Giving different parameters different transforms."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._core import numerics
+from gradtx._core.arguments import Flag, wrong_type
+from gradtx._core.chain import as_transform
+from gradtx._core.engine import Scalars
+from gradtx._core.errors import Misuse, listing, nearest
+from gradtx._core.flow import Flow, Leaf
+from gradtx._core.program import Node, Program
+from gradtx._core.rule import Rule
+from gradtx._core.selectors import Selector, evaluate, per_position
+from gradtx._core.transform import Stage, Transform, refuse
+from gradtx._core.trees import Tree, dtype_of
+from gradtx._core.values import constructor
+from gradtx._core.views import LeafView, Slots
+
+
+class Partition(Stage):
+    transforms: tuple[tuple[Hashable, Transform], ...]
+    labels: Any
+    default: Hashable = None
+    narrow_extra: bool = False
+    may_be_empty: bool = False
+
+    counted = False
+    passes_gradient = True
+
+    def groups(self) -> dict[Any, Program]:
+        return {label: tx._program for label, tx in self.transforms}
+
+    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
+        for program in self.groups().values():
+            refuse_spanning(list(program.everything()))
+
+    def routes(self, tree: Tree) -> Sequence[Hashable]:
+        by_selectors = _is_selector_table(self.labels)
+        labels = (
+            self._select(tree) if by_selectors else per_position(self.labels, tree, "the labels")
+        )
+        labels = [self.default if label is None else label for label in labels]
+        known = [label for label, _ in self.transforms]
+        arrays = [
+            i for i, x in enumerate(tree.values) if dtype_of(getattr(x, "values", x)) is not None
+        ]
+        if strays := [i for i in arrays if labels[i] not in known]:
+            label = labels[strays[0]]
+            paths = listing(tree.paths[i] for i in strays if labels[i] == label)
+            if label is None:
+                raise Misuse(f"no group takes {paths}. Select them, or name a `default` group.")
+            raise Misuse(f"the label {label!r} of {paths} is none of the groups {listing(known)}.")
+        return labels
+
+    def divide(self, flow: Flow) -> dict[Any, Flow]:
+        labels = self.routes(flow.tree)
+        return {
+            label: narrowed(flow, [found == label for found in labels], self.narrow_extra)
+            for label, _ in self.transforms
+        }
+
+    def plan(self, flow: Flow) -> Any:
+        labels, paths = self.routes(flow.tree), flow.tree.paths
+        unused = [label for label, _ in self.transforms if label not in (*labels, self.default)]
+        if unused and flow.leaves and not self.may_be_empty:
+            near = nearest(str(unused[0]), paths)
+            raise Misuse(f"no parameter is in the group {listing(unused)}. Nearest paths: {near}.")
+        return {}
+
+    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+        programs, done, new = self.groups(), dict[Any, Leaf](), {}
+        if set(state) != set(programs):
+            raise Misuse(f"its groups are {listing(programs)}, but the state's {listing(state)}.")
+        for label, part in self.divide(flow).items():
+            part, new[label] = programs[label].run(part, state[label])
+            done |= {leaf.members: leaf for leaf in part.leaves}
+        return flow.holding(done[leaf.members] for leaf in flow.leaves), new
+
+    def idle(self, state: Any) -> Any:
+        return {label: program.idle(state[label]) for label, program in self.groups().items()}
+
+    def _select(self, tree: Tree) -> list[Hashable]:
+        chosen = {label: evaluate(selector, tree) for label, selector in self.labels.items()}
+        claims = [[label for label in chosen if chosen[label][i]] for i in range(len(tree.values))]
+        contested = [i for i, x in enumerate(claims) if len(x) > 1 and tree.values[i] is not None]
+        if contested:
+            rivals = claims[contested[0]]
+            paths = listing(tree.paths[i] for i in contested if claims[i] == rivals)
+            raise Misuse(f"the groups {listing(rivals)} overlap: each of them selects {paths}.")
+        return [found[0] if found else None for found in claims]
+
+
+class SetToZero(Rule):
+    elementwise = True
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        return jnp.full_like(g, numerics.no_change(g.dtype))
+
+
+def narrowed(flow: Flow, chosen: Sequence[bool], extra_too: bool = False) -> Flow:
+    """The flow with only the leaves at the chosen positions."""
+    flow = flow.holding(leaf for leaf in flow.leaves if chosen[leaf.members[0]])
+
+    def narrow(argument: Any) -> Any:
+        tree = Tree(argument)
+        if tree.structure != flow.tree.structure:
+            return argument
+        return flow.as_tree(lambda leaf: tree.values[leaf.members[0]])
+
+    return flow.replace(extra={k: narrow(x) for k, x in flow.extra.items()}) if extra_too else flow
+
+
+def refuse_spanning(nodes: Sequence[Node]) -> None:
+    message = "{} acts on the whole tree, so it cannot be in a group. Put it earlier in the chain."
+    refuse(nodes, lambda stage: stage.spans_tree, message)
+
+
+def _is_selector_table(labels: Any) -> bool:
+    return isinstance(labels, Mapping) and any(isinstance(x, Selector) for x in labels.values())
+
+
+@constructor
+def partition(
+    transforms: Mapping[Any, Any],
+    param_labels: Any,
+    *,
+    mask_compatible_extra_args: Flag = False,
+    default: Any = None,
+) -> Transform:
+    """Routes each parameter to exactly one of several transforms.
+
+    Each group sees only its own leaves, while stages before it see the whole tree. The state is
+    nested by label, and a group's metrics are called `label/name`.
+
+    Args:
+        transforms: A transform for each label.
+        param_labels: A selector for each label. Or, as in Optax, a tree of labels, a prefix of one,
+            or a function that makes one.
+        mask_compatible_extra_args: Also hide other groups' leaves in those keyword arguments of
+            `update` that have the parameters' structure.
+        default: The label of the leaves that get no other. With selectors, a group that is
+            called "default" and has no selector is the default without saying so.
+
+    Example:
+        >>> tx = gradtx.partition(
+        ...     {"head": gradtx.adam(1e-2), "body": gradtx.sgd(1e-3)},
+        ...     {"head": gradtx.select("head/*")},
+        ...     default="body",
+        ... )
+        >>> state = tx.init({"head": {"w": jnp.ones(2)}, "trunk": jnp.ones(3)})
+        >>> print(gradtx.metrics(state)["head/learning_rate"])
+        0.01
+    """
+    if not isinstance(transforms, Mapping) or not transforms:
+        raise wrong_type("partition: `transforms`", "a dict from labels to transforms", transforms)
+    named = [default] * (default is not None)
+    if _is_selector_table(param_labels):
+        for label, selector in param_labels.items():
+            if not isinstance(selector, Selector):
+                raise wrong_type(f"partition: the entry for {label!r}", "a selector", selector)
+        if default is None and "default" in transforms and "default" not in param_labels:
+            default = "default"
+        named, param_labels = [*named, *param_labels], dict(param_labels)
+    for label in named:
+        if label not in transforms:
+            known = nearest(str(label), map(str, transforms))
+            raise ValueError(f"partition: there is no group {label!r}. The nearest are {known}.")
+    groups = tuple((k, as_transform(tx, f"partition, group {k!r}")) for k, tx in transforms.items())
+    result = Partition(groups, param_labels, default, mask_compatible_extra_args)
+    result._program.check()
+    return result
+
+
+@constructor
+def multi_transform(
+    transforms: Mapping[Any, Any],
+    param_labels: Any,
+    *,
+    mask_compatible_extra_args: Flag = False,
+    default: Any = None,
+) -> Transform:
+    """Optax's older name for `partition`."""
+    return partition(
+        transforms,
+        param_labels,
+        mask_compatible_extra_args=mask_compatible_extra_args,
+        default=default,
+    )
+
+
+@constructor
+def set_to_zero() -> Transform:
+    """Turns every gradient into an update of zero. As a group, it holds its parameters still."""
+    return SetToZero()

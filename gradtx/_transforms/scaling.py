@@ -1,0 +1,66 @@
+"""Multiplying by a number, a schedule or the learning rate."""
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._core.arguments import Flag, Function, Hyper, NonNegative, Real
+from gradtx._core.chain import identity
+from gradtx._core.engine import Scalars
+from gradtx._core.rule import Rule
+from gradtx._core.transform import Transform
+from gradtx._core.values import constructor
+from gradtx._core.views import LeafView, Slots
+
+
+class Scale(Rule):
+    step_size: Hyper
+
+    elementwise = True
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        return self.step_size * g
+
+    @property
+    def descends(self) -> bool:
+        return isinstance(self.step_size, float) and self.step_size < 0
+
+
+class LearningRate(Rule):
+    learning_rate: Hyper
+    flip_sign: bool = True
+
+    elementwise = True
+
+    def carried(self) -> Scalars:
+        first = self.at(jnp.int32(0))
+        return {"learning_rate": first.learning_rate * 1.0}
+
+    def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
+        return {"learning_rate": self.learning_rate}
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        return (-self.learning_rate if self.flip_sign else self.learning_rate) * g
+
+    @property
+    def descends(self) -> bool:
+        return self.flip_sign
+
+
+@constructor
+def scale(step_size: Real) -> Transform:
+    """Multiplies by `step_size`."""
+    return Scale(step_size)
+
+
+@constructor
+def scale_by_schedule(step_size_fn: Function) -> Transform:
+    """Multiplies by `step_size_fn(count)`, where the count starts at zero."""
+    return Scale(step_size_fn)
+
+
+@constructor
+def scale_by_learning_rate(
+    learning_rate: NonNegative | None = None, *, flip_sign: Flag = True
+) -> Transform:
+    """Multiplies by minus the rate, or by the rate without `flip_sign`, and reports the rate."""
+    return identity() if learning_rate is None else LearningRate(learning_rate, flip_sign)
