@@ -1,3 +1,147 @@
-"""Optimizers for JAX."""
+"""Optimizers for JAX with Optax's names: right in half precision, fast and lean."""
+
+from gradtx import schedules
+from gradtx._core.chain import chain, identity, named_chain
+from gradtx._core.driver import apply_updates
+from gradtx._core.foreign import GradientTransformation
+from gradtx._core.rows import Rows
+from gradtx._core.rule import Rule
+from gradtx._core.selectors import select
+from gradtx._core.slots import Slot
+from gradtx._core.transform import Transform
+from gradtx._optimizers.adagrad import adagrad, scale_by_rss
+from gradtx._optimizers.adam import adam, adamw, nadam, nadamw, scale_by_adam
+from gradtx._optimizers.adan import adan, scale_by_adan
+from gradtx._optimizers.amsgrad import amsgrad, scale_by_amsgrad
+from gradtx._optimizers.rmsprop import rmsprop, scale_by_rms, scale_by_stddev
+from gradtx._optimizers.sgd import sgd
+from gradtx._row_grad import value_and_row_grad
+from gradtx._state.metrics import metrics, scale_loss, set_hyperparams
+from gradtx._state.shardings import state_shardings
+from gradtx._state.summary import summary
+from gradtx._state.weights import averaged_params, master_params, with_master_params
+from gradtx._transforms.averaging import average_params
+from gradtx._transforms.clipping import clip, clip_by_global_norm, clip_by_norm, global_norm
+from gradtx._transforms.constraints import constrain, keep_params_nonnegative
+from gradtx._transforms.decay import add_decayed_weights
+from gradtx._transforms.groups import multi_transform, partition, set_to_zero
+from gradtx._transforms.momentum import ema, trace
+from gradtx._transforms.plateau import reduce_on_plateau
+from gradtx._transforms.scaling import scale, scale_by_learning_rate, scale_by_schedule
+from gradtx._wrappers.accumulation import MultiSteps, accumulate
+from gradtx._wrappers.compression import compress_state
+from gradtx._wrappers.data_parallel import data_parallel
+from gradtx._wrappers.guards import apply_if_finite, skip_nonfinite, skip_spikes
+from gradtx._wrappers.injection import inject_hyperparams
+from gradtx._wrappers.lazy_rows import lazy_rows
+from gradtx._wrappers.loss_scaling import dynamic_loss_scale, static_loss_scale
+from gradtx._wrappers.masking import freeze, masked
+from gradtx._wrappers.packing import packed
+from gradtx._wrappers.precision import master_weights, stochastic_rounding
+from gradtx.schedules import (
+    constant_schedule,
+    cosine_decay_schedule,
+    cosine_onecycle_schedule,
+    exponential_decay,
+    join_schedules,
+    linear_onecycle_schedule,
+    linear_schedule,
+    noam_schedule,
+    piecewise_constant_schedule,
+    piecewise_interpolate_schedule,
+    polynomial_schedule,
+    sgdr_schedule,
+    warmup_constant_schedule,
+    warmup_cosine_decay_schedule,
+    warmup_exponential_decay_schedule,
+    warmup_stable_decay_schedule,
+)
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "GradientTransformation",
+    "MultiSteps",
+    "Rows",
+    "Rule",
+    "Slot",
+    "Transform",
+    "accumulate",
+    "adagrad",
+    "adam",
+    "adamw",
+    "adan",
+    "add_decayed_weights",
+    "amsgrad",
+    "apply_if_finite",
+    "apply_updates",
+    "average_params",
+    "averaged_params",
+    "chain",
+    "clip",
+    "clip_by_global_norm",
+    "clip_by_norm",
+    "compress_state",
+    "constant_schedule",
+    "constrain",
+    "cosine_decay_schedule",
+    "cosine_onecycle_schedule",
+    "data_parallel",
+    "dynamic_loss_scale",
+    "ema",
+    "exponential_decay",
+    "freeze",
+    "global_norm",
+    "identity",
+    "inject_hyperparams",
+    "join_schedules",
+    "keep_params_nonnegative",
+    "lazy_rows",
+    "linear_onecycle_schedule",
+    "linear_schedule",
+    "masked",
+    "master_params",
+    "master_weights",
+    "metrics",
+    "multi_transform",
+    "nadam",
+    "nadamw",
+    "named_chain",
+    "noam_schedule",
+    "packed",
+    "partition",
+    "piecewise_constant_schedule",
+    "piecewise_interpolate_schedule",
+    "polynomial_schedule",
+    "reduce_on_plateau",
+    "rmsprop",
+    "scale",
+    "scale_by_adam",
+    "scale_by_adan",
+    "scale_by_amsgrad",
+    "scale_by_learning_rate",
+    "scale_by_rms",
+    "scale_by_rss",
+    "scale_by_schedule",
+    "scale_by_stddev",
+    "scale_loss",
+    "schedules",
+    "select",
+    "set_hyperparams",
+    "set_to_zero",
+    "sgd",
+    "sgdr_schedule",
+    "skip_nonfinite",
+    "skip_spikes",
+    "state_shardings",
+    "static_loss_scale",
+    "stochastic_rounding",
+    "summary",
+    "trace",
+    "value_and_row_grad",
+    "warmup_constant_schedule",
+    "warmup_cosine_decay_schedule",
+    "warmup_exponential_decay_schedule",
+    "warmup_stable_decay_schedule",
+    "with_master_params",
+]

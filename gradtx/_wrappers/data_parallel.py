@@ -1,0 +1,151 @@
+"""Averaging gradients over replicas, and sharing the state out among them (ZeRO-1)."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from gradtx._core import numerics
+from gradtx._core.arguments import Flag, wrong_type
+from gradtx._core.errors import Misuse, listing
+from gradtx._core.flow import Flow, Leaf
+from gradtx._core.layout import is_bound, tracks_variation, varying_axes
+from gradtx._core.program import Inner, Node, Program
+from gradtx._core.transform import Transform, Wrapper, refuse
+from gradtx._core.values import constructor
+from gradtx._wrappers.packing import Packed
+from gradtx._wrappers.weighting import batch_weight, weighed
+
+
+class DataParallel(Wrapper):
+    axis_name: Any
+    shard_state: bool
+
+    stateless = True
+    spans_tree = True
+
+    @property
+    def averages_over(self) -> tuple[Hashable, ...]:
+        return self.axis_name if isinstance(self.axis_name, tuple) else (self.axis_name,)
+
+    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
+        axes = set(self.averages_over)
+        refuse(
+            after, lambda s: bool(axes & set(s.averages_over)), "{} averages the same axis again."
+        )
+        if self.shard_state:
+            refuse(
+                after,
+                lambda stage: not stage.elementwise,
+                "`shard_state=True` gives each replica a flat part of every leaf, but {} needs "
+                "whole arrays. Leave `shard_state` off, or use `state_shardings` under `jit`.",
+            )
+            message = "`shard_state=True` must be on the last data_parallel, but {} follows it."
+            refuse(after, lambda stage: bool(stage.averages_over), message)
+
+    def arrange(self, flow: Flow, inner: Program) -> Flow:
+        if packer := _packer(inner):
+            flow = packer.arrange(flow, inner)
+        return self._averaged(flow).holding(self._sharded(leaf, flow) for leaf in flow.leaves)
+
+    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        if self.shard_state:
+            flow.refuse_rows("`shard_state=True` cuts across rows")
+        self._refuse_reduced(flow)
+        run = functools.partial(self._run, inner=inner)
+        # Stacks that are about to be made anyway are made first, to travel in few collectives.
+        packer = _packer(inner.program)
+        return packer.around(run, flow, inner.program) if packer else run(flow), state
+
+    def _run(self, flow: Flow, inner: Inner) -> list[Leaf]:
+        axes, weight = self.averages_over, batch_weight(flow)
+        replicas, governed = lax.axis_size(axes), self._averaged(flow)
+        total = replicas if weight is None else lax.psum(weight, axes)
+        if weight is not None:
+            governed = governed.replace(extra={**flow.extra, "weight": total / replicas})
+        leaves = [self._sharded(leaf, flow) for leaf in flow.leaves]
+        for i, (leaf, whole) in enumerate(zip(leaves, flow.leaves, strict=True)):
+            if not leaf.rests:
+                leaves[i] = leaf.holding(self._sum(weighed(whole.value, weight), leaf))
+        mean = governed.holding(leaves).scaled(numerics.ratio(1.0, numerics.cast(total, flow.real)))
+        pairs = zip(inner(mean), flow.leaves, strict=True)
+        return [_gathered(leaf, whole) if self.shard_state else leaf for leaf, whole in pairs]
+
+    def _sum(self, g: jax.Array, leaf: Leaf) -> jax.Array:
+        if self.shard_state:
+            return lax.psum_scatter(leaf.layout.to_shards(g), self.axis_name)
+        return lax.psum(g, self.averages_over)
+
+    def _averaged(self, flow: Flow) -> Flow:
+        return flow.replace(pending=tuple(a for a in flow.pending if a not in self.averages_over))
+
+    def _sharded(self, leaf: Leaf, flow: Flow) -> Leaf:
+        if not self.shard_state:
+            return leaf
+        if not (flow.assumed_replicas or is_bound(self.axis_name)):
+            raise Misuse(
+                f"with `shard_state=True`, `init` must run inside the map over {self.axis_name!r}, "
+                f"as in `jax.pmap(tx.init, axis_name={self.axis_name!r})`."
+            )
+        shards = flow.assumed_replicas or lax.axis_size(self.axis_name)
+        layout = leaf.layout.replace(shard_axis=self.axis_name, shards=shards)
+        param = None if leaf.param is None else layout.own_shard(leaf.param)
+        return leaf._replace(layout=layout, param=param)
+
+    def _refuse_reduced(self, flow: Flow) -> None:
+        for axis in filter(tracks_variation, self.averages_over):
+            reduced = [flow.path(x) for x in flow.moving if axis not in varying_axes(x.raw)]
+            if reduced:
+                raise Misuse(
+                    f"the gradient of {listing(reduced)} does not vary over {axis!r}, because "
+                    "`shard_map(check_vma=True)` has summed it already. Differentiate with respect "
+                    f"to `jax.lax.pcast(params, {axis!r}, to='varying')`, or leave data_parallel "
+                    "out and take `jax.lax.pmean` of the loss."
+                )
+
+
+def _packer(inner: Program) -> Packed | None:
+    stage = inner.nodes[0].stage if len(inner.nodes) == 1 else None
+    return stage if isinstance(stage, Packed) else None
+
+
+def _gathered(shard: Leaf, whole: Leaf) -> Leaf:
+    if shard.result is not None:
+        return whole.holding(None)._replace(result=shard.layout.gather(shard.result))
+    return whole.holding(None if shard.rests else shard.layout.gather(shard.value))
+
+
+@constructor
+def data_parallel(axis_name: Any, shard_state: Flag = False) -> Transform:
+    """Averages gradients, in float32, over the replicas of a `pmap` or a `shard_map`.
+
+    Wherever a guard stands in the chain, all replicas take the same decision. `update(...,
+    weight=w)` weights each replica's gradient. `Rows` are exchanged as rows.
+
+    Args:
+        axis_name: The mapped axis, or a tuple of them.
+        shard_state: ZeRO-1: each replica keeps and updates one part of the later stages' state.
+            `init` must then run inside the map. Rajbhandari et al., 2020, "ZeRO: Memory
+            Optimizations Toward Training Trillion Parameter Models".
+
+    Example:
+        >>> tx, w = gradtx.chain(gradtx.data_parallel("i"), gradtx.sgd(1.0)), jnp.array(0.0)
+        >>> step = jax.vmap(lambda g: tx.step(g, tx.init(w), w)[0], axis_name="i")
+        >>> print(step(jnp.array([1.0, 3.0])))
+        [-2. -2.]
+    """
+    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    if (
+        axis_name in (None, ())
+        or isinstance(axis_name, bool)
+        or not isinstance(axis_name, Hashable)
+    ):
+        raise wrong_type("data_parallel: `axis_name`", "the name of a mapped axis", axis_name)
+    if shard_state and isinstance(axis_name, tuple):
+        raise ValueError(
+            "data_parallel: `shard_state=True` takes one axis. For several, chain a plain "
+            "data_parallel over the others before it."
+        )
+    return DataParallel(axis_name, shard_state)

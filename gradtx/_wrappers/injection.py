@@ -1,0 +1,132 @@
+"""Keeping hyperparameters in the state, where they can change without a new compilation."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx._core import numerics
+from gradtx._core.arguments import Number, kind_of
+from gradtx._core.chain import Chain, as_transform, checked
+from gradtx._core.errors import Misuse, nearest
+from gradtx._core.flow import Flow, Leaf
+from gradtx._core.program import Inner, Link, States
+from gradtx._core.selectors import Selector
+from gradtx._core.transform import Transform, Wrapper
+from gradtx._core.values import Call
+
+
+class InjectHyperparams(Wrapper):
+    """Builds the first stages that it governs anew at each step, from the values in its state."""
+
+    factory: Callable[..., Any]
+    static: dict[str, Any]
+    injected: dict[str, Any]
+    dtype: Any
+
+    counted = True
+    unscheduled = ("factory",)
+
+    def plan(self, flow: Flow) -> States:
+        dtype = flow.real if self.dtype is None else numerics.wide(self.dtype)
+        values = {name: jnp.asarray(x, dtype) for name, x in _at(self.injected, 0).items()}
+        scheduled = {name: None for name, x in self.injected.items() if callable(x)}
+        return {"hyperparams": values} | ({"scheduled": scheduled} if scheduled else {})
+
+    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        old = state["hyperparams"]
+        if set(old) != set(self.injected):
+            raise Misuse(f"its hyperparameters are {sorted(self.injected)}, not {sorted(old)}.")
+        now = _at(
+            {k: x if callable(x) else old[k] for k, x in self.injected.items()}, state["count"]
+        )
+        links = _build(self.factory, self.static | now)._links()
+        inner.program = inner.program.rebuilt(link.stage for link in links)
+        return inner(flow), state | {"hyperparams": flow.keep(now, old)}
+
+
+def _at(values: dict[str, Any], count: Any) -> dict[str, Any]:
+    return {k: x(jnp.asarray(count, jnp.int32)) if callable(x) else x for k, x in values.items()}
+
+
+def _build(factory: Callable[..., Any], arguments: dict[str, Any]) -> Transform:
+    return as_transform(factory(**arguments), "inject_hyperparams")
+
+
+def _is_continuous(parameter: inspect.Parameter, value: Any) -> bool:
+    if value is None or isinstance(value, bool | type | Selector | Transform):
+        return False
+    if kind := kind_of(parameter.annotation):
+        return isinstance(kind, Number) and kind.schedulable and not kind.whole
+    if callable(value):
+        return "mask" not in parameter.name and not parameter.name.endswith(("_fn", "labels"))
+    if isinstance(value, int):  # A count, unless the signature says otherwise.
+        return isinstance(parameter.default, float) or parameter.annotation in (float, "float")
+    return isinstance(value, float | jax.Array | np.ndarray | np.generic) and numerics.is_real(
+        value
+    )
+
+
+def inject_hyperparams(
+    inner_factory: Callable[..., Any],
+    static_args: str | Iterable[str] = (),
+    hyperparam_dtype: Any = None,
+) -> Callable[..., Transform]:
+    """Makes a constructor keep its continuous arguments in the state, for `set_hyperparams`.
+
+    Counts, flags, masks and dtypes stay static. The values are at least float32.
+
+    Args:
+        static_args: The names of further arguments to leave out of the state.
+
+    Example:
+        >>> tx, w = gradtx.inject_hyperparams(gradtx.sgd)(learning_rate=0.1), jnp.array(0.0)
+        >>> state = gradtx.set_hyperparams(tx.init(w), learning_rate=0.5)
+        >>> print(tx.step(jnp.array(1.0), state, w)[0])
+        -0.5
+    """
+    if isinstance(inner_factory, Transform) or not callable(inner_factory):
+        raise TypeError(
+            f"inject_hyperparams takes a constructor, as in inject_hyperparams(adam)(1e-3), not "
+            f"{inner_factory!r}."
+        )
+    signature, label = (
+        inspect.signature(inner_factory),
+        getattr(inner_factory, "__name__", "factory"),
+    )
+    fixed = (static_args,) if isinstance(static_args, str) else tuple(static_args)
+    for name in fixed:
+        if name not in signature.parameters:
+            near = nearest(name, signature.parameters)
+            raise ValueError(
+                f"inject_hyperparams: {label} has no argument {name!r}. Nearest: {near}."
+            )
+
+    @functools.wraps(inner_factory)
+    def construct(*args: Any, **kwargs: Any) -> Transform:
+        bound = signature.bind(*args, **kwargs)
+        given = dict(bound.arguments)
+        bound.apply_defaults()
+        static, injected = dict[str, Any](), {}
+        for name, value in bound.arguments.items():
+            parameter = signature.parameters[name]
+            if parameter.kind is parameter.VAR_KEYWORD:
+                static |= value
+            elif name not in fixed and _is_continuous(parameter, value):
+                injected[name] = value
+            elif parameter.kind is not parameter.VAR_POSITIONAL or value:
+                static[name] = value
+        links = _build(inner_factory, static | _at(injected, 0))._links()
+        stage = InjectHyperparams(inner_factory, static, injected, hyperparam_dtype)
+        tx: Chain = checked((Link(stage, origin="inject_hyperparams"), *links))
+        options = {"static_args": fixed or None, "hyperparam_dtype": hyperparam_dtype}
+        options = {name: option for name, option in options.items() if option is not None}
+        return tx.built_by(
+            Call(label, (), given, Call("inject_hyperparams", (inner_factory,), options))
+        )
+
+    return construct

@@ -1,0 +1,166 @@
+"""Row-sparse semantics for dense gradients."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._core.arguments import OneOf
+from gradtx._core.errors import Misuse, nearest
+from gradtx._core.flow import Flow, Leaf
+from gradtx._core.norms import sum_across
+from gradtx._core.program import Inner, Node, Program
+from gradtx._core.rows import flat_indices, put
+from gradtx._core.rule import Rule
+from gradtx._core.selectors import Mask, evaluate
+from gradtx._core.transform import Transform, Wrapper, refuse
+from gradtx._core.trees import Tree
+from gradtx._core.values import constructor
+from gradtx._transforms.constraints import AfterStep
+from gradtx._transforms.decay import Decay
+from gradtx._wrappers.accumulation import Accumulate
+from gradtx._wrappers.data_parallel import DataParallel
+from gradtx._wrappers.packing import Packed
+
+
+class LazyRows(Wrapper):
+    mask: Any
+    decay: str
+
+    stateless = True
+
+    def routes(self, tree: Tree) -> Sequence[bool]:
+        return evaluate(self.mask, tree)
+
+    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
+        refuse(
+            [*before, *after],
+            lambda stage: isinstance(stage, DataParallel) and stage.shard_state,
+            "it needs whole rows, but {} has `shard_state=True`, which cuts across them.",
+        )
+        refuse(after, lambda s: isinstance(s, Accumulate | Packed), "it must come after {}.")
+        refuse(after, lambda s: isinstance(s, LazyRows), "one is enough, but {} follows it.")
+
+    def _check_stages(self, flow: Flow, inner: Program) -> None:
+        """Follows each lazy leaf through the groups, and checks the stages that it meets."""
+        chosen, decayed = self.routes(flow.tree), set[int]()
+
+        def visit(node: Node, seen: Flow) -> None:
+            stage: Any = node.stage
+            lazy = {leaf.members[0] for leaf in seen.leaves if chosen[leaf.members[0]]}
+            if lazy and _needs_all_rows(stage):
+                raise Misuse(
+                    f"it cannot leave out rows of {flow.tree.paths[min(lazy)]!r}, as lazy_rows "
+                    "asks. Route the table past it with `partition`, or narrow lazy_rows's mask."
+                )
+            if isinstance(stage, Decay):
+                routes = stage.routes(flow.tree)
+                decayed.update(at for at in lazy if stage.reaches(routes[at]))
+            elif self.decay == "all" and lazy & decayed and _has_slots(stage) and stage.sparse:
+                raise Misuse(
+                    "lazy_rows(decay='all') cannot decay idle rows through its slots, which they "
+                    "do not use. Choose a decoupled `decay_mode`, or decay='touched'."
+                )
+
+        inner.plan(flow, visit)
+
+    def arrange(self, flow: Flow, inner: Program) -> Flow:
+        self._check_stages(flow, inner)
+        return flow
+
+    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        chosen = self.routes(flow.tree)
+        listed = self._listed(flow, chosen)
+        lazy = [
+            self._lazy(leaf, listed, flow) if chosen[leaf.members[0]] and not leaf.rests else leaf
+            for leaf in flow.leaves
+        ]
+        # Only a list of rows can take anything away from the gradient, and so from its norm.
+        leaves = inner(flow.holding(lazy) if listed else flow.replace(leaves=tuple(lazy)))
+        pairs = zip(leaves, flow.leaves, strict=True)
+        return [new._replace(touched=None, layout=old.layout) for new, old in pairs], state
+
+    def _listed(self, flow: Flow, chosen: Sequence[bool]) -> dict[int, Any]:
+        """The keyword `rows=`, by position in the tree."""
+        rows, paths = flow.extra.get("rows") or {}, flow.tree.paths
+        if not isinstance(rows, Mapping):
+            raise Misuse(f"`rows` must be a dict from paths to indices, not {type(rows).__name__}.")
+        if rows and flow.accumulated:
+            raise Misuse(
+                "`rows=` lists one call's rows, but `accumulate` has summed several calls."
+            )
+        tables = [path for path, lazy in zip(paths, chosen, strict=True) if lazy]
+        for path in rows:
+            if path not in tables:
+                near = nearest(str(path), tables)
+                raise Misuse(
+                    f"`rows` names {path!r}, which is no lazy leaf. Nearest paths: {near}."
+                )
+        return {paths.index(path): indices for path, indices in rows.items()}
+
+    def _lazy(self, leaf: Leaf, listed: dict[int, Any], flow: Flow) -> Leaf:
+        layout = leaf.layout
+        if leaf.rows is not None:
+            if self.decay == "all":
+                flow.holding([leaf]).refuse_rows("decay='all' visits every row")
+            if leaf.members[0] in listed:
+                raise Misuse(f"`rows` names {flow.path(leaf)!r}, whose gradient is `Rows` already.")
+            return leaf
+        rank = len(layout.lead) + bool(layout.shape)  # A scalar is one row.
+        touched = jnp.any(leaf.raw != 0, axis=tuple(range(rank, leaf.raw.ndim)))
+        for n, at in enumerate(leaf.members):
+            if at in listed:
+                marks = _marks(listed[at], layout.shape, flow.tree.paths[at])
+                touched = touched.at[n].set(marks) if layout.stack else marks
+        is_listed = any(at in listed for at in leaf.members)
+        if axes := (flow.replicas if is_listed else flow.pending):
+            touched = sum_across(touched.astype(jnp.int32), axes) > 0
+        touched = jnp.expand_dims(touched, range(rank, leaf.raw.ndim))
+        leaf = leaf.only(touched) if is_listed else leaf
+        return leaf._replace(
+            touched=touched, layout=layout.replace(idle_rows_move=self.decay == "all")
+        )
+
+
+def _marks(indices: Any, shape: tuple[int, ...], path: str) -> jax.Array:
+    height = shape[0] if shape else 1
+    try:
+        rows = flat_indices(
+            indices if hasattr(indices, "dtype") else jnp.array(indices or [height]), height
+        )
+    except Misuse as error:
+        raise Misuse(f"in `rows` for {path!r}, {error}") from None
+    return put(jnp.zeros(height, bool), rows, jnp.ones(rows.shape, bool)).reshape(shape[:1])
+
+
+def _needs_all_rows(stage: Any) -> bool:
+    if isinstance(stage, AfterStep):
+        return False
+    return not stage.elementwise or (_has_slots(stage) and not stage.sparse)
+
+
+def _has_slots(stage: Any) -> bool:
+    return isinstance(stage, Rule) and bool(stage.slots())
+
+
+@constructor
+def lazy_rows(
+    mask: Mask | None = None, decay: Annotated[str, OneOf("touched", "all")] = "touched"
+) -> Transform:
+    """Updates only those rows of a dense gradient that hold a non-zero entry.
+
+    The other rows keep their slots, and do not coast on momentum. With
+    `update(..., rows={path: indices})` the listed rows are updated instead. This gives the
+    results of `Rows` but not its speed, since the gradient is still a whole table.
+
+    Args:
+        mask: The leaves to treat so; all by default. A vector's rows are its elements.
+        decay: Whether weight decay reaches the "touched" rows or "all" of them.
+
+    Example:
+        >>> tx, w = gradtx.chain(gradtx.lazy_rows(), gradtx.sgd(1.0, weight_decay=0.5)), jnp.ones(2)
+        >>> print(tx.step(jnp.array([0.0, 1.0]), tx.init(w), w)[0])
+        [ 1.  -0.5]
+    """
+    return LazyRows(mask, decay)

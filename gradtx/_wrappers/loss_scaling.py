@@ -1,0 +1,110 @@
+"""Loss scaling, which keeps float16 gradients from underflowing."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx._core.arguments import Count, Number, Scalar
+from gradtx._core.errors import warn
+from gradtx._core.flow import Flow, Leaf
+from gradtx._core.foreign import Foreign
+from gradtx._core.program import Inner, Node, States
+from gradtx._core.transform import Transform, refuse
+from gradtx._core.values import constructor
+from gradtx._wrappers.guards import Guard
+
+Scale = Annotated[Scalar, Number(0, 2.0**127, "(]", schedulable=False)]
+
+
+class LossScale(Guard):
+    """Unscales by the scale in the state, which is the one that `scale_loss` used."""
+
+    init_scale: Scalar
+
+    spans_tree = True
+
+    def plan(self, flow: Flow) -> States:
+        return super().plan(flow) | {"loss_scale": jnp.asarray(self.init_scale, jnp.float32)}
+
+    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        return super().wrap(flow.scaled(1 / state["loss_scale"].astype(flow.real)), state, inner)
+
+    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
+        refuse(
+            before,
+            lambda stage: isinstance(stage, Guard),
+            "it must be the first guard, but {} stands before it. That guard would judge scaled "
+            "gradients and hide overflows. The loss scale itself skips non-finite steps.",
+        )
+        for node in before:
+            if not (node.stage.governs or node.stage.groups() or isinstance(node.stage, Foreign)):
+                warn(f"{node.title} stands before {self.name}, so it sees scaled gradients.")
+                return
+
+
+class StaticLossScale(LossScale):
+    def judge(self, norm: jax.Array, state: States) -> tuple[jax.Array, States]:
+        return jnp.isfinite(norm), {"loss_scale": self.init_scale}
+
+
+class DynamicLossScale(LossScale):
+    growth_factor: Scalar
+    backoff_factor: Scalar
+    growth_interval: Any
+    min_scale: Scalar
+    max_scale: Scalar
+
+    def plan(self, flow: Flow) -> States:
+        return super().plan(flow) | {"good_steps": np.int32(0)}
+
+    def judge(self, norm: jax.Array, state: States) -> tuple[jax.Array, States]:
+        ok = jnp.isfinite(norm)
+        streak = jnp.where(ok, state["good_steps"] + 1, 0)
+        grow = streak >= self.growth_interval
+        change = jnp.where(ok, jnp.where(grow, self.growth_factor, 1.0), self.backoff_factor)
+        scale = jnp.clip(state["loss_scale"] * change, self.min_scale, self.max_scale)
+        return ok, {"loss_scale": scale, "good_steps": jnp.where(grow, 0, streak)}
+
+
+@constructor
+def dynamic_loss_scale(
+    init_scale: Scale = 2**16,
+    growth_factor: Annotated[Scalar, Number(1, math.inf, "[)", schedulable=False)] = 2,
+    backoff_factor: Annotated[Scalar, Number(0, 1, "(]", schedulable=False)] = 0.5,
+    growth_interval: Count = 2000,
+    min_scale: Scale = 1,
+    max_scale: Scale = 2**32,
+) -> Transform:
+    """Unscales gradients in float32, skips the steps that overflowed, and adapts the scale.
+
+    Differentiate `scale_loss(loss, state)`. An overflow multiplies the scale by `backoff_factor`,
+    and the `growth_interval`-th good step in a row by `growth_factor`. The metrics are `loss_scale`
+    and those of `skip_nonfinite`. Micikevicius et al., 2018, "Mixed Precision Training".
+
+    Example:
+        >>> tx, w = gradtx.chain(gradtx.dynamic_loss_scale(), gradtx.sgd(0.25)), jnp.array(1.0)
+        >>> state = tx.init(w)
+        >>> grads = jax.grad(lambda w: gradtx.scale_loss(w**2, state))(w)
+        >>> print(grads, tx.step(grads, state, w)[0])
+        131072.0 0.5
+    """
+    scales = [
+        x if isinstance(x, jax.Array) else float(x) for x in (min_scale, init_scale, max_scale)
+    ]
+    if all(isinstance(x, float) for x in scales) and scales != sorted(scales):
+        raise ValueError(
+            f"dynamic_loss_scale: `init_scale` must be in [min_scale, max_scale], which is "
+            f"[{min_scale:g}, {max_scale:g}], but is {init_scale:g}."
+        )
+    low, first, high = scales
+    return DynamicLossScale(first, growth_factor, backoff_factor, growth_interval, low, high)
+
+
+@constructor
+def static_loss_scale(scale: Scale) -> Transform:
+    """Like `dynamic_loss_scale`, with a scale that never changes."""
+    return StaticLossScale(scale)

@@ -1,0 +1,77 @@
+"""Hiding some leaves from the stages that follow."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradtx._core.arguments import Flag
+from gradtx._core.chain import Chain, scoped
+from gradtx._core.flow import Flow, Leaf
+from gradtx._core.program import Inner, Node, Program
+from gradtx._core.selectors import Mask, evaluate
+from gradtx._core.transform import Transform, Wrapper
+from gradtx._core.trees import Tree
+from gradtx._core.values import constructor
+from gradtx._transforms.groups import narrowed, refuse_spanning
+
+
+class Masked(Wrapper):
+    """Shows the stages it governs the chosen leaves. The others pass by unchanged."""
+
+    mask: Any
+    narrow_extra: bool = False
+
+    stateless = True
+
+    def routes(self, tree: Tree) -> Sequence[bool]:
+        return evaluate(self.mask, tree)
+
+    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
+        refuse_spanning(after)
+
+    def arrange(self, flow: Flow, inner: Program) -> Flow:
+        return narrowed(flow, self.routes(flow.tree), self.narrow_extra)
+
+    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        done = {leaf.members: leaf for leaf in inner(self.arrange(flow, inner.program))}
+        return [done.get(leaf.members) or self.hidden(leaf) for leaf in flow.leaves], state
+
+    def hidden(self, leaf: Leaf) -> Leaf:
+        return leaf
+
+
+class Freeze(Masked):
+    def routes(self, tree: Tree) -> Sequence[bool]:
+        return [not frozen for frozen in evaluate(self.mask, tree)]
+
+    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
+        """Any stage may follow, since the hidden leaves go nowhere."""
+
+    def hidden(self, leaf: Leaf) -> Leaf:
+        return leaf.holding(None)
+
+
+@constructor
+def masked(inner: Any, mask: Mask, *, mask_compatible_extra_args: Flag = False) -> Transform:
+    """Applies `inner` to the leaves that `mask` chooses. The other gradients pass through as is.
+
+    Args:
+        mask_compatible_extra_args: Also hide the other leaves in those keyword arguments of
+            `update` that have the parameters' structure.
+    """
+    return Chain(scoped(Masked(mask, mask_compatible_extra_args), inner, "masked"))
+
+
+@constructor
+def freeze(mask: Mask) -> Transform:
+    """Holds the leaves that `mask` chooses still.
+
+    In the stages after it they get no state and no decay, and count in no norm or finite test. So
+    it belongs at the front of the chain. Standing last, it only zeroes their updates.
+
+    Example:
+        >>> params = {"embed": jnp.ones(2), "head": jnp.ones(2)}
+        >>> tx = gradtx.chain(gradtx.freeze(gradtx.select("embed")), gradtx.adamw(1e-3))
+        >>> print(tx.init(params)["adam"]["mu"]["embed"])
+        None
+    """
+    return Freeze(mask)

@@ -1,0 +1,79 @@
+"""Storing and updating many small leaves as a few stacks."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradtx._core.arguments import Size
+from gradtx._core.errors import Misuse
+from gradtx._core.flow import Flow, Leaf
+from gradtx._core.foreign import Foreign
+from gradtx._core.program import Inner, Node, Program
+from gradtx._core.stacks import stack, unstack
+from gradtx._core.transform import Transform, Wrapper, refuse
+from gradtx._core.values import constructor
+
+
+class Packed(Wrapper):
+    max_size: int
+
+    stateless = True
+
+    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
+        message = "{} is a foreign stage, which takes only ordinary leaves. Put it before packed()."
+        refuse(after, lambda stage: isinstance(stage, Foreign), message)
+
+    def arrange(self, flow: Flow, inner: Program) -> Flow:
+        return _stacked(flow, self._groups(flow, inner))
+
+    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        return self.around(inner, flow, inner.program), state
+
+    def around(
+        self, run: Callable[[Flow], Sequence[Leaf]], flow: Flow, inner: Program
+    ) -> list[Leaf]:
+        """Calls `run` on the stacks, and takes them apart again."""
+        groups, done = self._groups(flow, inner), dict[Any, Leaf]()
+        for group, leaf in zip(groups, run(_stacked(flow, groups)), strict=True):
+            done |= {x.members: x for x in (unstack(leaf, group) if len(group) > 1 else [leaf])}
+        return [done[leaf.members] for leaf in flow.leaves]
+
+    def _groups(self, flow: Flow, inner: Program) -> list[list[Leaf]]:
+        """The leaves that have one layout and take one route through all the stages in `inner`."""
+        routes = [found for node in inner.everything() if (found := node.stage.routes(flow.tree))]
+        groups = collections.defaultdict(list)
+        for leaf in flow.leaves:
+            small = leaf.layout.size <= self.max_size and not leaf.layout.stack
+            route = tuple(found[leaf.members[0]] for found in routes)
+            groups[(leaf.layout, route) if small else leaf.members].append(leaf)
+        for group in groups.values():
+            for leaf in group:
+                if len(group) > 1 and leaf.rows is not None:
+                    raise Misuse(
+                        f"{flow.path(leaf)!r} is packed with others of its shape, so it cannot "
+                        f"take `Rows`. Set packed()'s `max_size` below {leaf.layout.size}."
+                    )
+        return list(groups.values())
+
+
+def _stacked(flow: Flow, groups: list[list[Leaf]]) -> Flow:
+    return flow.replace(leaves=tuple(stack(g) if len(g) > 1 else g[0] for g in groups))
+
+
+@constructor
+def packed(max_size: Size = 2**14) -> Transform:
+    """Stacks small leaves of one shape, so that the stages after it see a few large arrays.
+
+    Dispatch, kernels and compile time then follow the number of distinct shapes, not of leaves.
+    Results are the same. In the state, each stack lies at its first member's place, and the other
+    members hold `None`. Leaves that a mask or a group tells apart go into different stacks.
+
+    Args:
+        max_size: The most elements that a packed leaf may have. Stacking copies it once a step.
+
+    Example:
+        >>> state = gradtx.chain(gradtx.packed(), gradtx.adam(1e-3)).init([jnp.ones(4)] * 3)
+        >>> [None if mu is None else mu.shape for mu in state["adam"]["mu"]]
+        [(3, 4), None, None]
+    """
+    return Packed(max_size)
