@@ -91,7 +91,8 @@ def run_keras(call, init, rates, grads):
 def run_adan(call, init, rates, grads):
     """The formulas of Xie et al. (arXiv:2208.06677) as sail-sg/Adan applies them, in float64."""
 
-    def adan(x, rates, betas, eps, weight_decay, no_prox=False):
+    def adan(x, rates=1e-3, betas=(0.98, 0.92, 0.99), eps=1e-8, weight_decay=0, no_prox=False):
+        rates = np.broadcast_to(rates, STEPS).astype(float)
         (b1, b2, b3), m, d, n, previous = betas, 0, 0, 0, grads[0]
         for t, (lr, g) in enumerate(zip(rates, grads.astype(float), strict=True), 1):
             change, previous = g - previous, g
@@ -103,7 +104,7 @@ def run_adan(call, init, rates, grads):
             x = x * (1 - decay) - lr * step if no_prox else (x - lr * step) / (1 + decay)
             yield x
 
-    names = SYMBOLS | {"Adan": adan, "params": init.astype(float), "lr": rates.astype(float)}
+    names = SYMBOLS | {"Adan": adan, "params": init.astype(float), "lr": rates}
     return {call: np.array(list(eval(call, names)), np.float32)}
 
 
