@@ -1,0 +1,1 @@
+"""Benchmarks of gradtx beside Optax and PyTorch. Run them from the root of the repository."""

@@ -1,0 +1,209 @@
+"""Checks that contenders compute the same thing, and then times them in turn.
+
+A machine's speed drifts, so each round samples every contender once. Compare ratios from one race,
+not times from two.
+"""
+
+import gc
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.workloads import PyTree, nbytes, size
+
+Step = Callable[[PyTree, PyTree, Any], tuple[PyTree, PyTree]]  # (params, state, input)
+Figures = dict[str, Any]
+
+
+class Disagreement(Exception):
+    """A contender does not compute what its peer does."""
+
+
+class Contender:
+    """Calls `params, state = step(params, state, x)`, as it is, for `x` cycling through `inputs`.
+
+    Args:
+        inputs: Usually gradients. With none, the contender is not run.
+        peer: The name of the contender that this one is checked against and compared with.
+        tolerance: How far a leaf's change may be from the peer's, in relative norm. `None` is for
+            a yardstick, which is not meant to compute the same.
+        window: The calls that make one whole step. Only whole steps are checked and timed.
+        view: Takes the parameters, and returns what to check in place of them.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        params: PyTree,
+        state: PyTree,
+        inputs: Sequence[Any],
+        *,
+        peer: str | None = None,
+        tolerance: float | None = 1e-4,
+        window: int = 1,
+        view: Callable[[PyTree], PyTree] = lambda params: params,
+    ) -> None:
+        self.step, self.params, self.state = step, params, state
+        self.runs, self._inputs = bool(inputs), itertools.cycle(inputs)
+        self.peer, self.tolerance, self.window, self._view = peer, tolerance, window, view
+
+    def compile(self) -> float | None:
+        """Prepares `step`, and returns the seconds that tracing and compiling took, if any."""
+        return None
+
+    def advance(self, steps: int) -> float:
+        """Takes whole steps, and returns the mean seconds a call."""
+        calls, start = steps * self.window, time.perf_counter()
+        for x in itertools.islice(self._inputs, calls):
+            self.params, self.state = self.step(self.params, self.state, x)
+        self.wait()
+        return (time.perf_counter() - start) / calls
+
+    def wait(self) -> None:
+        jax.block_until_ready((self.params, self.state))
+
+    def snapshot(self) -> list[np.ndarray]:
+        return [np.array(x, np.float32) for x in jax.tree.leaves(self._view(self.params))]
+
+    def memory(self) -> Figures:
+        return {
+            "parameters": size(self.params),
+            "param_bytes": nbytes(self.params),
+            "state_bytes": nbytes(self.state),
+        }
+
+
+class Jitted(Contender):
+    """Compiles `step`, with the state and its own copy of the parameters donated.
+
+    Given `jax.ShapeDtypeStruct`s, it is compiled and not run.
+    """
+
+    def __init__(
+        self, step: Step, params: PyTree, state: PyTree, inputs: Sequence[Any], **options: Any
+    ) -> None:
+        concrete = _is_concrete(params)
+        params = jax.tree.map(jnp.copy, params) if concrete else params
+        super().__init__(step, params, state, inputs if concrete else (), **options)
+        self._source, self._example = step, inputs[0]
+
+    def compile(self) -> float:
+        jax.clear_caches()
+        gc.collect()
+        start = time.perf_counter()
+        jitted = jax.jit(self._source, donate_argnums=(0, 1))
+        self._compiled = jitted.lower(self.params, self.state, self._example).compile()
+        self.step = self._compiled
+        return time.perf_counter() - start
+
+    def memory(self) -> Figures:
+        analysis: Any = self._compiled.memory_analysis()
+        return super().memory() | {"temp_bytes": analysis.temp_size_in_bytes}
+
+
+def optimizer(step: Step, tx: Any, params: PyTree, inputs: Sequence[Any], **options: Any) -> Jitted:
+    """A contender that starts from `tx.init(params)`."""
+    state = tx.init(params) if _is_concrete(params) else jax.eval_shape(tx.init, params)
+    return Jitted(step, params, state, inputs, **options)
+
+
+def through_update(tx: Any, apply_updates: Callable[[PyTree, PyTree], PyTree]) -> Step:
+    def step(params: PyTree, state: PyTree, grads: PyTree) -> tuple[PyTree, PyTree]:
+        updates, state = tx.update(grads, state, params)
+        return apply_updates(params, updates), state
+
+    return step
+
+
+def through_step(tx: Any) -> Step:
+    return lambda params, state, grads: tx.step(grads, state, params)
+
+
+def race(
+    contenders: Mapping[str, Contender],
+    rounds: int = 11,
+    compiles: int = 1,
+    sample_seconds: float = 0.1,
+) -> dict[str, Figures]:
+    """Compiles, checks and times the contenders, and returns each one's figures.
+
+    Args:
+        rounds: How many samples of each one's step time to take.
+        compiles: How many of its compile time.
+        sample_seconds: A sample is the mean over as many steps as fill this time.
+
+    Returns:
+        By name: `peer`; `step_seconds` and `compile_seconds`, each as from `spread`; `parameters`,
+        `param_bytes`, `state_bytes` and `temp_bytes`. What does not apply is absent or `None`.
+    """
+    compile_times = interleave({name: x.compile for name, x in contenders.items()}, compiles)
+    running = {name: x for name, x in contenders.items() if x.runs}
+    check(running)
+
+    def sampler(contender: Contender) -> Callable[[], float]:
+        steps = math.ceil(sample_seconds / (contender.advance(1) * contender.window))
+        return lambda: contender.advance(steps)
+
+    step_times = interleave({name: sampler(x) for name, x in running.items()}, rounds)
+    return {
+        name: {
+            "peer": contender.peer,
+            "step_seconds": spread(step_times.get(name, ())),
+            "compile_seconds": spread(compile_times[name]),
+            **contender.memory(),
+        }
+        for name, contender in contenders.items()
+    }
+
+
+def check(contenders: Mapping[str, Contender], steps: int = 2) -> None:
+    """Raises `Disagreement` unless each contender changes its parameters as its peer does."""
+    pairs = [(name, x.peer) for name, x in contenders.items() if x.peer and x.tolerance is not None]
+    changes = {}
+    for name, contender in contenders.items():
+        before = contender.snapshot() if any(name in pair for pair in pairs) else []
+        contender.advance(steps)
+        if before:
+            changes[name] = list(map(np.subtract, contender.snapshot(), before))
+    for name, peer in pairs:
+        found, expected = changes[name], changes[peer]
+        if [x.shape for x in found] != [x.shape for x in expected]:
+            raise Disagreement(f"{name!r} and {peer!r} have parameters of different shapes.")
+        if not any(x.any() for x in expected):
+            raise Disagreement(f"{peer!r} changed nothing, so {name!r} cannot be checked.")
+        for i, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+            error, change = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
+            if not error <= contenders[name].tolerance * change:  # A NaN fails too.
+                raise Disagreement(
+                    f"{name!r} differs from {peer!r} by {error:.3g} in leaf {i}, which the latter "
+                    f"changed by {change:.3g}."
+                )
+
+
+def interleave(samplers: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[Any]]:
+    """Calls each sampler once a round, and starts each round one further along."""
+    names, samples = list(samplers), {name: [] for name in samplers}
+    for start in range(rounds):
+        for i in range(len(names)):
+            name = names[(start + i) % len(names)]
+            samples[name].append(samplers[name]())
+    return samples
+
+
+def spread(samples: Iterable[float | None]) -> Figures | None:
+    """The `median`, the `low` and `high` quartiles, and the `samples` themselves."""
+    found = [x for x in samples if x is not None]
+    if not found:
+        return None
+    low, median, high = np.quantile(found, [0.25, 0.5, 0.75]).tolist()
+    return {"median": median, "low": low, "high": high, "samples": found}
+
+
+def _is_concrete(tree: PyTree) -> bool:
+    return not any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(tree))

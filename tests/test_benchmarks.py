@@ -1,0 +1,77 @@
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import gradtx
+from benchmarks import harness, workloads
+
+SHAPES = workloads.mlp(4, 3)
+
+
+def contender(library, tx, **options):
+    step = harness.through_update(tx, library.apply_updates)
+    params, grads = workloads.random_like(SHAPES), workloads.gradients(SHAPES)
+    return harness.optimizer(step, tx, params, grads, **options)
+
+
+def clipped(library, **options):
+    return library.chain(library.clip_by_global_norm(1.0), library.adamw(1e-3, **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "leaves", "millions"),
+    [("gpt2", 148, 124.4), ("gpt30", 76, 29.7), ("deep", 1012, 1.1), ("mlp", 6, 0.3)],
+)
+def test_workloads_have_their_stated_sizes(name, leaves, millions):
+    tree = workloads.TREES[name]
+    assert len(jax.tree.leaves(tree)) == leaves
+    assert round(workloads.size(tree) / 1e6, 1) == millions
+
+
+def test_race_reports_every_figure():
+    tx = clipped(gradtx)
+    contenders = {
+        "optax": contender(optax, clipped(optax)),
+        "gradtx": contender(gradtx, tx, peer="optax"),
+        "shapes": harness.optimizer(harness.through_step(tx), tx, SHAPES, [SHAPES]),
+    }
+    figures = harness.race(contenders, rounds=3, sample_seconds=1e-4)
+    step = figures["gradtx"]["step_seconds"]
+    assert len(step["samples"]) == 3
+    assert 0 < step["low"] <= step["median"] <= step["high"]
+    assert figures["optax"]["state_bytes"] == 2 * 15 * 4 + 4
+    assert figures["shapes"]["step_seconds"] is None
+    assert figures["shapes"]["compile_seconds"]["median"] > 0
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [gradtx.adamw(1e-3), clipped(gradtx, weight_decay=0.1), optax.scale(jnp.nan)],
+    ids=["no clip", "other decay", "nan"],
+)
+def test_race_rejects_a_contender_that_computes_something_else(wrong):
+    contenders = {"a": contender(optax, clipped(optax)), "b": contender(gradtx, wrong, peer="a")}
+    with pytest.raises(harness.Disagreement, match="'b' differs from 'a'"):
+        harness.race(contenders)
+
+
+def test_race_rejects_contenders_that_agree_by_doing_nothing():
+    idle = optax.set_to_zero()
+    with pytest.raises(harness.Disagreement, match="changed nothing"):
+        harness.race({"a": contender(optax, idle), "b": contender(optax, idle, peer="a")})
+
+
+def test_rounds_interleave_and_rotate():
+    order = []
+    harness.interleave({name: lambda name=name: order.append(name) for name in "abc"}, 3)
+    assert "".join(order) == "abcbcacab"
+
+
+def test_only_whole_windows_are_timed():
+    counter = harness.Contender(
+        lambda p, s, x: (p, s + x), jnp.zeros(1), jnp.int32(0), [1], window=8
+    )
+    harness.race({"counter": counter}, rounds=3, sample_seconds=1e-4)
+    assert counter.state > 0
+    assert counter.state % 8 == 0
