@@ -1,0 +1,59 @@
+"""Every stage, in a chain that can train. One line here puts a new one through all the suites."""
+
+import jax.numpy as jnp
+import optax
+
+import gradtx
+from gradtx import chain, select
+
+RATE = gradtx.warmup_cosine_decay_schedule(1e-3, 1e-2, 2, 10)
+ADAM, SGD = gradtx.adam(1e-2), gradtx.sgd(1e-2)
+
+CASES = {
+    # Optimizers
+    "sgd": gradtx.sgd(RATE, 0.9, nesterov=True, dampening=0.1, weight_decay=0.1, decay_mode="l2"),
+    "adam": gradtx.adam(1e-2, mu_dtype=jnp.bfloat16, weight_decay=0.1, decay_mode="cautious"),
+    "adamw": gradtx.adamw(RATE, weight_decay=0.1, mask=select(min_ndim=2), eps_hat=True),
+    "nadamw": gradtx.nadamw(1e-2, momentum_decay=0.004, decay_mode="proximal"),
+    "amsgrad": gradtx.amsgrad(1e-2, max_raw=True),
+    "adagrad": gradtx.adagrad(1e-2, 0.0, eps_in_sqrt=False),
+    "rmsprop": gradtx.rmsprop(1e-2, centered=True, momentum=0.9),
+    "adan": gradtx.adan(1e-2, weight_decay=0.1),
+    # The rest of the catalogue
+    # Transforms
+    "identity": chain(gradtx.identity(), gradtx.scale_by_schedule(RATE), gradtx.scale(-1.0)),
+    "clip": chain(gradtx.clip(0.5), gradtx.clip_by_norm(1.0, ord=3), SGD),
+    "clip_by_global_norm": chain(gradtx.clip_by_global_norm(1.0), SGD),
+    "add_decayed_weights": chain(gradtx.ema(0.9), gradtx.add_decayed_weights(RATE), SGD),
+    "partition": gradtx.partition(
+        {"matrices": ADAM, "gain": gradtx.set_to_zero(), "rest": SGD},
+        {"matrices": select(min_ndim=2), "gain": select("gain")},
+        default="rest",
+    ),
+    "average_params": chain(SGD, gradtx.average_params(0.9, overwrite_every=2)),
+    "constrain": chain(SGD, gradtx.constrain(jnp.tanh), gradtx.keep_params_nonnegative()),
+    "reduce_on_plateau": chain(SGD, gradtx.reduce_on_plateau(patience=1)),
+    "foreign": chain(optax.scale_by_adam(eps_root=1e-8), SGD),
+    # Wrappers
+    "dynamic_loss_scale": chain(gradtx.dynamic_loss_scale(4.0, growth_interval=2), ADAM),
+    "static_loss_scale": chain(gradtx.static_loss_scale(4.0), SGD),
+    "apply_if_finite": gradtx.apply_if_finite(chain(gradtx.skip_nonfinite(), ADAM), 2),
+    "skip_spikes": chain(gradtx.skip_spikes(1.01, warmup_steps=1, patience=1), ADAM),
+    "freeze": chain(gradtx.freeze(select("gain")), gradtx.masked(ADAM, select("dense/w")), SGD),
+    "inject_hyperparams": gradtx.inject_hyperparams(gradtx.adamw)(RATE),
+    "accumulate": chain(gradtx.accumulate(3), ADAM),
+    "MultiSteps": gradtx.MultiSteps(SGD, 2, use_grad_mean=False),
+    "master_weights": chain(gradtx.master_weights(), ADAM),
+    "master_weights_24": chain(gradtx.master_weights(24), ADAM),
+    "stochastic_rounding": chain(gradtx.stochastic_rounding(), ADAM),
+    "compress_bfloat16": chain(gradtx.compress_state("bfloat16"), ADAM),
+    "compress_int8": chain(gradtx.compress_state("int8"), ADAM),
+    "lazy_rows": chain(gradtx.lazy_rows(decay="all"), gradtx.nadamw(1e-2)),
+    "packed": chain(gradtx.packed(), gradtx.clip_by_norm(1.0), ADAM),
+}
+
+# Two leaves of one shape, so that `packed` has something to pack.
+SHAPES = {"dense": {"w": (5, 36), "b": (36,)}, "shift": (36,), "gain": ()}
+
+# Keywords that some stages need, and the others ignore.
+EXTRA = {"value": 1.0}
