@@ -74,8 +74,10 @@ class Contender:
     def memory(self) -> Figures:
         return {
             "parameters": size(self.params),
+            "largest_leaf": max(map(size, jax.tree.leaves(self.params))),
             "param_bytes": nbytes(self.params),
             "state_bytes": nbytes(self.state),
+            "temp_bytes": None,
         }
 
 
@@ -139,8 +141,9 @@ def race(
         sample_seconds: A sample is the mean over as many steps as fill this time.
 
     Returns:
-        By name: `peer`; `step_seconds` and `compile_seconds`, each as from `spread`; `parameters`,
-        `param_bytes`, `state_bytes` and `temp_bytes`. What does not apply is absent or `None`.
+        By name: `peer`; `step_seconds` and `compile_seconds`, each as from `spread`; the counts
+        `parameters` and `largest_leaf`; `param_bytes`, `state_bytes` and `temp_bytes`. What does
+        not apply is `None`.
     """
     compile_times = interleave({name: x.compile for name, x in contenders.items()}, compiles)
     running = {name: x for name, x in contenders.items() if x.runs}
@@ -163,27 +166,33 @@ def race(
 
 
 def check(contenders: Mapping[str, Contender], steps: int = 2) -> None:
-    """Raises `Disagreement` unless each contender changes its parameters as its peer does."""
-    pairs = [(name, x.peer) for name, x in contenders.items() if x.peer and x.tolerance is not None]
-    changes = {}
+    """Raises `Disagreement` unless each contender changes its parameters as its peer does.
+
+    A peer comes before those that name it.
+    """
+    peers, changes = {x.peer for x in contenders.values()}, {}
     for name, contender in contenders.items():
-        before = contender.snapshot() if any(name in pair for pair in pairs) else []
+        before = contender.snapshot()
         contender.advance(steps)
-        if before:
-            changes[name] = list(map(np.subtract, contender.snapshot(), before))
-    for name, peer in pairs:
-        found, expected = changes[name], changes[peer]
-        if [x.shape for x in found] != [x.shape for x in expected]:
-            raise Disagreement(f"{name!r} and {peer!r} have parameters of different shapes.")
-        if not any(x.any() for x in expected):
-            raise Disagreement(f"{peer!r} changed nothing, so {name!r} cannot be checked.")
-        for i, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-            error, change = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
-            if not error <= contenders[name].tolerance * change:  # A NaN fails too.
-                raise Disagreement(
-                    f"{name!r} differs from {peer!r} by {error:.3g} in leaf {i}, which the latter "
-                    f"changed by {change:.3g}."
-                )
+        change = list(map(np.subtract, contender.snapshot(), before))
+        if name in peers:
+            changes[name] = change
+        if contender.peer and contender.tolerance is not None:
+            reason = _difference(change, changes[contender.peer], contender.tolerance)
+            if reason:
+                raise Disagreement(f"{name!r} cannot stand beside {contender.peer!r}: {reason}.")
+
+
+def _difference(found: list[np.ndarray], expected: list[np.ndarray], limit: float) -> str | None:
+    if [x.shape for x in found] != [x.shape for x in expected]:
+        return "their parameters have different shapes"
+    if not any(x.any() for x in expected):
+        return "the peer changed nothing"
+    for i, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        error, change = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
+        if not error <= limit * change:  # A NaN fails too.
+            return f"they differ by {error:.3g} in leaf {i}, which the peer changed by {change:.3g}"
+    return None
 
 
 def interleave(samplers: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[Any]]:

@@ -1,10 +1,13 @@
+import json
+
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 
 import gradtx
-from benchmarks import harness, workloads
+from benchmarks import bars, harness, workloads
+from benchmarks.__main__ import main
 
 SHAPES = workloads.mlp(4, 3)
 
@@ -52,7 +55,7 @@ def test_race_reports_every_figure():
 )
 def test_race_rejects_a_contender_that_computes_something_else(wrong):
     contenders = {"a": contender(optax, clipped(optax)), "b": contender(gradtx, wrong, peer="a")}
-    with pytest.raises(harness.Disagreement, match="'b' differs from 'a'"):
+    with pytest.raises(harness.Disagreement, match="'b' cannot stand beside 'a': they differ"):
         harness.race(contenders)
 
 
@@ -75,3 +78,24 @@ def test_only_whole_windows_are_timed():
     harness.race({"counter": counter}, rounds=3, sample_seconds=1e-4)
     assert counter.state > 0
     assert counter.state % 8 == 0
+
+
+@pytest.mark.parametrize(("seconds", "holds"), [(0.39, True), (0.41, False)])
+def test_bars_compare_medians(seconds, holds):
+    times = {"Optax, MultiSteps": 1.0, "gradtx, step": seconds}
+    race = {name: {"step_seconds": harness.spread([x, x, 9.0])} for name, x in times.items()}
+    (bar,) = bars.bars_for("accumulate", race)
+    assert bar.holds(race) == holds
+    assert ("MISSED" not in bar.describe(race)) == holds
+
+
+def test_separate_runs_merge_into_one_report(tmp_path, capsys):
+    for case in ("mlp", "table_tall"):
+        main([case, "--tiny", "--rounds=1", f"--out={tmp_path}"])
+    assert list(json.loads((tmp_path / "tiny.json").read_text())) == ["mlp", "table_tall"]
+    capsys.readouterr()
+    main(["--report", "--tiny", f"--out={tmp_path}"])
+    printed = capsys.readouterr().out
+    assert "| mlp " in printed
+    assert "| table_tall " in printed
+    assert (tmp_path / "tiny.png").read_bytes().startswith(b"\x89PNG")

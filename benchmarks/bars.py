@@ -1,0 +1,108 @@
+"""What gradtx is meant to reach in each case, worked out from a race's figures."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from benchmarks.harness import Figures
+
+Race = Mapping[str, Figures]
+
+
+class Bar(NamedTuple):
+    """`measure` of the contender `row` must be at least `limit`, or with `at_most`, at most it."""
+
+    row: str
+    label: str  # With a place for the measured value.
+    measure: Callable[[Race], float]
+    limit: float
+    at_most: bool = False
+    peer: str | None = None
+
+    def holds(self, race: Race) -> bool:
+        return (
+            self.measure(race) <= self.limit if self.at_most else self.measure(race) >= self.limit
+        )
+
+    def describe(self, race: Race) -> str:
+        bound = f"{'≤' if self.at_most else '≥'} {self.limit:g}"
+        verdict = "met" if self.holds(race) else "MISSED"
+        return f"{self.label.format(self.measure(race))} ({bound}: {verdict})"
+
+
+def bars_for(case: str, race: Race) -> list[Bar]:
+    """The case's bars, less those against a contender that was not installed."""
+    return [x for x in BARS.get(case, ()) if x.row in race and x.peer in (None, *race)]
+
+
+def speedup(race: Race, row: str, peer: str, of: str = "step") -> float:
+    return race[peer][f"{of}_seconds"]["median"] / race[row][f"{of}_seconds"]["median"]
+
+
+def bytes_per_parameter(figures: Figures) -> float:
+    """For weights, dense gradients of the same dtype, and state."""
+    return (2 * figures["param_bytes"] + figures["state_bytes"]) / figures["parameters"]
+
+
+def _faster(row: str, peer: str, limit: float, of: str = "step") -> Bar:
+    label = f"{of} {{:.2f}}x as fast as {peer}"
+    return Bar(row, label, lambda race: speedup(race, row, peer, of), limit, peer=peer)
+
+
+def _within(row: str, peer: str, limit: float, of: str = "step") -> Bar:
+    label = f"{of} {{:.2f}}x the time of {peer}"
+    return Bar(row, label, lambda race: speedup(race, peer, row, of), limit, True, peer)
+
+
+def _temporaries(row: str, unit: str, size: Callable[[Figures], float], limit: float) -> Bar:
+    label = "temporaries {:.2f}" + unit
+    return Bar(row, label, lambda race: race[row]["temp_bytes"] / size(race[row]), limit, True)
+
+
+def _lean(row: str, limit: float) -> list[Bar]:
+    return [
+        Bar(row, "{:.3f} bytes a parameter", lambda x: bytes_per_parameter(x[row]), limit, True),
+        _temporaries(
+            row, " float32 copies of the largest leaf", lambda x: 4 * x["largest_leaf"], 2
+        ),
+    ]
+
+
+_LARGE = [
+    _faster("gradtx", "Optax", 2.1),
+    _faster("gradtx", "PyTorch, fused", 1),
+    _temporaries("gradtx", "% of the parameters", lambda x: x["param_bytes"] / 100, 1),
+    _faster("gradtx, loss scale", "Optax, apply_if_finite", 2.6),
+    _within("gradtx, loss scale", "gradtx", 1.1),
+]
+_SCALING = [_within("gradtx, 10,120 leaves", "gradtx, 1,012 leaves", 12, "compile")]
+
+BARS = {
+    "gpt30": _LARGE,
+    "gpt2": _LARGE,
+    "alone": [_faster(f"gradtx {x}", f"Optax {x}", 1) for x in ("AdamW", "NAdam", "SGD-momentum")],
+    "mlp": [_faster("gradtx", "Optax", 1)],
+    "deep": [
+        _faster("gradtx", "Optax", 1.4, "compile"),
+        _faster("gradtx, loss scale", "Optax", 1, "compile"),
+        _faster("gradtx, packed", "Optax", 2),
+        _faster("gradtx, packed", "Optax", 3, "compile"),
+    ],
+    "scaling": _SCALING,
+    "scaling_packed": _SCALING,
+    "eager": [_faster(f"gradtx, {x}", f"Optax, {x}", 1) for x in ("mlp", "gpt30", "deep")],
+    "accumulate": [
+        _faster("gradtx, update", "Optax, MultiSteps", 1),
+        _faster("gradtx, step", "Optax, MultiSteps", 2.5),
+    ],
+    "precision_gpt2": [
+        *_lean("gradtx, master 24, int8 state", 7.15),
+        *_lean("gradtx, stochastic, int8 state", 6.15),
+    ],
+    "table": [
+        _faster("gradtx NAdam", "Optax NAdam", 40),
+        _temporaries("gradtx NAdam, guard, clip", " MB", lambda _: 1e6, 16),
+        _faster("gradtx Adam", "PyTorch SparseAdam", 1),
+    ],
+    "table_tall": [_within("gradtx, 10M rows", "gradtx, 1M rows", 1.5)],
+    "demo": [_faster("gradtx", "Optax", 1)],
+}

@@ -1,0 +1,281 @@
+"""The races of the suite. Each case takes the trees by name, and returns its contenders."""
+
+import importlib.util
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import gradtx
+from benchmarks import workloads
+from benchmarks.harness import Contender, Jitted, optimizer, through_step, through_update
+from benchmarks.recipes import DECAY, MAX_NORM, PRECISION_OPTIONS, RATE, clipped_adamw
+from benchmarks.workloads import PyTree
+
+Trees = Mapping[str, PyTree]
+Contenders = dict[str, Contender]
+
+# The scale is a value in the state, so the program is the same at any scale. At 1, every contender
+# can be given the same gradients.
+LOSS_SCALE = gradtx.dynamic_loss_scale(init_scale=1)
+
+
+class Field:
+    """Makes contenders that all start from one tree and see the same gradients."""
+
+    def __init__(self, shapes: PyTree, gradients: int = 2, run: bool = True) -> None:
+        self.params = workloads.random_like(shapes) if run else shapes
+        self.grads = workloads.gradients(shapes, gradients) if run else [shapes]
+
+    def optax(self, tx: Any, **options: Any) -> Contender:
+        step = through_update(tx, optax.apply_updates)
+        return optimizer(step, tx, self.params, self.grads, **options)
+
+    def gradtx(self, *stages: Any, by_step: bool = False, **options: Any) -> Contender:
+        tx = gradtx.chain(*stages)
+        step = through_step(tx) if by_step else through_update(tx, gradtx.apply_updates)
+        return optimizer(step, tx, self.params, self.grads, **options)
+
+
+def gpt30(trees: Trees) -> Contenders:
+    """Clip + AdamW on 30M parameters"""
+    return _large(trees["gpt30"])
+
+
+def gpt2(trees: Trees) -> Contenders:
+    """Clip + AdamW on 124M parameters"""
+    return _large(trees["gpt2"])
+
+
+def _large(shapes: PyTree) -> Contenders:
+    field, ours, theirs = Field(shapes), clipped_adamw(gradtx), clipped_adamw(optax)
+    contenders = {
+        "Optax": field.optax(theirs),
+        "Optax, flatten": field.optax(optax.flatten(theirs), peer="Optax"),
+        "gradtx": field.gradtx(ours, peer="Optax"),
+        "Optax, apply_if_finite": field.optax(optax.apply_if_finite(theirs, 10), peer="Optax"),
+        "gradtx, loss scale": field.gradtx(LOSS_SCALE, ours, peer="Optax, apply_if_finite"),
+    }
+    if pytorch := _pytorch():
+        contenders["PyTorch, fused"] = pytorch.clipped_adamw(field.params, field.grads, "Optax")
+    return contenders | {"limit: streaming 8 words": _stream(workloads.size(shapes), "Optax")}
+
+
+def _stream(size: int, peer: str) -> Contender:
+    """Five reads and three writes an element: a pass for the norm, and one for all the rest."""
+
+    def step(p: jax.Array, slots: PyTree, grads: PyTree) -> tuple[jax.Array, PyTree]:
+        return p + grads[0], (slots[0] + grads[1], -slots[1])
+
+    p, m, v, *grads = (jnp.ones(size) for _ in range(5))
+    return Jitted(step, p, (m, v), [grads], peer=peer, tolerance=None)
+
+
+def alone(trees: Trees) -> Contenders:
+    """Optimizers without clipping on 30M parameters"""
+    field, contenders = Field(trees["gpt30"]), {}
+    for name, build in {
+        "AdamW": lambda library: library.adamw(RATE, weight_decay=DECAY),
+        "NAdam": lambda library: library.nadam(RATE),
+        "SGD-momentum": lambda library: library.sgd(1.0, momentum=0.9),
+    }.items():
+        contenders[f"Optax {name}"] = field.optax(build(optax))
+        contenders[f"gradtx {name}"] = field.gradtx(build(gradtx), peer=f"Optax {name}")
+    return contenders
+
+
+def mlp(trees: Trees) -> Contenders:
+    """Clip + AdamW on an MLP of 6 leaves"""
+    field = Field(trees["mlp"])
+    return {
+        "Optax": field.optax(clipped_adamw(optax)),
+        "gradtx": field.gradtx(clipped_adamw(gradtx), peer="Optax"),
+    }
+
+
+def deep(trees: Trees) -> Contenders:
+    """Clip + AdamW on 1,012 small leaves"""
+    field, ours, theirs = Field(trees["deep"]), clipped_adamw(gradtx), clipped_adamw(optax)
+    return {
+        "Optax": field.optax(theirs),
+        "Optax, flatten": field.optax(optax.flatten(theirs), peer="Optax"),
+        "gradtx": field.gradtx(ours, peer="Optax"),
+        "gradtx, loss scale": field.gradtx(LOSS_SCALE, ours, peer="Optax"),
+        "gradtx, packed": field.gradtx(gradtx.packed(), ours, peer="Optax"),
+        "limit: no state": field.optax(optax.scale(-RATE), peer="Optax", tolerance=None),
+    }
+
+
+def scaling(trees: Trees) -> Contenders:
+    """Compiling loss scale + clip + AdamW for ten times the leaves"""
+    return _scaling(trees, LOSS_SCALE, clipped_adamw(gradtx))
+
+
+def scaling_packed(trees: Trees) -> Contenders:
+    """Compiling packed + loss scale + clip + AdamW for ten times the leaves"""
+    return _scaling(trees, gradtx.packed(), LOSS_SCALE, clipped_adamw(gradtx))
+
+
+def _scaling(trees: Trees, *stages: Any) -> Contenders:
+    few, many = Field(trees["deep"], run=False), Field(trees["deeper"], run=False)
+    return {
+        "gradtx, 1,012 leaves": few.gradtx(*stages),
+        "gradtx, 10,120 leaves": many.gradtx(*stages),
+    }
+
+
+def eager(trees: Trees) -> Contenders:
+    """`update` of clip + AdamW outside `jit`"""
+
+    def updating(tx: Any, field: Field, **options: Any) -> Contender:
+        # What is carried and checked is the updates, since nothing applies them.
+        def step(_: PyTree, state: PyTree, grads: PyTree) -> tuple[PyTree, PyTree]:
+            return tx.update(grads, state, field.params)
+
+        zeros = jax.tree.map(jnp.zeros_like, field.params)
+        return Contender(step, zeros, tx.init(field.params), field.grads, **options)
+
+    contenders = {}
+    for name in ("mlp", "gpt30", "deep"):
+        field, peer = Field(trees[name]), f"Optax, {name}"
+        contenders[peer] = updating(clipped_adamw(optax), field)
+        contenders[f"gradtx, {name}"] = updating(clipped_adamw(gradtx), field, peer=peer)
+    return contenders
+
+
+def accumulate(trees: Trees) -> Contenders:
+    """The mean call of accumulate 8 + clip + AdamW on 30M parameters"""
+    field, peer = Field(trees["gpt30"], gradients=3), "Optax, MultiSteps"  # 3, so windows differ.
+    ours = gradtx.accumulate(8), clipped_adamw(gradtx)
+    return {
+        peer: field.optax(optax.MultiSteps(clipped_adamw(optax), 8), window=8),
+        "gradtx, update": field.gradtx(*ours, window=8, peer=peer),
+        "gradtx, step": field.gradtx(*ours, by_step=True, window=8, peer=peer),
+    }
+
+
+def precision(trees: Trees) -> Contenders:
+    """Clip + AdamW by `step` on 30M parameters, in bfloat16 unless marked"""
+    return _precision(trees["gpt30"], run=True)
+
+
+def precision_gpt2(trees: Trees) -> Contenders:
+    """The memory of each precision option on 124M parameters"""
+    return _precision(trees["gpt2"], run=False)
+
+
+def _precision(shapes: PyTree, run: bool) -> Contenders:
+    dtypes = (jnp.float32, jnp.bfloat16)
+    fields = {dtype: Field(workloads.with_dtype(shapes, dtype), run=run) for dtype in dtypes}
+    # Rounding a weight to bfloat16 is an error of some percent of two steps' change.
+    rounded = {"peer": "gradtx, float32", "tolerance": 0.1}
+    contenders = {
+        "Optax, float32": fields[jnp.float32].optax(clipped_adamw(optax)),
+        "Optax, bfloat16": fields[jnp.bfloat16].optax(clipped_adamw(optax), **rounded),
+    }
+    for name, (dtype, stages) in PRECISION_OPTIONS.items():
+        options = {"peer": "Optax, float32"} if name == "float32" else rounded
+        contenders[f"gradtx, {name}"] = fields[dtype].gradtx(
+            *stages, clipped_adamw(gradtx), by_step=True, **options
+        )
+    return contenders
+
+
+def table(trees: Trees) -> Contenders:
+    """4,096 rows of a table of 1,000,000 x 64"""
+    field = _table_field(trees["table"])
+    dense = [x.to_dense(len(field.params)) for x in field.grads[:2]]  # Made outside the timed step.
+
+    def densely(tx: Any) -> Contender:
+        return optimizer(through_update(tx, optax.apply_updates), tx, field.params, dense)
+
+    guarded = optax.chain(optax.clip_by_global_norm(MAX_NORM), optax.nadam(RATE))
+    ours = gradtx.skip_nonfinite(), gradtx.clip_by_global_norm(MAX_NORM), gradtx.nadam(RATE)
+    contenders = {
+        "Optax NAdam": densely(optax.nadam(RATE)),
+        "gradtx NAdam": field.gradtx(gradtx.nadam(RATE), peer="Optax NAdam"),
+        "Optax NAdam, guard, clip": densely(optax.apply_if_finite(guarded, 10)),
+        "gradtx NAdam, guard, clip": field.gradtx(*ours, peer="Optax NAdam, guard, clip"),
+    }
+    if pytorch := _pytorch():
+        peer = "PyTorch SparseAdam"
+        contenders[peer] = pytorch.sparse_adam(field.params, field.grads)
+        contenders["gradtx Adam"] = field.gradtx(gradtx.adam(RATE, eps_hat=True), peer=peer)
+    return contenders
+
+
+def table_tall(trees: Trees) -> Contenders:
+    """NAdam on the same rows, spread over a table ten times as tall"""
+    field, tx = _table_field(trees["table"]), gradtx.nadam(RATE)
+    return {
+        "gradtx, 1M rows": field.gradtx(tx),
+        "gradtx, 10M rows": optimizer(
+            through_update(tx, gradtx.apply_updates),
+            tx,
+            jnp.repeat(field.params, 10, axis=0),
+            [gradtx.Rows(10 * x.indices, x.values) for x in field.grads],
+            peer="gradtx, 1M rows",
+            view=lambda table: table[::10],
+        ),
+    }
+
+
+def _table_field(shape: jax.ShapeDtypeStruct) -> Field:
+    """Enough batches of ids that no row is still cached when its turn comes again."""
+    height, width = shape.shape
+    ids = np.random.default_rng(0).integers(height, size=(64, workloads.ROWS_PER_STEP))
+    ids[1] = ids[0]  # Lazy and dense Adam agree only while no row is left idle.
+    values = workloads.gradients(shape.update(shape=(workloads.ROWS_PER_STEP, width)))
+    field = Field(shape, gradients=0)
+    field.grads = [gradtx.Rows(jnp.int32(x), values[i % 2]) for i, x in enumerate(ids)]
+    return field
+
+
+def demo(trees: Trees) -> Contenders:
+    """The demo's whole train step, in float16, on one device"""
+    from examples import char_model  # Only this case needs Flax.
+
+    model, scale = char_model.Transformer(dtype=jnp.float16), 2.0**10
+    params, text = char_model.init(model), char_model.encode(char_model.manual()[0])
+    batches = [jnp.asarray(char_model.batch(text, seed, (16,))) for seed in range(64)]
+
+    def recipe(library: Any) -> Any:
+        schedule = library.warmup_cosine_decay_schedule(0.0, 5e-3, 60, 1200)
+        return clipped_adamw(library, schedule, mask=jax.tree.map(lambda x: x.ndim > 1, params))
+
+    def training(tx: Any, apply: Any, scaled: Any, **options: Any) -> Contender:
+        def step(params: PyTree, state: PyTree, windows: jax.Array) -> tuple[PyTree, PyTree]:
+            grads = jax.grad(lambda p: scaled(char_model.loss(model, p, windows), state))(params)
+            return apply(params, state, grads)
+
+        return optimizer(step, tx, params, batches, **options)
+
+    ours = gradtx.chain(gradtx.dynamic_loss_scale(scale), recipe(gradtx))
+    # Optax has no dynamic loss scale, so it gets a fixed one.
+    theirs = optax.apply_if_finite(optax.chain(optax.scale(1 / scale), recipe(optax)), 10)
+    by_optax = through_update(theirs, optax.apply_updates)
+    return {
+        "Optax": training(theirs, by_optax, lambda loss, _: scale * loss),
+        "gradtx": training(ours, through_step(ours), gradtx.scale_loss, peer="Optax"),
+    }
+
+
+def _pytorch() -> Any:
+    """The module of PyTorch's contenders, if PyTorch is installed and can use JAX's device."""
+    if importlib.util.find_spec("torch") is None:
+        return None
+    from benchmarks import pytorch
+
+    return pytorch if pytorch.USABLE else None
+
+
+CASES: dict[str, Callable[[Trees], Contenders]] = {
+    case.__name__: case
+    for case in (
+        *(gpt30, gpt2, alone, mlp, deep, scaling, scaling_packed, eager, accumulate),
+        *(precision, precision_gpt2, table, table_tall, demo),
+    )
+}
