@@ -16,6 +16,8 @@ from gradtx._optimizers.amsgrad import amsgrad, scale_by_amsgrad
 from gradtx._optimizers.rmsprop import rmsprop, scale_by_rms, scale_by_stddev
 from gradtx._optimizers.sgd import sgd
 from gradtx._row_grad import value_and_row_grad
+from gradtx._state.checkpoints import load_state, save_state
+from gradtx._state.exchange import export_state, import_state
 from gradtx._state.metrics import metrics, scale_loss, set_hyperparams
 from gradtx._state.shardings import state_shardings
 from gradtx._state.summary import summary
@@ -90,15 +92,18 @@ __all__ = [
     "dynamic_loss_scale",
     "ema",
     "exponential_decay",
+    "export_state",
     "freeze",
     "global_norm",
     "identity",
+    "import_state",
     "inject_hyperparams",
     "join_schedules",
     "keep_params_nonnegative",
     "lazy_rows",
     "linear_onecycle_schedule",
     "linear_schedule",
+    "load_state",
     "masked",
     "master_params",
     "master_weights",
@@ -115,6 +120,7 @@ __all__ = [
     "polynomial_schedule",
     "reduce_on_plateau",
     "rmsprop",
+    "save_state",
     "scale",
     "scale_by_adam",
     "scale_by_adan",

@@ -1,0 +1,201 @@
+"""Where each named entry of a checkpoint lies in a state, and how it is arranged there."""
+
+import collections
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx._core.codecs import Blocks
+from gradtx._core.errors import Misuse, listing
+from gradtx._core.flow import Flow, Leaf
+from gradtx._core.foreign import GradientTransformation
+from gradtx._core.layout import Layout
+from gradtx._core.plans import Opaque, blank_flow
+from gradtx._core.program import Node, Program, States
+from gradtx._core.slots import Slot, SlotPlan, Store
+from gradtx._core.transform import Transform
+from gradtx._core.trees import Tree, is_array
+from gradtx._state.names import spell, spell_path
+
+Keys = tuple[Any, ...]
+
+_encode = jax.jit(Blocks.encode, static_argnums=0)
+_decode = jax.jit(lambda codec, stored: codec.decode(stored).astype(codec.dtype), static_argnums=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """One stored value: a scalar, one slot of a leaf or a stack, or an array of foreign state."""
+
+    stage: str
+    """What the names of all its stage's entries start with."""
+    keys: Keys
+    """Its position in the state."""
+    names: Sequence[str]
+    """Its entries in a checkpoint; several for a stack."""
+    layout: Layout
+    """`layout.shape` is the shape of each entry."""
+    first: Callable[[int], Any]
+    """The value of one of its entries in a fresh state."""
+    is_scalar: bool = False
+    pending: tuple[Hashable, ...] = ()
+    """The mapped axes over which its value differs."""
+    blocks: Blocks | None = None
+    padding: Any = 0
+
+    @property
+    def parts(self) -> dict[Keys, tuple[int, ...]]:
+        """The positions of its arrays in the state, and their shapes on one replica."""
+        shape = self.layout.lead + self.layout.part
+        if self.blocks is None:
+            return {self.keys: shape}
+        return {(*self.keys, i): x.shape for i, x in enumerate(self.blocks.shapes(shape))}
+
+    def unpack(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """From its arrays, with the replicas on axis 0, to `[whole copy, entry, *shape]`."""
+        layout = self.layout
+        values = np.asarray(_decode(self.blocks, tuple(parts))) if self.blocks else parts[0]
+        if layout.shard_axis is not None:
+            sets = values.reshape(-1, layout.shards, *values.shape[1:])
+            wholes = [layout.from_shards(shards) for shards in sets]
+            values = wholes[0][None] if len(wholes) == 1 else np.stack(wholes)
+        return values.reshape(len(values), len(self.names), *layout.shape)
+
+    def pack(self, values: np.ndarray) -> list[np.ndarray]:
+        """The inverse of `unpack`."""
+        layout = self.layout
+        values = values.reshape(len(values), *layout.lead, *layout.shape)
+        if layout.shard_axis is not None:
+            real = layout.to_shards(np.ones(layout.lead + layout.shape, bool))
+            padding = np.asarray(self.padding).astype(values.dtype)
+            values = np.concatenate([np.where(real, layout.to_shards(x), padding) for x in values])
+        return list(map(np.asarray, _encode(self.blocks, values))) if self.blocks else [values]
+
+
+class Survey:
+    """The plan of an optimizer's state for some number of replicas, and the sites in it."""
+
+    def __init__(self, tx: Transform, tree: Tree, replicas: int = 1) -> None:
+        self.tree, self.program, self.replicas = tree, tx._program, replicas
+        self.scopes: list[str] = []
+        """What the names in the chain, and in each of its groups, start with."""
+        self.stages: dict[str, Node] = {}
+        self._pending: dict[int, tuple[Hashable, ...]] = {}
+        self.flow = blank_flow(self.program, tree, replicas)
+        self.plan: Any = self.program.plan(self.flow, self._note)
+        if isinstance(tx, GradientTransformation):  # On its own, it has no dict round its state.
+            self.plan = Opaque(lambda tree: tx.init(tree.source))
+            self.scopes, self.stages = [""], {"foreign": self.program.nodes[0]}
+            self.sites = list(self._of_foreign("foreign", (), self.plan, ()))
+        else:
+            self.sites = list(self._of_program(self.program, self.plan, "", ()))
+        uses = collections.Counter(name for site in self.sites for name in site.names)
+        if repeated := [name for name, n in uses.items() if n > 1]:
+            raise Misuse(f"several leaves have the path in {listing(repeated)}.")
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(site.layout.shard_axis is not None for site in self.sites)
+
+    def _note(self, node: Node, flow: Flow) -> None:
+        self._pending[id(node)] = flow.pending
+
+    @functools.cached_property
+    def _paths(self) -> list[str]:
+        return [spell_path(keys) for keys in self.tree.keys]
+
+    def _of_program(self, program: Program, plan: States, scope: str, at: Keys) -> Iterator[Site]:
+        self.scopes.append(scope)
+        seen = collections.Counter[str]()
+        for node in program.walk():
+            if node.stage.stateless:
+                continue
+            kind, own, keys = node.stage.name, plan[node.name], (*at, node.name)
+            if isinstance(own, Opaque) and not jax.tree.leaves(own.shapes(self.tree)):
+                continue  # It takes no number, so that a foreign clip renames nothing.
+            if re.fullmatch(re.escape(kind) + r"(_[0-9]+)?", node.name):
+                seen[kind] += 1
+                stage = scope + spell(kind if seen[kind] == 1 else f"{kind}_{seen[kind]}")
+            else:
+                stage = f"{scope}{spell(node.name)}:{spell(kind)}"
+            self.stages[stage] = node
+            if groups := node.stage.groups():
+                for label, inner in groups.items():
+                    group = f"{stage}/{spell(label)}/"
+                    yield from self._of_program(inner, own[label], group, (*keys, label))
+            elif isinstance(own, Opaque):
+                yield from self._of_foreign(stage, keys, own, self._pending[id(node)])
+            else:
+                yield from self._of_fields(stage, keys, own, f"{stage}/")
+
+    def _of_fields(self, stage: str, at: Keys, plan: States, prefix: str) -> Iterator[Site]:
+        for field, entry in plan.items():
+            keys, name = (*at, field), prefix + spell(field)
+            if isinstance(entry, dict):
+                yield from self._of_fields(stage, keys, entry, f"{name}.")
+            elif isinstance(entry, SlotPlan):
+                yield from (self._of_slot(stage, keys, name, entry, *x) for x in entry.stores)
+            elif entry is not None:
+                layout, first = Layout(entry.shape, entry.dtype), [entry].__getitem__
+                yield Site(stage, keys, [name], layout, first, is_scalar=not entry.shape)
+
+    def _of_slot(
+        self, stage: str, at: Keys, name: str, entry: SlotPlan, leaf: Leaf, store: Store
+    ) -> Site:
+        slot, layout = entry.slot, leaf.layout.replace(dtype=store.codec.dtype)
+        if not store.mirrors:
+            layout = layout.replace(shape=store.shape[len(layout.lead) :], shard_axis=None)
+        return Site(
+            stage,
+            at + self.tree.keys[leaf.members[0]],
+            [f"{name}/{self._paths[i]}" for i in leaf.members],
+            layout,
+            lambda i: _first(slot, self.tree.values[leaf.members[i]], leaf.layout.wide, layout),
+            pending=entry.per_replica,
+            blocks=store.codec if isinstance(store.codec, Blocks) else None,
+            padding=0 if callable(slot.init) else slot.init,
+        )
+
+    def _of_foreign(self, stage: str, at: Keys, entry: Opaque, pending: Any) -> Iterator[Site]:
+        shapes = Tree(entry.shapes(self.tree))
+        fresh = functools.cache(lambda: Tree(entry.init(self.tree)).values)
+
+        def first(position: int, _: int) -> Any:
+            return plain(fresh()[position])
+
+        for i, (keys, x) in enumerate(zip(shapes.keys, shapes.values, strict=True)):
+            if is_array(x):
+                x, names = plain(x), [f"{stage}/{spell_path(keys)}"]
+                layout, own = Layout(x.shape, x.dtype), functools.partial(first, i)
+                yield Site(stage, at + keys, names, layout, own, pending=pending)
+
+
+def is_key(x: Any) -> bool:
+    return is_array(x) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def plain(x: Any) -> Any:
+    """A typed key as its data, and a Python number as an array. Other arrays as they are."""
+    if is_key(x):
+        is_abstract = isinstance(x, jax.ShapeDtypeStruct)
+        return jax.eval_shape(jax.random.key_data, x) if is_abstract else jax.random.key_data(x)
+    return (
+        np.asarray(x, jnp.result_type(x))
+        if isinstance(x, int | float | complex) and not is_array(x)
+        else x
+    )
+
+
+def _first(slot: Slot, param: Any, wide: np.dtype, layout: Layout) -> np.ndarray:
+    if callable(slot.init) and isinstance(param, jax.ShapeDtypeStruct):
+        raise Misuse(
+            "a new slot starts from its parameter's value, so `params` cannot be abstract."
+        )
+    value = slot.init(jnp.array(param, wide)) if callable(slot.init) else slot.init
+    return np.broadcast_to(np.asarray(value).astype(layout.dtype), layout.shape)
