@@ -259,7 +259,10 @@ def demo(trees: Trees) -> Contenders:
     by_optax = through_update(theirs, optax.apply_updates)
     return {
         "Optax": training(theirs, by_optax, lambda loss, _: scale * loss),
-        "gradtx": training(ours, through_step(ours), gradtx.scale_loss, peer="Optax"),
+        # The first steps of the warm-up move a norm's scale by only some hundred roundings.
+        "gradtx": training(
+            ours, through_step(ours), gradtx.scale_loss, peer="Optax", tolerance=2e-3
+        ),
     }
 
 

@@ -1,0 +1,215 @@
+"""Compiles gradtx and Optax for a TPU v5e and an H100, on a machine that has neither.
+
+These are compiler figures: they repeat exactly, but nothing runs, so none of them is a timing. The
+TPU sections need the `libtpu` that `jax[tpu]` names. The GPU ones need JAX's CUDA plugin,
+`jax-cuda12-plugin[with-cuda]`.
+"""
+
+import os
+
+# Before JAX is imported. Left to itself, libtpu asks a cloud metadata server what it is running on.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_WORKER_ID="0",
+)
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.experimental.topologies import get_topology_desc
+from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+
+import gradtx
+from benchmarks import hlo, results, workloads
+from benchmarks.harness import Figures, through_step, through_update
+from benchmarks.recipes import PRECISION_OPTIONS, clipped_adamw
+from benchmarks.workloads import PyTree
+
+Trees = Mapping[str, PyTree]
+Table = dict[str, Figures]
+
+# A GpuTargetConfigProto, in text form.
+H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 22 }
+runtime_version { major: 12 minor: 9 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 }
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  registers_per_block_limit: 65536 registers_per_core_limit: 65536
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472 l2_cache_size: 52428800
+  device_memory_size: 85049802752 memory_bandwidth: 3352320000000
+}
+"""
+
+GUARDED = {
+    "Optax": clipped_adamw(optax),
+    "Optax, apply_if_finite": optax.apply_if_finite(clipped_adamw(optax), 10),
+    "gradtx": clipped_adamw(gradtx),
+    "gradtx, loss scale": gradtx.chain(gradtx.dynamic_loss_scale(), clipped_adamw(gradtx)),
+}
+
+
+class Compiler:
+    """Compiles steps with the parameters and state donated, and can keep each one's HLO."""
+
+    def __init__(self, dump: Path | None) -> None:
+        self._dump = dump
+
+    def on_device(self, name: str, tx: Any, shapes: PyTree, device: Any) -> Any:
+        apply_updates = (gradtx if isinstance(tx, gradtx.Transform) else optax).apply_updates
+        both = shapes, jax.eval_shape(tx.init, shapes)
+        placed = jax.tree.map(lambda x: x.update(sharding=SingleDeviceSharding(device)), both)
+        options = {"xla_gpu_autotune_level": "0"} if device.platform == "gpu" else None
+        return self.compile(name, through_update(tx, apply_updates), *placed, options)
+
+    def compile(
+        self, name: str, step: Any, params: PyTree, state: PyTree, options: Any = None
+    ) -> Any:
+        shardings = jax.tree.map(lambda x: x.sharding, (params, state))
+        jitted = jax.jit(step, donate_argnums=(0, 1), out_shardings=shardings)
+        compiled = jitted.lower(params, state, params).compile(options)
+        if self._dump:
+            self._dump.mkdir(parents=True, exist_ok=True)
+            (self._dump / f"{name.replace(',', '').replace(' ', '_')}.hlo").write_text(
+                compiled.as_text()
+            )
+        return compiled
+
+
+def tpu(trees: Trees, compiler: Compiler) -> Table:
+    """TPU v5e compiler: clip + AdamW on 124M parameters"""
+    device, shapes, table = get_topology_desc("v5e:2x2", "tpu").devices[0], trees["gpt2"], {}
+    for name, tx in GUARDED.items():
+        compiled = compiler.on_device(name, tx, shapes, device)
+        table[name] = {
+            "Words a parameter": compiled.cost_analysis()["bytes accessed"]
+            / workloads.nbytes(shapes),
+            "Temporaries, MB": compiled.memory_analysis().temp_size_in_bytes / 1e6,
+        }
+    _at_most(table["gradtx, loss scale"], {"Words a parameter": 12, "Temporaries, MB": 50})
+    return table
+
+
+def gpu(trees: Trees, compiler: Compiler) -> Table:
+    """H100 compiler: clip + AdamW on 124M parameters"""
+    table = _on_h100(GUARDED, trees["gpt2"], compiler)
+    _at_most(table["gradtx, loss scale"], {"Kernels": table["Optax"]["Kernels"] + 5})
+    return table
+
+
+def gpu_deep(trees: Trees, compiler: Compiler) -> Table:
+    """H100 compiler: clip + AdamW on 1,012 small leaves"""
+    optimizers = {
+        "Optax": clipped_adamw(optax),
+        "gradtx, packed": gradtx.chain(gradtx.packed(), clipped_adamw(gradtx)),
+    }
+    table = _on_h100(optimizers, trees["deep"], compiler)
+    _at_most(table["gradtx, packed"], {"Kernels": table["Optax"]["Kernels"] // 2})
+    return table
+
+
+def _on_h100(optimizers: Mapping[str, Any], shapes: PyTree, compiler: Compiler) -> Table:
+    topology, table = get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1"), {}
+    for name, tx in optimizers.items():
+        compiled = compiler.on_device(name, tx, shapes, topology.devices[0])
+        text = compiled.as_text()
+        waits = [f"{count} {kind}" for kind, count in hlo.host_waits(text).items()]
+        table[name] = {
+            "Kernels": hlo.kernels(text),
+            "Temporaries, MB": compiled.memory_analysis().temp_size_in_bytes / 1e6,
+            "The host waits for": ", ".join(waits) or "nothing",
+        }
+    return table
+
+
+def pod(trees: Trees, compiler: Compiler) -> Table:
+    """TPU v5e compiler: GB a chip for 7B bfloat16 parameters, on 8 (data) x 8 (model) chips"""
+    mesh = Mesh(np.reshape(get_topology_desc("v5e:8x8", "tpu").devices, (8, 8)), ("data", "model"))
+
+    def split(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        spec = jax.P(None, "model") if x.ndim == 2 else jax.P()
+        return x.update(sharding=NamedSharding(mesh, spec))
+
+    def per_chip(tree: PyTree) -> float:
+        local = jax.tree.map(lambda x: x.update(shape=x.sharding.shard_shape(x.shape)), tree)
+        return workloads.nbytes(local) / 1e9
+
+    shapes = workloads.with_dtype(trees["gpt7b"], jnp.bfloat16)
+    params, table = jax.tree.map(split, shapes), {}
+    for option in ("master 32", "master 24, int8 state"):
+        tx = gradtx.chain(*PRECISION_OPTIONS[option][1], clipped_adamw(gradtx))
+        for suffix, axis in (("", None), (", ZeRO-1", "data")):
+            state = jax.tree.map(
+                lambda x, sharding: x.update(sharding=sharding),
+                jax.eval_shape(tx.init, shapes),
+                gradtx.state_shardings(tx, params, shard_over=axis),
+            )
+            name = f"gradtx, {option}{suffix}"
+            memory = compiler.compile(name, through_step(tx), params, state).memory_analysis()
+            fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
+            table[name] = {
+                "Weights and gradients": 2 * per_chip(params),
+                "State": per_chip(state),
+                "Temporaries": memory.temp_size_in_bytes / 1e9,
+                "In all": (memory.argument_size_in_bytes + fresh + memory.temp_size_in_bytes) / 1e9,
+            }
+    return table
+
+
+def _at_most(row: Figures, limits: Mapping[str, float]) -> None:
+    verdicts = (f"≤ {x}: {'met' if row[key] <= x else 'MISSED'}" for key, x in limits.items())
+    row["Bars"] = "; ".join(f"{key} {x}" for key, x in zip(limits, verdicts, strict=True))
+
+
+def _text(section: Mapping[str, Any]) -> str:
+    def cell(value: Any) -> str:
+        return f"{value:.2f}" if isinstance(value, float) else str(value)
+
+    table = section["table"]
+    columns = list(dict.fromkeys(key for row in table.values() for key in row))
+    rows = [[name, *(cell(row.get(key, "")) for key in columns)] for name, row in table.items()]
+    return f"{section['title']}\n\n{results.markdown(['Optimizer', *columns], rows)}\n"
+
+
+SECTIONS = {section.__name__: section for section in (tpu, gpu, gpu_deep, pod)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accelerators", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--report", action="store_true", help="only print what the JSON holds")
+    parser.add_argument("--hlo", action="store_true", help="keep each program's HLO")
+    parser.add_argument("--tiny", action="store_true", help="try the sections out on toy trees")
+    parser.add_argument("--out", type=Path, default=results.OUT)
+    args = parser.parse_args()
+    if unknown := [name for name in args.sections if name not in SECTIONS]:
+        parser.error(f"no section {', '.join(unknown)}. The sections are {', '.join(SECTIONS)}.")
+
+    path = args.out / ("accelerators_tiny.json" if args.tiny else "accelerators.json")
+    trees = workloads.TINY_TREES if args.tiny else workloads.TREES
+    print("Compiler figures. Nothing ran on an accelerator, and none of these is a timing.\n")
+    for name in args.sections or SECTIONS:
+        if not args.report:
+            table = SECTIONS[name](trees, Compiler(args.out / "hlo" / name if args.hlo else None))
+            title = f"{SECTIONS[name].__doc__} ({'toy trees, ' * args.tiny}JAX {jax.__version__})"
+            results.merge(path, name, {"title": title, "table": table})
+        section = results.load(path).get(name)
+        print(_text(section) if section else f"{path} has nothing for {name} yet.\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

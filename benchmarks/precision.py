@@ -1,0 +1,150 @@
+"""The held-out loss of a small version of the demo's model under each precision option.
+
+Weights and gradients have the option's dtype. The layers compute in float32, so that only the
+optimizer's rounding differs. A seed fixes the first weights and the batches for all options alike.
+Finished runs are kept in precision.json and not repeated, so this can be run in pieces.
+"""
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from matplotlib.figure import Figure
+
+import gradtx
+from benchmarks import results
+from benchmarks.harness import through_step, through_update
+from benchmarks.recipes import PRECISION_OPTIONS, clipped_adamw
+from benchmarks.report import COLOURS
+from benchmarks.workloads import PyTree
+from examples import char_model
+
+MODEL = char_model.Transformer(width=64, layers=1)
+BATCH, CONTEXT, PEAK_RATE = 8, 32, 3e-3
+BASELINE, BAR = "Optax, float32", 1.0  # Every gradtx option is to be within this many percent.
+
+# The library, the parameters' dtype, and the stages before the optimizer.
+OPTIONS = {
+    BASELINE: (optax, jnp.float32, ()),
+    "Optax, bfloat16": (optax, jnp.bfloat16, ()),
+    **{f"gradtx, {name}": (gradtx, *option) for name, option in PRECISION_OPTIONS.items()},
+}
+Losses = Mapping[str, np.ndarray]  # By option, one for each seed.
+
+
+def trainer(option: str, steps: int) -> Callable[[int], float]:
+    """A function from a seed to the held-out loss. All seeds share one compilation."""
+    library, dtype, stages = OPTIONS[option]
+    schedule = library.warmup_cosine_decay_schedule(0.0, PEAK_RATE, steps // 20, steps)
+    matrices = functools.partial(jax.tree.map, lambda x: x.ndim > 1)
+    tx = library.chain(*stages, clipped_adamw(library, schedule, mask=matrices))
+    apply = through_step(tx) if library is gradtx else through_update(tx, optax.apply_updates)
+
+    def step(carry: PyTree, windows: jax.Array) -> tuple[PyTree, None]:
+        params, state = carry
+        grads = jax.grad(char_model.loss, 1)(MODEL, _cast(params, jnp.float32), windows)
+        return apply(params, state, _cast(grads, dtype)), None
+
+    @jax.jit
+    def train(params: PyTree, batches: jax.Array) -> PyTree:
+        params = _cast(params, dtype)
+        (params, _), _ = jax.lax.scan(step, (params, tx.init(params)), batches)
+        return _cast(params, jnp.float32)
+
+    def run(seed: int) -> float:
+        text, held_out = map(char_model.encode, char_model.manual())
+        batches = char_model.batch(text, seed, (steps, BATCH), CONTEXT)
+        return char_model.held_out_loss(MODEL, train(_first(seed), batches), held_out, CONTEXT)
+
+    return run
+
+
+@functools.cache
+def _first(seed: int) -> PyTree:
+    return char_model.init(MODEL, seed)
+
+
+def _cast(tree: PyTree, dtype: Any) -> PyTree:
+    return jax.tree.map(lambda x: x.astype(dtype), tree)
+
+
+def excess(losses: Losses, option: str) -> np.ndarray:
+    """By how many percent each seed's loss is above the same seed's in float32."""
+    return 100 * (losses[option] / losses[BASELINE] - 1)
+
+
+def table(losses: Losses) -> str:
+    rows = []
+    for option, found in losses.items():
+        mean = excess(losses, option).mean()
+        bar = f"within {BAR:g}%: {'met' if abs(mean) <= BAR else 'MISSED'}"
+        seeds = ", ".join(f"{x:+.2f}" for x in excess(losses, option))
+        judged = OPTIONS[option][0] is gradtx
+        rows.append([option, f"{found.mean():.4f}", f"{mean:+.2f}", seeds, bar if judged else ""])
+    return results.markdown(["Option", "Held-out loss", "Above float32, %", "By seed", "Bar"], rows)
+
+
+def plot(losses: Losses, path: Path) -> None:
+    figure = Figure((7.5, 1 + 0.3 * len(losses)), layout="constrained")
+    axes = figure.subplots()
+    axes.axvspan(-BAR, BAR, color="0.93")
+    axes.axvline(0, color="0.6", linewidth=0.8)
+    for option in losses:
+        above, colour = excess(losses, option), COLOURS[option.split(",")[0]]
+        axes.plot(above, [option] * len(above), "o", color=colour, alpha=0.7)
+    axes.set_xlabel(f"held-out loss above float32, % (a dot for each seed; shaded: ±{BAR:g}%)")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.precision", description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only options whose name has one of these")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--limit", type=int, help="stop after training this many options")
+    parser.add_argument("--fresh", action="store_true", help="repeat finished runs too")
+    parser.add_argument("--out", type=Path, default=results.OUT)
+    args = parser.parse_args()
+    if args.steps < 20 or args.seeds < 1:
+        parser.error("--steps must be at least 20, and --seeds at least 1.")
+    if unknown := [word for word in args.words if not any(word in x for x in OPTIONS)]:
+        parser.error(f"no option has {unknown[0]!r} in its name. They are: {'; '.join(OPTIONS)}.")
+
+    path, seeds = args.out / "precision.json", range(args.seeds)
+
+    def key(option: str, seed: int) -> str:
+        return f"{option}; {args.steps} steps; seed {seed}"
+
+    def missing(option: str) -> list[int]:
+        return [seed for seed in seeds if key(option, seed) not in results.load(path)]
+
+    asked = [x for x in OPTIONS if not args.words or any(word in x for word in args.words)]
+    todo = {BASELINE: missing(BASELINE)} | {x: seeds if args.fresh else missing(x) for x in asked}
+    for option in [x for x in todo if todo[x]][: args.limit]:
+        run = trainer(option, args.steps)
+        for seed in todo[option]:
+            results.merge(path, key(option, seed), loss := run(seed))
+            print(f"{key(option, seed)}: {loss:.4f}", file=sys.stderr)
+
+    stored, left = results.load(path), [x for x in OPTIONS if missing(x)]
+    if left:
+        print(f"Not yet run: {'; '.join(left)}.")
+    if BASELINE not in left:
+        losses = {x: np.array([stored[key(x, s)] for s in seeds]) for x in OPTIONS if x not in left}
+        plot(losses, path.with_suffix(".png"))
+        print(table(losses))
+        print(f"\nNats a character after {args.steps} steps, on {results.machine()}.")
+        print(f"Wrote {path.with_suffix('.png')} from {path}.")
+
+
+if __name__ == "__main__":
+    main()
