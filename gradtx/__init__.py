@@ -9,27 +9,59 @@ from gradtx._core.rule import Rule
 from gradtx._core.selectors import select
 from gradtx._core.slots import Slot
 from gradtx._core.transform import Transform
+from gradtx._optimizers.adabelief import adabelief, scale_by_belief
+from gradtx._optimizers.adadelta import adadelta, scale_by_adadelta
+from gradtx._optimizers.adafactor import adafactor, scale_by_factored_rms
 from gradtx._optimizers.adagrad import adagrad, scale_by_rss
 from gradtx._optimizers.adam import adam, adamw, nadam, nadamw, scale_by_adam
+from gradtx._optimizers.adamax import adamax, adamaxw, scale_by_adamax
 from gradtx._optimizers.adan import adan, scale_by_adan
+from gradtx._optimizers.ademamix import ademamix, scale_by_ademamix
 from gradtx._optimizers.amsgrad import amsgrad, scale_by_amsgrad
+from gradtx._optimizers.layerwise import fromage, lamb, lars
+from gradtx._optimizers.matrices import MuonDimensionNumbers
+from gradtx._optimizers.muon import muon, scale_by_muon
+from gradtx._optimizers.noisy_sgd import noisy_sgd
+from gradtx._optimizers.novograd import novograd, scale_by_novograd
+from gradtx._optimizers.polyak import polyak_sgd, scale_by_polyak
+from gradtx._optimizers.prodigy import prodigy
+from gradtx._optimizers.radam import radam, scale_by_radam
 from gradtx._optimizers.rmsprop import rmsprop, scale_by_rms, scale_by_stddev
+from gradtx._optimizers.rprop import rprop, scale_by_rprop
+from gradtx._optimizers.schedule_free import schedule_free, schedule_free_adamw, schedule_free_sgd
 from gradtx._optimizers.sgd import sgd
+from gradtx._optimizers.sign import lion, scale_by_lion, scale_by_sign, sign_sgd, signum
+from gradtx._optimizers.sm3 import scale_by_sm3, sm3
+from gradtx._optimizers.soap import scale_by_soap, soap
+from gradtx._optimizers.yogi import scale_by_yogi, yogi
 from gradtx._row_grad import value_and_row_grad
 from gradtx._state.checkpoints import load_state, save_state
+from gradtx._state.config_reader import from_config
+from gradtx._state.config_writer import to_config
+from gradtx._state.evaluation import schedule_free_eval_params
 from gradtx._state.exchange import export_state, import_state
 from gradtx._state.metrics import metrics, scale_loss, set_hyperparams
 from gradtx._state.shardings import state_shardings
 from gradtx._state.summary import summary
 from gradtx._state.weights import averaged_params, master_params, with_master_params
 from gradtx._transforms.averaging import average_params
+from gradtx._transforms.blockwise import (
+    clip_by_block_rms,
+    scale_by_param_block_norm,
+    scale_by_param_block_rms,
+    scale_by_trust_ratio,
+)
 from gradtx._transforms.clipping import clip, clip_by_global_norm, clip_by_norm, global_norm
 from gradtx._transforms.constraints import constrain, keep_params_nonnegative
 from gradtx._transforms.decay import add_decayed_weights
+from gradtx._transforms.functions import incremental_update, stateless, stateless_with_tree_map
 from gradtx._transforms.groups import multi_transform, partition, set_to_zero
 from gradtx._transforms.momentum import ema, trace
+from gradtx._transforms.nans import zero_nans
+from gradtx._transforms.noise import add_noise
 from gradtx._transforms.plateau import reduce_on_plateau
 from gradtx._transforms.scaling import scale, scale_by_learning_rate, scale_by_schedule
+from gradtx._transforms.unitwise import adaptive_grad_clip, centralize
 from gradtx._wrappers.accumulation import MultiSteps, accumulate
 from gradtx._wrappers.compression import compress_state
 from gradtx._wrappers.data_parallel import data_parallel
@@ -64,23 +96,34 @@ __version__ = "0.1.0"
 __all__ = [
     "GradientTransformation",
     "MultiSteps",
+    "MuonDimensionNumbers",
     "Rows",
     "Rule",
     "Slot",
     "Transform",
     "accumulate",
+    "adabelief",
+    "adadelta",
+    "adafactor",
     "adagrad",
     "adam",
+    "adamax",
+    "adamaxw",
     "adamw",
     "adan",
+    "adaptive_grad_clip",
     "add_decayed_weights",
+    "add_noise",
+    "ademamix",
     "amsgrad",
     "apply_if_finite",
     "apply_updates",
     "average_params",
     "averaged_params",
+    "centralize",
     "chain",
     "clip",
+    "clip_by_block_rms",
     "clip_by_global_norm",
     "clip_by_norm",
     "compress_state",
@@ -94,55 +137,97 @@ __all__ = [
     "exponential_decay",
     "export_state",
     "freeze",
+    "from_config",
+    "fromage",
     "global_norm",
     "identity",
     "import_state",
+    "incremental_update",
     "inject_hyperparams",
     "join_schedules",
     "keep_params_nonnegative",
+    "lamb",
+    "lars",
     "lazy_rows",
     "linear_onecycle_schedule",
     "linear_schedule",
+    "lion",
     "load_state",
     "masked",
     "master_params",
     "master_weights",
     "metrics",
     "multi_transform",
+    "muon",
     "nadam",
     "nadamw",
     "named_chain",
     "noam_schedule",
+    "noisy_sgd",
+    "novograd",
     "packed",
     "partition",
     "piecewise_constant_schedule",
     "piecewise_interpolate_schedule",
+    "polyak_sgd",
     "polynomial_schedule",
+    "prodigy",
+    "radam",
     "reduce_on_plateau",
     "rmsprop",
+    "rprop",
     "save_state",
     "scale",
+    "scale_by_adadelta",
     "scale_by_adam",
+    "scale_by_adamax",
     "scale_by_adan",
+    "scale_by_ademamix",
     "scale_by_amsgrad",
+    "scale_by_belief",
+    "scale_by_factored_rms",
     "scale_by_learning_rate",
+    "scale_by_lion",
+    "scale_by_muon",
+    "scale_by_novograd",
+    "scale_by_param_block_norm",
+    "scale_by_param_block_rms",
+    "scale_by_polyak",
+    "scale_by_radam",
     "scale_by_rms",
+    "scale_by_rprop",
     "scale_by_rss",
     "scale_by_schedule",
+    "scale_by_sign",
+    "scale_by_sm3",
+    "scale_by_soap",
     "scale_by_stddev",
+    "scale_by_trust_ratio",
+    "scale_by_yogi",
     "scale_loss",
+    "schedule_free",
+    "schedule_free_adamw",
+    "schedule_free_eval_params",
+    "schedule_free_sgd",
     "schedules",
     "select",
     "set_hyperparams",
     "set_to_zero",
     "sgd",
     "sgdr_schedule",
+    "sign_sgd",
+    "signum",
     "skip_nonfinite",
     "skip_spikes",
+    "sm3",
+    "soap",
     "state_shardings",
+    "stateless",
+    "stateless_with_tree_map",
     "static_loss_scale",
     "stochastic_rounding",
     "summary",
+    "to_config",
     "trace",
     "value_and_row_grad",
     "warmup_constant_schedule",
@@ -150,4 +235,6 @@ __all__ = [
     "warmup_exponential_decay_schedule",
     "warmup_stable_decay_schedule",
     "with_master_params",
+    "yogi",
+    "zero_nans",
 ]

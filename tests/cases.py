@@ -9,6 +9,11 @@ from gradtx import chain, select
 RATE = gradtx.warmup_cosine_decay_schedule(1e-3, 1e-2, 2, 10)
 ADAM, SGD = gradtx.adam(1e-2), gradtx.sgd(1e-2)
 
+
+def squash(w):
+    return jnp.tanh(w)
+
+
 CASES = {
     # Optimizers
     "sgd": gradtx.sgd(RATE, 0.9, nesterov=True, dampening=0.1, weight_decay=0.1, decay_mode="l2"),
@@ -20,6 +25,31 @@ CASES = {
     "rmsprop": gradtx.rmsprop(1e-2, centered=True, momentum=0.9),
     "adan": gradtx.adan(1e-2, weight_decay=0.1),
     # The rest of the catalogue
+    "adabelief": gradtx.adabelief(RATE, nesterov=True),
+    "adadelta": gradtx.adadelta(1.0, weight_decay=0.1),
+    "adafactor": gradtx.adafactor(RATE, 4, momentum=0.9, weight_decay_rate=0.01),
+    "adamaxw": gradtx.adamaxw(1e-2),
+    "ademamix": gradtx.ademamix(1e-2, alpha=RATE),
+    "fromage": gradtx.fromage(RATE),
+    "lamb": gradtx.lamb(1e-2, weight_decay=0.1),
+    "lars": gradtx.lars(1.0, 0.1, trust_ratio_mask=select("dense/*")),
+    "lion": gradtx.lion(1e-2),
+    "muon": gradtx.muon(RATE, weight_decay=0.1),
+    "noisy_sgd": gradtx.noisy_sgd(1e-2, key=3),
+    "novograd": gradtx.novograd(1e-2, weight_decay=0.1),
+    "polyak_sgd": gradtx.polyak_sgd(weight_decay=0.1),
+    "prodigy": gradtx.prodigy(estim_lr0=1e-2, weight_decay=0.1),
+    "radam": gradtx.radam(1e-2),
+    "rprop": gradtx.rprop(1e-2),
+    "schedule_free": gradtx.schedule_free_adamw(1e-2, weight_decay=0.1),
+    "signum": gradtx.signum(1e-2),
+    "sm3": gradtx.sm3(1e-2),
+    "soap": gradtx.soap(1e-2, precondition_frequency=2, max_precond_dim=8),
+    "yogi": gradtx.yogi(1e-2),
+    "unitwise": chain(gradtx.centralize(), gradtx.adaptive_grad_clip(0.1), SGD),
+    "blockwise": chain(gradtx.clip_by_block_rms(0.5), gradtx.scale_by_param_block_norm(), SGD),
+    "zero_nans": chain(gradtx.zero_nans(), SGD),
+    "stateless": chain(gradtx.stateless_with_tree_map(jnp.add), SGD),
     # Transforms
     "identity": chain(gradtx.identity(), gradtx.scale_by_schedule(RATE), gradtx.scale(-1.0)),
     "clip": chain(gradtx.clip(0.5), gradtx.clip_by_norm(1.0, ord=3), SGD),
@@ -31,7 +61,7 @@ CASES = {
         default="rest",
     ),
     "average_params": chain(SGD, gradtx.average_params(0.9, overwrite_every=2)),
-    "constrain": chain(SGD, gradtx.constrain(jnp.tanh), gradtx.keep_params_nonnegative()),
+    "constrain": chain(SGD, gradtx.constrain(squash), gradtx.keep_params_nonnegative()),
     "reduce_on_plateau": chain(SGD, gradtx.reduce_on_plateau(patience=1)),
     "foreign": chain(optax.scale_by_adam(eps_root=1e-8), SGD),
     # Wrappers

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import Hyper, OneOf, Real, is_zero
+from gradtx._core.arguments import Hyper, OneOf, Real, Scalar, is_zero
 from gradtx._core.chain import recipe
 from gradtx._core.engine import Scalars
 from gradtx._core.errors import warn
@@ -66,11 +66,33 @@ class Shrink(Decay):
     name = "weight_decay"
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
-        strength = self.learning_rate * self.weight_decay
-        update = g - strength * leaf.param
-        if self.mode == "cautious":
-            return jnp.where((g * jnp.conj(leaf.param)).real < 0, update, g)
-        return update / (1 + strength) if self.mode == "proximal" else update
+        return _shrunk(g, leaf.param, self.learning_rate * self.weight_decay, self.mode)
+
+
+class DecayingRule(Rule):
+    """A rule that decays the weights itself, because only it knows the rate or the place."""
+
+    weight_decay: Hyper
+    mask: Any
+
+    def routes(self, tree: Tree) -> Sequence[bool]:
+        return evaluate(self.mask, tree)
+
+    def decays(self, route: Any) -> bool:
+        return route and self.weight_decay is not None and not is_zero(self.weight_decay)
+
+    def decayed(self, update: jax.Array, rate: Scalar, mode: str, leaf: LeafView) -> jax.Array:
+        """A finished update with the decay that `Shrink` would give it."""
+        if not self.decays(leaf.route):
+            return update
+        return _shrunk(update, leaf.param, rate * self.weight_decay, mode)
+
+
+def _shrunk(update: jax.Array, param: jax.Array, strength: Scalar, mode: str) -> jax.Array:
+    decayed = update - strength * param
+    if mode == "cautious":
+        return jnp.where((update * jnp.conj(param)).real < 0, decayed, update)
+    return decayed / (1 + strength) if mode == "proximal" else decayed
 
 
 @constructor
@@ -95,12 +117,25 @@ def optimizer(
 ) -> Transform:
     """An optimizer from what stands before the learning rate and, in `then`, after it.
 
-    The one place that knows where each `decay_mode` goes. No decay and no rate are both `None`.
+    No decay and no rate are both `None`.
     """
-    penalty = shrink = None
-    if weight_decay is not None and decay_mode == "l2":
-        penalty = AddDecay(weight_decay, mask)
-    elif weight_decay is not None:
-        shrink = Shrink(weight_decay, mask, learning_rate, decay_mode)
     rate = None if learning_rate is None else LearningRate(learning_rate)
-    return recipe(penalty, direction, rate, then, shrink)
+    return with_decay(recipe(direction, rate, then), learning_rate, weight_decay, mask, decay_mode)
+
+
+def with_decay(
+    tx: Transform, learning_rate: Hyper, weight_decay: Hyper, mask: Any, decay_mode: str
+) -> Transform:
+    """A finished optimizer with decay. The one place that knows where each `decay_mode` goes."""
+    if weight_decay is None:
+        return recipe(tx)
+    if decay_mode == "l2":
+        return recipe(AddDecay(weight_decay, mask), tx)
+    return recipe(tx, Shrink(weight_decay, mask, learning_rate, decay_mode))
+
+
+def split_decay(weight_decay: Hyper, mask: Any, decay_mode: str) -> tuple[Transform | None, Hyper]:
+    """The stage to put before a `DecayingRule`, and the strength that is left for the rule."""
+    if weight_decay is not None and decay_mode == "l2":
+        return AddDecay(weight_decay, mask), None
+    return None, weight_decay

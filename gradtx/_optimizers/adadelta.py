@@ -1,0 +1,69 @@
+"""Adadelta: steps that are sized by the steps before them."""
+
+import jax
+
+from gradtx._core.arguments import (
+    Fraction,
+    Hyper,
+    NonNegative,
+)
+from gradtx._core.engine import Scalars
+from gradtx._core.numerics import abs_sq, mix, sqrt
+from gradtx._core.rule import Rule
+from gradtx._core.selectors import Mask
+from gradtx._core.slots import Slot
+from gradtx._core.transform import Transform
+from gradtx._core.values import constructor
+from gradtx._core.views import LeafView, Slots
+from gradtx._transforms.decay import (
+    DecayMode,
+    optimizer,
+)
+
+
+class Adadelta(Rule):
+    rho: Hyper
+    eps: Hyper
+
+    elementwise = True
+
+    def slots(self) -> dict[str, Slot]:
+        return {"e_g": Slot(nonnegative=True), "e_x": Slot(nonnegative=True)}
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        slots["e_g"] = mix(slots["e_g"], abs_sq(g), self.rho)
+        step = sqrt(slots["e_x"] + self.eps) / sqrt(slots["e_g"] + self.eps) * g
+        slots["e_x"] = mix(slots["e_x"], abs_sq(step), self.rho)
+        return step
+
+
+@constructor
+def scale_by_adadelta(rho: Fraction = 0.9, eps: NonNegative = 1e-6) -> Transform:
+    """The direction of `adadelta`, without rate, sign or decay."""
+    return Adadelta(rho, eps)
+
+
+@constructor
+def adadelta(
+    learning_rate: NonNegative | None = None,
+    rho: Fraction = 0.9,
+    eps: NonNegative = 1e-6,
+    weight_decay: NonNegative = 0.0,
+    weight_decay_mask: Mask | None = None,
+    *,
+    decay_mode: DecayMode | None = None,
+) -> Transform:
+    """Adadelta: the direction is `d = g * sqrt(x + eps) / sqrt(v + eps)`.
+
+    `v` is the moving average of `|g|²`, and `x` that of `|d|²` up to the step before. Zeiler, 2012,
+    "ADADELTA: An Adaptive Learning Rate Method".
+
+    Args:
+        learning_rate: The paper has 1.0. As in Optax, `None` leaves out the rate and the sign too,
+            for a later stage to supply.
+        decay_mode: `None` is Optax's placement, which here is "l2".
+    """
+    mode = decay_mode or "l2"
+    if learning_rate is None and mode != "l2":
+        raise ValueError(f"adadelta: `decay_mode={mode!r}` needs a `learning_rate`.")
+    return optimizer(Adadelta(rho, eps), learning_rate, weight_decay, weight_decay_mask, mode)

@@ -1,0 +1,30 @@
+"""Gradient descent with annealed noise."""
+
+from gradtx._core.arguments import (
+    NonNegative,
+)
+from gradtx._core.selectors import Mask
+from gradtx._core.transform import Transform
+from gradtx._core.values import constructor
+from gradtx._transforms.decay import (
+    DecayMode,
+    optimizer,
+)
+from gradtx._transforms.noise import Key, add_noise
+
+
+@constructor
+def noisy_sgd(
+    learning_rate: NonNegative,
+    eta: NonNegative = 0.01,
+    gamma: NonNegative = 0.55,
+    key: Key | None = None,
+    *,
+    seed: Key | None = None,
+    weight_decay: NonNegative | None = None,
+    mask: Mask | None = None,
+    decay_mode: DecayMode = "decoupled",
+) -> Transform:
+    """`sgd` after `add_noise`, whose variance at step `t` is `eta / t**gamma`."""
+    noise = add_noise(eta, gamma, key, seed=seed)
+    return optimizer(noise, learning_rate, weight_decay, mask, decay_mode)

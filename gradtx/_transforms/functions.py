@@ -1,0 +1,86 @@
+"""Plain functions on trees: as stages, and for keeping a slow copy of the weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradtx._core.arguments import (
+    Function,
+    Number,
+    PyTree,
+    Scalar,
+)
+from gradtx._core.errors import Misuse, blaming
+from gradtx._core.foreign import Foreign
+from gradtx._core.numerics import cast, mix, wide
+from gradtx._core.transform import Transform
+from gradtx._core.trees import Tree, dtype_of, unbox
+from gradtx._core.values import Value, constructor
+
+
+class Stateless(Foreign):
+    stateless = True
+
+
+class _Update(Value):
+    """An `update` that compares and pickles as the function in it does."""
+
+    f: Callable[..., Any]
+    by_leaf: bool
+
+    def __call__(self, updates: PyTree, state: None, params: PyTree) -> tuple[PyTree, None]:
+        if not self.by_leaf:
+            return self.f(updates, params), None
+        if params is None:
+            return jax.tree.map(lambda g: self.f(g, None), updates), None
+        return jax.tree.map(self.f, updates, params), None
+
+
+def _no_state(params: PyTree) -> None:
+    return None
+
+
+@constructor
+def stateless(f: Function) -> Transform:
+    """The stage that returns `f(updates, params)`. Without parameters, `params` is `None`.
+
+    Example:
+        >>> tx, g = gradtx.stateless(lambda updates, params: -updates), jnp.ones(2)
+        >>> print(tx.update(g, tx.init(g))[0])
+        [-1. -1.]
+    """
+    return Stateless(_no_state, _Update(f, by_leaf=False))
+
+
+@constructor
+def stateless_with_tree_map(f: Function) -> Transform:
+    """The stage that returns `f(update, param)` for each leaf."""
+    return Stateless(_no_state, _Update(f, by_leaf=True))
+
+
+def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: Scalar) -> PyTree:
+    """`step_size * new + (1 - step_size) * old` for each leaf, as for a target network.
+
+    It is computed in float32 or wider, and has the dtypes of `old_tensors`: keep those in float32,
+    or small steps are rounded away. Integer, boolean and key leaves are taken from `new_tensors`.
+
+    Example:
+        >>> print(gradtx.incremental_update(jnp.array(4.0), jnp.array(0.0), 0.25))
+        1.0
+    """
+    step_size = Number(schedulable=False).check(step_size, "incremental_update: `step_size`")
+    tree = Tree(old_tensors)
+
+    def blend(path: str, new: Any, old: Any) -> Any:
+        dtype = dtype_of(old)
+        if dtype is None or new is None:
+            return new
+        if np.shape(new) != np.shape(old):
+            raise Misuse(f"at {path!r}, the shapes {np.shape(new)} and {np.shape(old)} differ.")
+        return cast(mix(cast(new, wide(dtype)), cast(old, wide(dtype)), step_size), dtype)
+
+    with blaming("incremental_update"):
+        news = map(unbox, tree.split(new_tensors, "`new_tensors`"))
+        return tree.like(list(map(blend, tree.paths, news, tree.values)))

@@ -1,0 +1,33 @@
+"""Replacing NaNs in gradients."""
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._core.engine import Scalars
+from gradtx._core.rule import Rule
+from gradtx._core.slots import Slot
+from gradtx._core.transform import Transform
+from gradtx._core.values import constructor
+from gradtx._core.views import LeafView, Slots
+
+
+class ZeroNans(Rule):
+    elementwise = True
+    passes_gradient = True
+
+    def slots(self) -> dict[str, Slot]:
+        return {"found_nan": Slot(nonnegative=True, exact=True, shape=lambda shape: ())}
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        nan = jnp.isnan(g)
+        slots["found_nan"] = leaf.sum(nan.astype(jnp.float32)) > 0
+        return jnp.where(nan, 0, g)
+
+
+@constructor
+def zero_nans() -> Transform:
+    """Replaces each NaN by zero. Infinities pass; `skip_nonfinite` drops the step for either.
+
+    `state["zero_nans"]["found_nan"]` holds 1.0 for each leaf that had a NaN in the last step.
+    """
+    return ZeroNans()
