@@ -1,5 +1,8 @@
 """Small trees, gradient streams and training loops for the tests."""
 
+import math
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -98,3 +101,15 @@ def compile_step(tx, params, grads=None, use_step=False):
 
     state = jax.eval_shape(tx.init, params)
     return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, grads or params).compile()
+
+
+def collectives(compiled):
+    """The kind of each collective in a compiled program, and how many elements it returns."""
+    kinds = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
+    found = re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
+
+    def size(types):
+        shapes = re.findall(r"\[([\d,]*)\]", types)
+        return sum(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)
+
+    return [(kind, size(types)) for types, kind in found]

@@ -12,6 +12,7 @@ from gradtx._core.arguments import PyTree
 from gradtx._core.driver import apply_updates
 from gradtx._core.errors import Misuse
 from gradtx._core.flow import Flow, Leaf
+from gradtx._core.layout import on_auto_mesh, sharded_like
 from gradtx._core.plans import Opaque
 from gradtx._core.program import Link
 from gradtx._core.transform import Stage, Transform
@@ -33,9 +34,14 @@ class Foreign(Stage):
             def param(leaf: Leaf) -> jax.Array:
                 return numerics.cast(tree.values[leaf.members[0]], leaf.layout.wide)
 
-            state = self.init_fn(flow.replace(tree=tree).as_tree(param))
-            # A copy has no weak type, and shares no buffer with a parameter or another entry.
-            return jax.tree.map(lambda x: jnp.array(x, x.dtype) if is_array(x) else x, state)
+            def settled(at: int | None, x: Any) -> Any:
+                if at is not None and on_auto_mesh(tree.values[at]):
+                    return sharded_like(tree.values[at], x)
+                # A copy has no weak type, and shares no buffer with a parameter or another entry.
+                return jnp.array(x, x.dtype) if is_array(x) else x
+
+            state = Tree(self.init_fn(flow.replace(tree=tree).as_tree(param)))
+            return state.like(list(map(settled, parameter_of(state, tree), state.values)))
 
         return Opaque(init)
 

@@ -86,6 +86,16 @@ class Layout:
         return list(jnp.unstack(whole)) if self.stack else [whole]
 
 
+def on_auto_mesh(x: Any) -> bool:
+    """Whether `x` is traced, and may have a sharding that only the compiler knows."""
+    return isinstance(x, jax.core.Tracer) and bool(jax.typeof(x).sharding.mesh.auto_axes)
+
+
+def sharded_like(param: jax.Array, x: jax.Array) -> jax.Array:
+    """`x`, made to depend on `param`. Nothing else hands an Auto sharding on under `jit`."""
+    return jnp.where(False, param.real.astype(x.dtype), x)
+
+
 def varying_axes(x: Any) -> frozenset[Hashable]:
     """The axes over which `shard_map(check_vma=True)` knows `x` to differ between devices."""
     if not isinstance(x, jax.core.Tracer):

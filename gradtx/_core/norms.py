@@ -11,7 +11,7 @@ from jax import lax
 from gradtx._core import numerics
 from gradtx._core.arguments import Scalar
 from gradtx._core.flow import Flow, Leaf
-from gradtx._core.layout import gather
+from gradtx._core.layout import gather, on_auto_mesh
 
 Term = Callable[[jax.Array], jax.Array]
 
@@ -77,7 +77,7 @@ def _batches(leaves: list[Leaf]) -> list[tuple[tuple[Hashable, ...], jax.Array]]
     for leaf in leaves:
         kind = jax.typeof(leaf.raw)
         # On a mesh, joining arrays whose shardings differ would make devices exchange them.
-        joinable = kind.size <= _SMALL and not kind.sharding.mesh.auto_axes
+        joinable = kind.size <= _SMALL and not on_auto_mesh(leaf.raw)
         groups[(kind, leaf.layout, id(leaf.factor)) if joinable else leaf.members].append(leaf)
     joined = []
     for group in groups.values():

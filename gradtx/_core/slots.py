@@ -13,7 +13,7 @@ from gradtx._core.arguments import PyTree
 from gradtx._core.codecs import BLOCK, Blocks, Codec, Plain
 from gradtx._core.errors import Misuse
 from gradtx._core.flow import Flow, Leaf
-from gradtx._core.layout import Layout, vary
+from gradtx._core.layout import Layout, on_auto_mesh, sharded_like, vary
 from gradtx._core.rows import put, take
 from gradtx._core.trees import Tree, rebox, unbox
 
@@ -101,12 +101,10 @@ class SlotPlan(NamedTuple):
         if callable(init):
             values = [init(jnp.array(param, layout.wide)) for param in params]
             value = (layout if store.mirrors else layout.replace(shard_axis=None)).arrange(values)
-        elif store.shape == layout.shape and isinstance(params[0], jax.core.Tracer):
-            # Under `jit`, only a dependence on the parameter hands its sharding on to the slot.
-            like = params[0].real if self.slot.nonnegative else params[0]
-            value = jnp.where(False, like.astype(store.dtype), numerics.cast(init, store.dtype))
         else:
             value = jnp.full(store.shape, init, store.dtype)
+            if store.mirrors and layout.shard_axis is None and on_auto_mesh(params[0]):
+                value = sharded_like(layout.arrange(params), value)
         return store.codec.encode(vary(value, layout.axes + self.per_replica))
 
     def assemble(self, tree: Tree, values: Sequence[Any]) -> PyTree:

@@ -1,0 +1,35 @@
+# Each target makes the virtual environment that it needs. Only Python 3.11+ and make are required.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+ACCELERATORS := .venv-accelerators
+
+.PHONY: demo test lint docs bench bench-accelerators
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+bench: $(VENV)/.examples
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The TPU and GPU compilers take about 5 GB, so they get an environment of their own.
+bench-accelerators:
+	$(MAKE) VENV=$(ACCELERATORS) $(ACCELERATORS)/.accelerators
+	$(ACCELERATORS)/bin/python -m benchmarks.accelerators $(ARGS)
+
+# A stamp for each extra in pyproject.toml.
+$(VENV)/.%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	touch $@

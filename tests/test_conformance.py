@@ -1,0 +1,190 @@
+"""What every transform promises, checked for each line of `cases.py`."""
+
+import copy
+import functools
+import pickle
+
+import chex
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gradtx
+from tests.cases import CASES, EXTRA, SHAPES
+from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, types
+
+STEPS = 4
+PARAMS, GRADS = random_tree(0, SHAPES), gradients(STEPS, SHAPES)
+
+pytestmark = pytest.mark.parametrize("name", CASES)
+
+
+def one_step(tx, params, state, grads):
+    updates, state = tx.update(grads, state, params, **EXTRA)
+    return gradtx.apply_updates(params, updates), state
+
+
+def loop(step, params, state, grads):
+    for i in range(STEPS):
+        params, state = step(params, state, jax.tree.map(lambda g, i=i: np.asarray(g)[i], grads))
+    return params, state
+
+
+def scan(tx, params, grads):
+    def body(carry, g):
+        return tx.step(g, carry[1], carry[0], **EXTRA), None
+
+    return jax.lax.scan(body, (params, tx.init(params)), grads)[0]
+
+
+@functools.cache
+def jitted(name):
+    return jax.jit(functools.partial(one_step, CASES[name]))
+
+
+@functools.cache
+def reference(name):
+    return loop(jitted(name), PARAMS, CASES[name].init(PARAMS), GRADS)[0]
+
+
+def tolerance(name):
+    """Two compilations may differ in a last bit, which a rounded slot turns into a grid step."""
+    state = jax.eval_shape(CASES[name].init, PARAMS)
+    return 2e-3 if any(x.ndim and x.dtype.itemsize < 4 for x in jax.tree.leaves(state)) else 2e-5
+
+
+def test_jit_traces_once_donates_and_keeps_its_types(name):
+    tx, params = CASES[name], jax.tree.map(jnp.array, PARAMS)
+    chex.clear_trace_counter()
+    step = jax.jit(
+        chex.assert_max_traces(lambda *args: one_step(tx, *args), 1), donate_argnums=(0, 1)
+    )
+    state = tx.init(params)
+    first, buffers = types(state), jax.tree.leaves((params, state))
+    assert len({x.unsafe_buffer_pointer() for x in buffers}) == len(buffers)
+    params, state = loop(step, params, state, GRADS)
+    assert types(state) == first
+    assert_same_bits(params, reference(name))
+    assert not np.array_equal(params["dense"]["w"], PARAMS["dense"]["w"])
+    assert "step" in gradtx.metrics(state)
+    restored = flax.serialization.from_bytes(state, flax.serialization.to_bytes(state))
+    assert_same_bits(restored, state)
+
+
+def test_eager_agrees(name):
+    tx = CASES[name]
+    with jax.numpy_rank_promotion("raise"):
+        params, _ = loop(functools.partial(one_step, tx), PARAMS, tx.init(PARAMS), GRADS)
+    assert_close(params, reference(name), tolerance(name))
+
+
+def test_step_under_scan_vmap_and_pmap_agrees(name):
+    tx = gradtx.chain(gradtx.data_parallel("replicas"), CASES[name])
+    # The replicas' gradients differ, and their mean is the reference's. Model 1 has other weights.
+    grads = jax.tree.map(lambda g: np.stack([2 * g, 0 * g]), GRADS)
+    models = jax.tree.map(lambda p: np.stack([p, 2 * p]), PARAMS)
+    run = jax.vmap(lambda params, grads: scan(tx, params, grads)[0], (0, None))
+    params = jax.pmap(run, "replicas", in_axes=(None, 0))(models, grads)
+    params = jax.device_get(params)
+    assert_same_bits(at(params, 0), at(params, 1))
+    assert_close(at(params, (0, 0)), reference(name), tolerance(name))
+
+
+def test_half_precision_gives_the_float32_update_rounded(name):
+    tx = CASES[name]
+
+    def updates_for(dtype, params, grads):
+        params, grads = jax.tree.map(lambda x: x.astype(dtype), (params, grads))
+        state = tx.init(params)
+        updates, new = tx.update(grads, state, params, **EXTRA)
+        assert types(new) == types(state)
+        assert types(updates) == types(params)
+        return updates
+
+    # Values that all three dtypes hold exactly. A zero and a tiny gradient upset float16 elsewhere.
+    params, grads = jax.tree.map(lambda x: jnp.round(x * 16) / 16, (PARAMS, at(GRADS, 0)))
+    grads["shift"] = grads["shift"].at[:2].set(jnp.array([0, 2.0**-10]))
+    dtypes = jnp.float32, jnp.float16, jnp.bfloat16
+    wide, *halves = jax.jit(lambda p, g: [updates_for(d, p, g) for d in dtypes])(params, grads)
+    rounds_weights = name.startswith(("master_weights", "stochastic_rounding"))
+    for half in halves:
+        if rounds_weights:  # The update is then the distance to a neighbouring value.
+            assert_close(half, wide, 2.0**-6)
+        else:
+            expected = jax.tree.map(lambda w, h: w.astype(h.dtype), wide, half)
+            assert_same_bits(half, expected)
+
+
+def test_float64_stays_float64(name):
+    with jax.enable_x64():
+        params, grads = jax.tree.map(lambda x: np.asarray(x, np.float64), (PARAMS, GRADS))
+        params, state = jax.jit(functools.partial(scan, CASES[name]))(params, grads)
+        assert {x.dtype for x in jax.tree.leaves(params)} == {np.dtype("float64")}
+        assert not any(x.ndim and x.dtype == np.float32 for x in jax.tree.leaves(state))
+        assert_close(params, reference(name), 10 * tolerance(name))
+
+
+def test_the_update_has_finite_derivatives_at_a_zero_gradient(name):
+    tx = CASES[name]
+
+    def after(params, grads):
+        params, _ = one_step(tx, params, tx.init(params), grads)
+        return sum(jnp.sum(x * x) for x in jax.tree.leaves(params))
+
+    zeros = jax.tree.map(jnp.zeros_like, PARAMS)
+    chex.assert_tree_all_finite(jax.jit(jax.grad(after, (0, 1)))(PARAMS, zeros))
+
+
+def test_lowers_for_gpu_and_tpu(name):
+    state = jax.eval_shape(CASES[name].init, PARAMS)
+    exported = jax.export.export(jitted(name), platforms=["cuda", "tpu"])
+    assert exported(PARAMS, state, at(GRADS, 0)).platforms == ("cuda", "tpu")
+
+
+def test_odd_leaves_are_left_alone(name):
+    tx = CASES[name]
+    odd = {
+        "count": jnp.array([5, 100]),
+        "flag": jnp.array([True, False]),
+        "raw_key": jax.random.PRNGKey(3),
+        "empty": jnp.zeros((0, 3)),
+        "nothing": None,
+    }
+    odd_grads = odd | {"count": jnp.ones(2), "flag": np.zeros(2, jax.dtypes.float0)}
+    params, grads = PARAMS | {"odd": odd}, at(GRADS, 0) | {"odd": odd_grads, "shift": None}
+    state = tx.init(params)
+    assert all(x.size for x in jax.tree.leaves(state))
+    new, _ = jax.jit(lambda: one_step(tx, params, state, grads))()
+    assert_same_bits((new["odd"], new["shift"]), (odd, PARAMS["shift"]))
+    assert tx.step({}, tx.init({}), {}, **EXTRA)[0] == {}
+
+
+def test_a_skipped_step_changes_no_bit(name):
+    tx = CASES[name]
+    if "loss_scale" not in name:
+        tx = gradtx.chain(gradtx.skip_nonfinite(), tx)
+    step = jax.jit(functools.partial(one_step, tx))
+    params, state = step(PARAMS, tx.init(PARAMS), at(GRADS, 0))
+    new_params, new_state = step(params, state, at(GRADS, 1) | {"gain": jnp.array(jnp.nan, "f")})
+    assert gradtx.metrics(new_state)["skipped"]
+
+    def governed(state):
+        guard = next(key for key in tx.init({}))
+        reports = ("grad_norm", "checked_norm", "update_norm", "skipped")
+        flat = jax.tree.leaves_with_path({k: x for k, x in state.items() if k != guard})
+        return [x for path, x in flat if getattr(path[-1], "key", None) not in reports]
+
+    assert_same_bits((new_params, governed(new_state)), (params, governed(state)))
+
+
+def test_is_a_value(name):
+    tx = CASES[name]
+    is_plain_data = "<" not in repr(tx)
+    twin = pickle.loads(pickle.dumps(tx)) if is_plain_data else copy.deepcopy(tx)
+    assert twin == tx
+    assert hash(twin) == hash(tx)
+    assert sum(tx == other for other in CASES.values()) == 1
+    if is_plain_data and "constrain" not in name:
+        assert eval(repr(tx), vars(gradtx) | {"inf": np.inf}) == tx

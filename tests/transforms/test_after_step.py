@@ -1,0 +1,74 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradtx
+from gradtx import chain, select
+from tests.helpers import assert_close, gradients, random_tree, train
+
+PARAMS, GRADS = random_tree(), gradients(30)
+
+
+@pytest.mark.parametrize("every", [None, 4])
+def test_the_average_follows_its_formula_and_constraints_come_after(every):
+    limit = gradtx.constrain(lambda w: jnp.clip(w, -1, 1))
+    tx = chain(gradtx.sgd(0.1), gradtx.average_params(0.8, every), limit)
+    weights, grads = np.asarray(PARAMS["dense"]["w"]), np.asarray(GRADS["dense"]["w"])
+    params, state = train(tx, weights, grads)
+    average = None
+    for t, g in enumerate(grads, 1):
+        weights = weights - 0.1 * g
+        average = weights if t == 1 else 0.8 * average + 0.2 * weights
+        weights = np.clip(average if every and t % every == 0 else weights, -1, 1)
+    assert_close((params, gradtx.averaged_params(tx, state, params)), (weights, average))
+
+
+def test_the_average_is_the_same_when_packed_grouped_or_frozen():
+    shapes = {"a": (3,), "b": (3,), "c": (3,), "d": (3,)}
+    start, grads = random_tree(0, shapes), gradients(5, shapes)
+    inner = chain(gradtx.sgd(0.1), gradtx.average_params(0.8))
+    tx = chain(gradtx.freeze(select("a")), gradtx.packed(), gradtx.partition({0: inner}, 0))
+    params, state = train(tx, start, grads)
+    plain, plain_state = train(inner, start, grads)
+    expected = gradtx.averaged_params(inner, plain_state, plain) | {"a": start["a"]}
+    assert_close(gradtx.averaged_params(tx, state, params), expected)
+    with pytest.raises(ValueError, match="no average_params"):
+        gradtx.averaged_params(gradtx.sgd(0.1), state, params)
+
+
+def test_a_constraint_sees_whole_arrays_and_only_its_mask():
+    unit = gradtx.constrain(lambda w: w / jnp.linalg.norm(w, axis=0), select("*/w"))
+    params, _ = train(chain(gradtx.adam(0.1), unit), PARAMS, GRADS)
+    assert_close(np.linalg.norm(params["dense"]["w"], axis=0), np.ones(36))
+    assert_close(params["gain"], train(gradtx.adam(0.1), PARAMS, GRADS)[0]["gain"])
+
+
+def test_nonnegative_matches_optax():
+    ours, theirs = (x.chain(x.sgd(0.5), x.keep_params_nonnegative()) for x in (gradtx, optax))
+    params = train(ours, PARAMS, GRADS)[0]
+    assert min(x.min() for x in jax.tree.leaves(params)) == 0
+    assert_close(params, train(theirs, PARAMS, GRADS)[0])
+
+
+def test_they_must_follow_the_optimizer():
+    with pytest.raises(ValueError, match="average_params.*after adam"):
+        chain(gradtx.average_params(0.9), gradtx.adam(0.1))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"patience": 2}, {"patience": 1, "cooldown": 2, "accumulation_size": 2, "min_scale": 0.1}],
+)
+def test_reduce_on_plateau_matches_optax(settings):
+    losses = jnp.maximum(jnp.linspace(2, -1, 30), 1) + 0.01 * random_tree(3, (30,))
+    ours = chain(gradtx.sgd(0.1), gradtx.reduce_on_plateau(0.5, **settings))
+    theirs = optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau(0.5, **settings))
+    (params, state), (expected, their_state) = (
+        train(tx, PARAMS, GRADS, value=losses) for tx in (ours, theirs)
+    )
+    assert_close(params, expected)
+    assert gradtx.metrics(state)["plateau_scale"] == their_state[1].scale < 1
+    with pytest.raises(ValueError, match="reduce_on_plateau.*value=loss"):
+        ours.update(PARAMS, state)

@@ -1,0 +1,87 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradtx
+from gradtx import chain, compress_state
+from gradtx._core.codecs import Blocks
+from tests.helpers import (
+    abstract,
+    assert_close,
+    assert_same_bits,
+    gpt_shapes,
+    gradients,
+    nbytes,
+    random_tree,
+    train,
+)
+
+
+@pytest.mark.parametrize(
+    ("tx", "each"),
+    [
+        (chain(compress_state("bfloat16"), gradtx.trace(0.999)), 0.03),
+        (chain(compress_state("int8"), gradtx.trace(0.999)), 0.4),
+        (gradtx.trace(0.999, accumulator_dtype=jnp.bfloat16), 0.03),
+    ],
+)
+def test_a_slow_average_keeps_decaying(tx, each):
+    grads = jnp.zeros((3001, 8, 64)).at[0].set(1)
+    _, state = train(tx, grads[0], grads)
+    final = np.asarray(tx.update(grads[1], state)[0])
+    assert final.mean() == pytest.approx(0.0497, rel=0.03)
+    assert np.abs(final / 0.0497 - 1).max() < each
+
+
+@pytest.mark.parametrize(("dtype", "tol"), [("bfloat16", 0.01), ("int8", 0.1)])
+def test_follows_float32_on_any_shape(dtype, tol):
+    shapes = [(), (1,), (70,), (3, 33), (5, 2), (2, 3, 64)]
+    start, grads = random_tree(0, shapes), gradients(300, shapes)
+    grads = jax.tree.map(lambda g: g + 0.5, grads)
+    exact, _ = train(gradtx.adam(1e-2), start, grads)
+    rough, _ = train(chain(compress_state(dtype), gradtx.adam(1e-2)), start, grads)
+    for x, y, origin in zip(rough, exact, start, strict=True):
+        assert np.linalg.norm(x - y) < tol * np.linalg.norm(y - origin)
+
+
+@pytest.mark.parametrize("outlier", [1e2, 1e4, 1e8, 1e14])
+def test_an_outlier_does_not_launch_its_neighbours(outlier):
+    tx = chain(compress_state("int8"), gradtx.scale_by_adam(eps=1e-30))
+    grads = gradients(200, (2, 32)).at[50, :, 0].set(outlier)
+
+    def body(state, g):
+        updates, state = tx.update(g, state)
+        return state, (updates, state["adam"]["nu"][0])
+
+    updates, codes = jax.lax.scan(body, tx.init(grads[0]), grads)[1]
+    assert np.abs(updates[..., 1:]).max() < 1.6
+    assert codes.min() > 0
+
+
+@pytest.mark.parametrize("signed", [True, False])
+def test_encoding_is_exact_on_its_own_values_and_close_on_others(signed):
+    rng, codec = np.random.default_rng(0), Blocks(signed)
+    x = rng.uniform(0.01, 1, (50, 45)) * 10.0 ** rng.integers(-30, 30, (50, 1))
+    x = jnp.array(x * rng.choice([-1 if signed else 1, 0, 1], x.shape), jnp.float32)
+    encoded = codec.encode(x)
+    np.testing.assert_allclose(codec.decode(encoded), x, rtol=1 / 16)
+    noise = jnp.array(rng.integers(0, 2**32, x.shape, np.uint32))
+    assert_same_bits(codec.encode(codec.decode(encoded).astype(codec.dtype), noise), encoded)
+
+
+def test_mu_dtype_follows_optax():
+    start, grads = random_tree(), gradients(50)
+    params, state = train(gradtx.adam(1e-2, mu_dtype=jnp.bfloat16), start, grads)
+    assert state["adam"]["mu"]["gain"].dtype == jnp.bfloat16
+    assert_close(params, train(optax.adam(1e-2, mu_dtype=jnp.bfloat16), start, grads)[0], 3e-3)
+
+
+@pytest.mark.parametrize(
+    ("rounder", "limit"), [(gradtx.master_weights(24), 7.15), (gradtx.stochastic_rounding(), 6.15)]
+)
+def test_bytes_per_parameter(rounder, limit):
+    params = abstract(gpt_shapes(12, 768, 50257, 1024), jnp.bfloat16)
+    state = jax.eval_shape(chain(rounder, compress_state("int8"), gradtx.adamw(1e-3)).init, params)
+    assert (2 * nbytes(params) + nbytes(state)) / (nbytes(params) / 2) <= limit
