@@ -69,11 +69,10 @@ class Compiler:
     def __init__(self, dump: Path | None) -> None:
         self._dump = dump
 
-    def on_device(self, name: str, tx: Any, shapes: PyTree, device: Any) -> Any:
+    def on_device(self, name: str, tx: Any, shapes: PyTree, device: Any, **options: str) -> Any:
         apply_updates = (gradtx if isinstance(tx, gradtx.Transform) else optax).apply_updates
         both = shapes, jax.eval_shape(tx.init, shapes)
         placed = jax.tree.map(lambda x: x.update(sharding=SingleDeviceSharding(device)), both)
-        options = {"xla_gpu_autotune_level": "0"} if device.platform == "gpu" else None
         return self.compile(name, through_update(tx, apply_updates), *placed, options)
 
     def compile(
@@ -93,11 +92,18 @@ class Compiler:
 def tpu(trees: Trees, compiler: Compiler) -> Table:
     """TPU v5e compiler: clip + AdamW on 124M parameters"""
     device, shapes, table = get_topology_desc("v5e:2x2", "tpu").devices[0], trees["gpt2"], {}
+
+    def words(compiled: Any) -> float:
+        return compiled.cost_analysis()["bytes accessed"] / workloads.nbytes(shapes)
+
     for name, tx in GUARDED.items():
         compiled = compiler.on_device(name, tx, shapes, device)
+        # The compiler prefetches some arrays into on-chip memory, and its count includes each of
+        # those copies on top of the kernel's own access. Without them, it counts HBM traffic alone.
+        direct = compiler.on_device(f"{name} direct", tx, shapes, device, xla_msa_enable="false")
         table[name] = {
-            "Words a parameter": compiled.cost_analysis()["bytes accessed"]
-            / workloads.nbytes(shapes),
+            "Words a parameter": words(compiled),
+            "With prefetching off": words(direct),
             "Temporaries, MB": compiled.memory_analysis().temp_size_in_bytes / 1e6,
         }
     _at_most(table["gradtx, loss scale"], {"Words a parameter": 12, "Temporaries, MB": 50})
@@ -125,7 +131,9 @@ def gpu_deep(trees: Trees, compiler: Compiler) -> Table:
 def _on_h100(optimizers: Mapping[str, Any], shapes: PyTree, compiler: Compiler) -> Table:
     topology, table = get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1"), {}
     for name, tx in optimizers.items():
-        compiled = compiler.on_device(name, tx, shapes, topology.devices[0])
+        compiled = compiler.on_device(
+            name, tx, shapes, topology.devices[0], xla_gpu_autotune_level="0"
+        )
         text = compiled.as_text()
         waits = [f"{count} {kind}" for kind, count in hlo.host_waits(text).items()]
         table[name] = {

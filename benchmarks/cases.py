@@ -159,25 +159,31 @@ def accumulate(trees: Trees) -> Contenders:
 
 def precision(trees: Trees) -> Contenders:
     """Clip + AdamW by `step` on 30M parameters, in bfloat16 unless marked"""
-    return _precision(trees["gpt30"], run=True)
+    return _precision(trees["gpt30"], [x for x in PRECISION_OPTIONS if "state" not in x])
+
+
+def precision_state(trees: Trees) -> Contenders:
+    """Compressed state by `step` on 30M parameters, in bfloat16 unless marked"""
+    return _precision(trees["gpt30"], [x for x in PRECISION_OPTIONS if "state" in x])
 
 
 def precision_gpt2(trees: Trees) -> Contenders:
-    """The memory of each precision option on 124M parameters"""
-    return _precision(trees["gpt2"], run=False)
+    """The memory of the leanest options on 124M parameters"""
+    return _precision(trees["gpt2"], ["master 24, int8 state", "stochastic, int8 state"], run=False)
 
 
-def _precision(shapes: PyTree, run: bool) -> Contenders:
-    dtypes = (jnp.float32, jnp.bfloat16)
+def _precision(shapes: PyTree, names: list[str], run: bool = True) -> Contenders:
+    dtypes, peer = (jnp.float32, jnp.bfloat16), "Optax, float32"
     fields = {dtype: Field(workloads.with_dtype(shapes, dtype), run=run) for dtype in dtypes}
     # Rounding a weight to bfloat16 is an error of some percent of two steps' change.
-    rounded = {"peer": "gradtx, float32", "tolerance": 0.1}
+    rounded = {"peer": peer, "tolerance": 0.1}
     contenders = {
-        "Optax, float32": fields[jnp.float32].optax(clipped_adamw(optax)),
+        peer: fields[jnp.float32].optax(clipped_adamw(optax)),
         "Optax, bfloat16": fields[jnp.bfloat16].optax(clipped_adamw(optax), **rounded),
     }
-    for name, (dtype, stages) in PRECISION_OPTIONS.items():
-        options = {"peer": "Optax, float32"} if name == "float32" else rounded
+    for name in names:
+        dtype, stages = PRECISION_OPTIONS[name]
+        options = {"peer": peer} if name == "float32" else rounded
         contenders[f"gradtx, {name}"] = fields[dtype].gradtx(
             *stages, clipped_adamw(gradtx), by_step=True, **options
         )
@@ -279,6 +285,6 @@ CASES: dict[str, Callable[[Trees], Contenders]] = {
     case.__name__: case
     for case in (
         *(gpt30, gpt2, alone, mlp, deep, scaling, scaling_packed, eager, accumulate),
-        *(precision, precision_gpt2, table, table_tall, demo),
+        *(precision, precision_state, precision_gpt2, table, table_tall, demo),
     )
 }

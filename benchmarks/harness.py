@@ -145,6 +145,10 @@ def race(
         `parameters` and `largest_leaf`; `param_bytes`, `state_bytes` and `temp_bytes`. What does
         not apply is `None`.
     """
+    names = list(contenders)
+    for i, (name, contender) in enumerate(contenders.items()):
+        if contender.peer not in (None, *names[:i]):
+            raise ValueError(f"the peer of {name!r}, {contender.peer!r}, must come before it.")
     compile_times = interleave({name: x.compile for name, x in contenders.items()}, compiles)
     running = {name: x for name, x in contenders.items() if x.runs}
     check(running)
@@ -166,10 +170,7 @@ def race(
 
 
 def check(contenders: Mapping[str, Contender], steps: int = 2) -> None:
-    """Raises `Disagreement` unless each contender changes its parameters as its peer does.
-
-    A peer comes before those that name it.
-    """
+    """Raises `Disagreement` unless each contender changes its parameters as its peer does."""
     peers, changes = {x.peer for x in contenders.values()}, {}
     for name, contender in contenders.items():
         before = contender.snapshot()
