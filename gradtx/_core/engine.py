@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._core import numerics
+from gradtx._core.codecs import Blocks
+from gradtx._core.confinement import confined, is_large
 from gradtx._core.errors import Misuse
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.program import States
@@ -125,23 +127,31 @@ def _kernel(
     scalars = jax.tree.map(narrowed, scalars)
     rule = rule.replace(**jax.tree.map(narrowed, arrays))
 
-    def on_member(job: _Job) -> tuple[Any, dict[str, Any]]:
+    assigned: dict[str, int] = {}
+
+    def on_member(job: _Job, known: dict[str, list[Any]]) -> tuple[Any, dict[str, Any]]:
         leaf = job.leaf._replace(layout=layout.replace(stack=0), factor=factor)
         touched = leaf.touched if rule.sparse else None
         view = LeafView(leaf, route, job.salt, count)
-        slots = Slots(view, stores, job.stored, numerics.both(live, leaf.present), touched)
+        slots = Slots(view, stores, job.stored, numerics.both(live, leaf.present), touched, known)
         g = leaf.value
+        result: Any = (rule.measure if measuring else rule.apply)(g, slots, scalars, view)
+        assigned.update(slots._assigned)
         if measuring:
-            found = rule.measure(g, slots, scalars, view)
-            found = jax.tree.map(lambda x: numerics.select(leaf.present, x, 0), found)
-            return found, slots._written()
-        update = rule.apply(g, slots, scalars, view)
-        if jnp.shape(update) != g.shape:
-            raise Misuse(f"it turned a gradient of shape {g.shape} into {jnp.shape(update)}.")
+            result = jax.tree.map(lambda x: numerics.select(leaf.present, x, 0), result)
+            return result, slots._written()
+        if jnp.shape(result) != g.shape:
+            raise Misuse(f"it turned a gradient of shape {g.shape} into {jnp.shape(result)}.")
         moves = numerics.both(leaf.present, leaf.unpadded())
         if stores or not layout.idle_rows_move:
             moves = numerics.both(moves, touched)
-        return leaf.holding(update).only(moves).value, slots._written()
+        return leaf.holding(result).only(moves).value, slots._written()
 
     factor, job = job.leaf.factor, job._replace(leaf=job.leaf._replace(factor=None))
-    return jax.vmap(on_member)(job) if layout.stack else on_member(job)
+    run = jax.vmap(on_member) if layout.stack else on_member
+    blocked = any(isinstance(store.codec, Blocks) for store in stores.values())
+    if not (blocked and rule.elementwise and is_large(job.leaf)):
+        return run(job, {})
+    # Store the slots first. XLA would otherwise encode them again for the update, from old copies.
+    stored = confined(lambda: job.stored | run(job, {})[1], job.stored, count)
+    return run(job, {name: [None] * (n - 1) + [stored[name]] for name, n in assigned.items()})

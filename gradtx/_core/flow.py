@@ -54,6 +54,10 @@ class Leaf(NamedTuple):
     def holding(self, value: jax.Array | None) -> "Leaf":
         return self._replace(raw=value, factor=None)
 
+    def ending_in(self, output: jax.Array | None, applied: bool) -> "Leaf":
+        """The leaf with its new parameter if `applied`, and else with its update."""
+        return self.holding(None)._replace(result=output) if applied else self.holding(output)
+
     def only(self, where: jax.Array | None) -> "Leaf":
         """The leaf with an update that changes nothing outside `where`."""
         if self.rests or where is None:
@@ -65,7 +69,12 @@ class Leaf(NamedTuple):
         if self.rests:
             return self
         total = numerics.cast(self.param, self.layout.wide) + self.value
-        return self.holding(None)._replace(result=numerics.cast(total, self.layout.dtype))
+        return self.ending_in(numerics.cast(total, self.layout.dtype), applied=True)
+
+    @property
+    def output(self) -> jax.Array | None:
+        """The new parameter if there is one, and else the update, if there is one."""
+        return self.result if self.rests else self.value
 
     def unpadded(self) -> jax.Array | None:
         """Where the leaf holds real elements, not the padding of shards or rows."""

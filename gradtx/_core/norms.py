@@ -84,12 +84,19 @@ def _batches(leaves: list[Leaf]) -> list[tuple[tuple[Hashable, ...], jax.Array]]
         if len(group) >= _MANY:
             group = [group[0]._replace(raw=jnp.stack([leaf.raw for leaf in group]))]
         joined += group
-    # Each leaf gets a copy of its factor that XLA cannot see through. Otherwise the CPU compiler
-    # shares `raw * factor` with the update and stores it, a temporary the size of the model.
-    factors = [leaf.factor for leaf in joined]
-    if any(factor is not None for factor in factors):
-        factors = lax.optimization_barrier(factors)
+    return [(leaf.layout.axes, leaf.value) for leaf in _unshared(joined)]
+
+
+def _unshared(leaves: list[Leaf]) -> list[Leaf]:
+    """Leaves whose `value` XLA cannot tell to be the one that the update reads too.
+
+    The CPU compiler would compute a widened or scaled gradient once for both and store it, which
+    is a temporary the size of the model.
+    """
+    hidden = lax.optimization_barrier(
+        [(x.raw if x.raw.dtype != x.layout.wide else None, x.factor) for x in leaves]
+    )
     return [
-        (leaf.layout.axes, leaf._replace(factor=factor).value)
-        for leaf, factor in zip(joined, factors, strict=True)
+        leaf._replace(raw=leaf.raw if raw is None else raw, factor=factor)
+        for leaf, (raw, factor) in zip(leaves, hidden, strict=True)
     ]

@@ -3,11 +3,15 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from gradtx._core import numerics
 from gradtx._core.errors import blaming, listing
 from gradtx._core.flow import Flow, Leaf
+from gradtx._core.layout import vary
 
 if TYPE_CHECKING:
     from gradtx._core.transform import Stage
@@ -153,6 +157,35 @@ class Inner:
     def __call__(self, flow: Flow) -> tuple[Leaf, ...]:
         flow, self.states = self.program.run(flow, self.states)
         return flow.leaves
+
+    def when(self, due: jax.Array, flow: Flow) -> list[Leaf]:
+        """Runs the stages only if `due`. Otherwise they cost nothing, and no parameter moves."""
+        # Applying inside the branch spares the other calls a pass over the parameters.
+        applies, program = flow.may_apply, self.program
+        unaveraged = tuple(axis for axis in flow.pending if axis not in program.replica_axes)
+
+        def unchanged(leaf: Leaf) -> jax.Array:
+            layout = leaf.layout
+            if applies:
+                return numerics.cast(leaf.param, layout.dtype)
+            zeros = jnp.full(layout.lead + layout.part, numerics.no_change(layout.wide))
+            return vary(zeros, layout.axes + unaveraged)
+
+        def output(leaf: Leaf) -> jax.Array:
+            found = (leaf.applied() if applies else leaf).output
+            return unchanged(leaf) if found is None else found
+
+        def run(states: States) -> tuple[list[jax.Array], States]:
+            result, states = program.run(flow, states)
+            return [output(leaf.only(flow.live)) for leaf in result.leaves], states
+
+        def wait(states: States) -> tuple[list[jax.Array], States]:
+            return list(map(unchanged, flow.leaves)), program.idle(states)
+
+        outputs, states = lax.cond(due, run, wait, {k: self.states[k] for k in program.state_names})
+        self.states = self.states | states
+        pairs = zip(flow.leaves, outputs, strict=True)
+        return [leaf._replace(present=None).ending_in(x, applies) for leaf, x in pairs]
 
 
 def _past(node: Node, flow: Flow) -> Flow:

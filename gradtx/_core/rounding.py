@@ -36,6 +36,7 @@ def even_noise(leaf: Leaf, salt: Any, count: jax.Array) -> jax.Array:
 
     A value that drifts by a hundredth of a grid step then moves about every hundredth step, not
     at random ones. A slow average so follows its true course instead of a random walk around it.
+    On a grid as coarse as a byte's the regularity biases it, so there `white_noise` is used.
     """
     return _element_bits(leaf, salt) + count.astype(jnp.uint32) * _GOLDEN
 

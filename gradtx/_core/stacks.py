@@ -34,13 +34,9 @@ def stack(leaves: Sequence[Leaf]) -> Leaf:
 
 def unstack(stacked: Leaf, leaves: Sequence[Leaf]) -> list[Leaf]:
     """The leaves that `stack` was given, with the stack's update or new parameters."""
-    if stacked.result is not None:
-        pairs = zip(leaves, split(stacked.result), strict=True)
-        return [leaf.holding(None)._replace(result=result) for leaf, result in pairs]
-    if stacked.rests:
-        return [leaf.holding(None) for leaf in leaves]
-    values = split(stacked.value)
-    return [leaf.holding(value) for leaf, value in zip(leaves, values, strict=True)]
+    output = stacked.output
+    parts = [None] * len(leaves) if output is None else split(output)
+    return [leaf.ending_in(x, stacked.rests) for leaf, x in zip(leaves, parts, strict=True)]
 
 
 def split(x: jax.Array) -> list[jax.Array]:

@@ -1,5 +1,6 @@
 """What a rule sees of one parameter: its slots, and a few facts about it."""
 
+import collections
 import zlib
 from collections.abc import Hashable
 from typing import Any
@@ -11,6 +12,7 @@ from jax import lax
 
 from gradtx._core import numerics, rounding
 from gradtx._core.arguments import Scalar
+from gradtx._core.codecs import Blocks, Codec
 from gradtx._core.errors import NO_PARAMS, Misuse, listing
 from gradtx._core.flow import Leaf
 from gradtx._core.norms import max_across, p_norm, sum_across
@@ -66,9 +68,9 @@ class LeafView:
     def _unpadded(self, x: jax.Array) -> jax.Array:
         return numerics.select(self._leaf.unpadded(), x, 0)
 
-    def _dither(self, slot: str) -> jax.Array:
-        salt = self._salt ^ np.uint32(zlib.crc32(slot.encode()))
-        return rounding.even_noise(self._leaf, salt, self._count)
+    def _dither(self, slot: str, codec: Codec) -> jax.Array:
+        noise = rounding.white_noise if isinstance(codec, Blocks) else rounding.even_noise
+        return noise(self._leaf, self._salt ^ np.uint32(zlib.crc32(slot.encode())), self._count)
 
 
 class Slots:
@@ -86,7 +88,11 @@ class Slots:
         stored: dict[str, Any],
         live: jax.Array | None,
         where: jax.Array | None,
+        known: dict[str, list[Any]],
     ) -> None:
+        self._known = {name: list(values) for name, values in known.items()}
+        """For each assignment to a slot, its encoded value if an earlier pass has stored it."""
+        self._assigned = collections.Counter[str]()
         self._view, self._stores, self._live, self._where = view, stores, live, where
         self._stored, self._encoded = stored, dict[str, Any]()
         self._old = {name: store.read(stored[name], view._leaf) for name, store in stores.items()}
@@ -107,8 +113,13 @@ class Slots:
         keep = numerics.both(self._live, self._where if store.mirrors else None)
         value = numerics.select(keep, numerics.cast(value, store.dtype), self._old[name])
         lossy = store.codec.lossy and store.mirrors
-        encoded = store.codec.encode(value, self._view._dither(name) if lossy else None)
+        encoded = store.codec.encode(
+            value, self._view._dither(name, store.codec) if lossy else None
+        )
+        if self._known.get(name) and (known := self._known[name].pop(0)) is not None:
+            encoded = known
         self._encoded[name] = encoded
+        self._assigned[name] += 1
         self._values[name] = _with_tangent(store.decode(encoded), value) if lossy else value
 
     def _written(self) -> dict[str, Any]:

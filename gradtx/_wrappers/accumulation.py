@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from gradtx._core import numerics
 from gradtx._core.arguments import DType, Flag, Function, Hyper, Number
@@ -15,10 +14,9 @@ from gradtx._core.chain import Chain, scoped
 from gradtx._core.errors import Misuse
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.foreign import dense_trees
-from gradtx._core.layout import vary
 from gradtx._core.norms import mean_across, sum_across
 from gradtx._core.program import Inner, States
-from gradtx._core.rounding import even_noise
+from gradtx._core.rounding import white_noise
 from gradtx._core.slots import Slot, SlotPlan, SlotTree
 from gradtx._core.transform import Transform, Wrapper
 from gradtx._core.values import constructor
@@ -50,31 +48,31 @@ class Accumulate(Wrapper):
         return counts | {"weight": np.zeros((), flow.real), "sum": SlotPlan.of(self._slot, flow)}
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        windows, position = state["windows"], state["mini_step"]
         if self.should_skip:
-            flow = flow.replace(live=numerics.both(flow.live, ~self._skips(flow, state["windows"])))
-        position = state["mini_step"] + 1
-        due = position >= self.at(state["windows"]).k
+            flow = flow.replace(live=numerics.both(flow.live, ~self._skips(flow, windows)))
+        due = position + 1 >= self.at(windows).k
         counts = {
-            "windows": jnp.where(due, numerics.increment(state["windows"]), state["windows"]),
-            "mini_step": jnp.where(due, 0, position),
+            "windows": jnp.where(due, numerics.increment(windows), windows),
+            "mini_step": jnp.where(due, 0, position + 1),
         }
-        state = state | flow.keep(counts, {name: state[name] for name in counts})
+        new = state | flow.keep(counts, {name: state[name] for name in counts})
         if not self.holds_gradients:
-            return [leaf.only(flow.live) for leaf in inner(flow)], state
+            return [leaf.only(flow.live) for leaf in inner(flow)], new
         flow.refuse_rows("the sum over a window would be a dense table")
 
-        weight = batch_weight(flow)
+        weight, sums = batch_weight(flow), SlotTree("sum", state, flow)
+        leaves = [self._add(leaf, sums, weight, state) for leaf in flow.leaves]
         # The total is the replicas' mean, so that the mean of their `sum / total` is the window's.
-        total = 1.0 if weight is None else mean_across(weight, flow.pending)
-        total = flow.keep(state["weight"] + numerics.cast(total, flow.real), state["weight"])
-        sums = SlotTree("sum", state, flow)
-        call = state["windows"] * 4099 + state["mini_step"]
-        stored = [self._add(x, sums, weight, call) for x in flow.leaves]
-        due = due if flow.live is None else due & flow.live
-        leaves, stored = self._finish(due, flow, stored, total, weight is not None, inner)
-        for leaf, x in zip(flow.leaves, stored, strict=True):
-            sums.set(leaf, x)
-        return leaves, state | {"sum": sums.close(), "weight": jnp.where(due, 0, total)}
+        added = 1.0 if weight is None else mean_across(weight, flow.pending)
+        total = flow.keep(_so_far(state["weight"], state) + added, state["weight"])
+        extra = {key: x for key, x in flow.extra.items() if key != "weight"}
+        live = None if weight is None else total > 0
+        window = flow.holding(leaves).replace(live=live, extra=extra, accumulated=True)
+        if self.mean:
+            window = window.scaled(numerics.ratio(1.0, total))
+        leaves = inner.when(due if flow.live is None else due & flow.live, window)
+        return leaves, new | {"sum": sums.close(), "weight": total}
 
     def _skips(self, flow: Flow, windows: jax.Array) -> jax.Array:
         assert self.should_skip
@@ -84,67 +82,32 @@ class Accumulate(Wrapper):
         skips = jnp.asarray(self.should_skip(grads, windows, params)[0], jnp.int32)
         return sum_across(skips, flow.pending) > 0
 
-    def _add(self, leaf: Leaf, sums: SlotTree, weight: Any, call: jax.Array) -> jax.Array:
+    def _add(self, leaf: Leaf, sums: SlotTree, weight: Any, state: States) -> Leaf:
+        """Adds the leaf's gradient to its sum, and returns the leaf holding that sum."""
         flow, store = sums.flow, self._slot.store(leaf.layout, None)
         assert store
-        stored = sums.get(leaf, store)
-        if leaf.rests:
-            return stored
+        stored, noise = sums.get(leaf, store), None
         old = store.decode(stored)
-        new = numerics.select(flow.live, old + weighed(leaf.value, weight), old)
-        if not store.codec.lossy:
-            return numerics.cast(new, stored.dtype)
-        return store.codec.encode(new, even_noise(leaf, flow.salt(leaf, self.name), call))
-
-    def _finish(
-        self, due: Any, flow: Flow, sums: list[Any], total: Any, weighted: bool, inner: Inner
-    ) -> tuple[list[Leaf], list[Any]]:
-        """Runs the governed stages on the window's gradient, if it is due."""
-        # Applying inside the branch spares the calls in between a pass over the parameters.
-        applies, program = flow.may_apply, inner.program
-        states = {name: inner.states[name] for name in program.state_names}
-        unaveraged = tuple(axis for axis in flow.pending if axis not in program.replica_axes)
-
-        def unchanged(leaf: Leaf) -> jax.Array:
-            layout = leaf.layout
-            if applies:
-                return numerics.cast(leaf.param, layout.dtype)
-            zeros = jnp.full(layout.lead + layout.part, numerics.no_change(layout.wide))
-            return vary(zeros, layout.axes + unaveraged)
-
-        def run(states: States, sums: list[Any]) -> Any:
-            leaves = [_with_sum(leaf, x, flow) for leaf, x in zip(flow.leaves, sums, strict=True)]
-            extra = {key: x for key, x in flow.extra.items() if key != "weight"}
-            live = total > 0 if weighted else None
-            window = flow.holding(leaves).replace(live=live, extra=extra, accumulated=True)
-            if self.mean:
-                window = window.scaled(numerics.ratio(1.0, total))
-            window, states = program.run(window, states)
-            outputs = []
-            for leaf in (leaf.only(live) for leaf in window.leaves):
-                output = leaf.applied().result if applies else None if leaf.rests else leaf.value
-                outputs.append(unchanged(leaf) if output is None else output)
-            return outputs, states, [jnp.zeros_like(x) for x in sums]
-
-        def wait(states: States, sums: list[Any]) -> Any:
-            return [unchanged(leaf) for leaf in flow.leaves], program.idle(states), sums
-
-        outputs, states, sums = lax.cond(due, run, wait, states, sums)
-        inner.states = inner.states | states
-        pairs = zip(flow.leaves, outputs, strict=True)
-        if applies:
-            return [leaf.holding(None)._replace(result=x) for leaf, x in pairs], sums
-        return [leaf.holding(x)._replace(present=None) for leaf, x in pairs], sums
+        new = _so_far(old, state) + (0 if leaf.rests else weighed(leaf.value, weight))
+        if store.codec.lossy:
+            call = state["windows"] * 4099 + state["mini_step"]
+            noise = white_noise(leaf, flow.salt(leaf, self.name), call)
+        total = store.write(
+            stored, leaf, store.codec.encode(numerics.select(flow.live, new, old), noise)
+        )
+        sums.set(leaf, total)
+        if not leaf.rests and leaf.present is None:
+            return leaf.holding(total)
+        # With no gradient in the whole window, the leaf still rests.
+        nonzero = jnp.any(total != 0, tuple(range(len(leaf.layout.lead), total.ndim)))
+        present = sum_across(nonzero.astype(jnp.int32), leaf.layout.axes + flow.pending) > 0
+        present = present if leaf.rests else present | leaf.present
+        return leaf.holding(total)._replace(present=present)
 
 
-def _with_sum(leaf: Leaf, total: jax.Array, flow: Flow) -> Leaf:
-    """The leaf with the window's sum. With no gradient in the whole window, it still rests."""
-    if not leaf.rests and leaf.present is None:
-        return leaf.holding(total)
-    within = tuple(range(len(leaf.layout.lead), total.ndim))
-    nonzero = jnp.any(total != 0, within).astype(jnp.int32)
-    present = sum_across(nonzero, leaf.layout.axes + flow.pending) > 0
-    return leaf.holding(total)._replace(present=present if leaf.rests else present | leaf.present)
+def _so_far(total: jax.Array, state: States) -> jax.Array:
+    """A window's first call ignores the last window's sum. Clearing it would cost a pass."""
+    return jnp.where(state["mini_step"] == 0, 0, total)
 
 
 class Accumulating(Chain):

@@ -112,9 +112,8 @@ def _packer(inner: Program) -> Packed | None:
 
 
 def _gathered(shard: Leaf, whole: Leaf) -> Leaf:
-    if shard.result is not None:
-        return whole.holding(None)._replace(result=shard.layout.gather(shard.result))
-    return whole.holding(None if shard.rests else shard.layout.gather(shard.value))
+    output = shard.output
+    return whole.ending_in(None if output is None else shard.layout.gather(output), shard.rests)
 
 
 @constructor

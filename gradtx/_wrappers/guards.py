@@ -36,6 +36,8 @@ class Guard(Wrapper):
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         flow = flow.replace(norm=(own := tree_norm(flow)))  # A clip after it reuses the norm.
         norm = numerics.cast(flow.agreed(own), state[_metric(flow)].dtype)
+        # XLA may skip the square of a lone element, whose overflow must count all the same.
+        norm = jnp.where(norm > math.sqrt(jnp.finfo(norm.dtype).max), jnp.inf, norm)
         ok, changes = self.judge(norm, state)
         streak, total = state["consecutive_skips"], state["total_skips"]
         changes |= {

@@ -1,5 +1,6 @@
 """Letting half-precision parameters take steps that are smaller than their own rounding."""
 
+import functools
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -9,8 +10,10 @@ from jax import lax
 
 from gradtx._core import numerics, rounding
 from gradtx._core.arguments import CountOrZero, OneOf
+from gradtx._core.confinement import after, confined, is_large
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.program import Inner, Node, States
+from gradtx._core.rows import take
 from gradtx._core.slots import Slot, SlotPlan, SlotTree, Store
 from gradtx._core.transform import Transform, Wrapper, refuse
 from gradtx._core.values import constructor
@@ -67,27 +70,38 @@ class MasterWeights(Rounder):
         for leaf in flow.leaves:
             if _is_half(leaf):
                 store = self._store(leaf)
-                residual = store.read(trees[leaf.layout.dtype].get(leaf, store), leaf)
+                residual = take(trees[leaf.layout.dtype].get(leaf, store), leaf.rows)
                 leaf = leaf._replace(param=self.master(leaf.param, residual))
             masters.append(leaf)
         updates, leaves = inner(flow.replace(leaves=tuple(masters), may_apply=False)), []
+        count, previous = state["count"], None
         for leaf, update in zip(flow.leaves, updates, strict=True):
-            if _is_half(leaf) and not update.rests:
-                leaves.append(self._settle(leaf, update, trees[leaf.layout.dtype], state["count"]))
+            update = update._replace(param=leaf.param)
+            if not _is_half(leaf) or update.rests:
+                leaves.append(update)
+                continue
+            store, residuals = self._store(leaf), trees[leaf.layout.dtype]
+            stored = residuals.get(leaf, store)
+            if previous is not None and is_large(update):
+                update = update.holding(after(previous, update.value, count))
+            settle = functools.partial(self._settle, update, take(stored, leaf.rows), flow, count)
+            if is_large(update):
+                output, residual = confined(settle, (leaf.param, stored), count)
+                previous = residual
             else:
-                leaves.append(update._replace(param=leaf.param))
+                output, residual = settle()
+            residuals.set(leaf, store.write(stored, leaf, residual))
+            leaves.append(update.ending_in(output, flow.may_apply))
         return leaves, state | {tree.name: tree.close() for tree in trees.values()}
 
-    def _settle(self, leaf: Leaf, update: Leaf, residuals: SlotTree, count: jax.Array) -> Leaf:
-        flow, store, dtype = residuals.flow, self._store(leaf), leaf.layout.dtype
-        master, moves = update.param + update.value, numerics.both(flow.live, update.value != 0)
-        leaf, reached = _land(leaf, rounding.nearest(master, dtype), moves, flow)
+    def _settle(self, leaf: Leaf, old: jax.Array, flow: Flow, count: jax.Array) -> tuple[Any, Any]:
+        """The half-precision update or new parameter, and the new residual."""
+        dtype, moves = leaf.layout.dtype, numerics.both(flow.live, leaf.value != 0)
+        master = self.master(leaf.param, old) + leaf.value
+        output, reached = _land(leaf, rounding.nearest(master, dtype), moves, flow)
         noise = rounding.even_noise(leaf, flow.salt(leaf, self.name), count)
-        stored = residuals.get(leaf, store)
-        residual = self.residual(master, reached, dtype, noise)
-        residual = numerics.select(moves, residual, store.read(stored, leaf))
-        residuals.set(leaf, store.write(stored, leaf, residual))
-        return leaf
+        residual = self.residual(master, reached, dtype, noise).astype(old.dtype)
+        return output, numerics.select(moves, residual, old)
 
     def _store(self, leaf: Leaf) -> Store:
         store = self._slot.store(leaf.layout, None)
@@ -107,7 +121,8 @@ class StochasticRounding(Rounder):
                 noise = rounding.white_noise(leaf, salt, state["count"])
                 exact = leaf.param.astype(jnp.float32) + leaf.value
                 target = rounding.round_stochastically(exact, leaf.layout.dtype, noise)
-                leaf, _ = _land(leaf, target.astype(jnp.float32), flow.live, flow)
+                output, _ = _land(leaf, target.astype(jnp.float32), flow.live, flow)
+                leaf = leaf.ending_in(output, flow.may_apply)
             leaves.append(leaf)
         return leaves, state
 
@@ -116,15 +131,15 @@ def _is_half(leaf: Leaf) -> bool:
     return leaf.layout.dtype in RESIDUALS
 
 
-def _land(leaf: Leaf, target: jax.Array, moves: Any, flow: Flow) -> tuple[Leaf, jax.Array]:
-    """The leaf on its way to `target`, a value of its dtype, and the value that it will reach."""
+def _land(leaf: Leaf, target: jax.Array, moves: Any, flow: Flow) -> tuple[jax.Array, jax.Array]:
+    """The new parameter, or the update that leads towards `target`, and the value it reaches."""
     dtype, param = leaf.layout.dtype, leaf.param.astype(jnp.float32)
     if flow.may_apply:
-        result = numerics.select(moves, target, param).astype(dtype)
-        return leaf.holding(None)._replace(result=result), target
+        return numerics.select(moves, target, param).astype(dtype), target
     # The caller adds in half precision, and misses the target if the difference had to be rounded.
-    update = jnp.where(target == param, -0.0, rounding.nearest(target - param, dtype))
-    return leaf.holding(update).only(moves), rounding.nearest(param + update, dtype)
+    update = rounding.nearest(target - param, dtype)
+    output = jnp.where(numerics.both(moves, target != param), update, -0.0).astype(dtype)  # type: ignore[arg-type]
+    return output, rounding.nearest(param + update, dtype)
 
 
 def _unit(x: jax.Array, dtype: Any) -> jax.Array:

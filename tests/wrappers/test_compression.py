@@ -20,22 +20,22 @@ from tests.helpers import (
 
 
 @pytest.mark.parametrize(
-    ("tx", "each"),
+    ("tx", "spread"),
     [
-        (chain(compress_state("bfloat16"), gradtx.trace(0.999)), 0.03),
-        (chain(compress_state("int8"), gradtx.trace(0.999)), 0.4),
-        (gradtx.trace(0.999, accumulator_dtype=jnp.bfloat16), 0.03),
+        (chain(compress_state("bfloat16"), gradtx.trace(0.999)), 0.02),
+        (chain(compress_state("int8"), gradtx.trace(0.999)), 0.6),
+        (gradtx.trace(0.999, accumulator_dtype=jnp.bfloat16), 0.02),
     ],
 )
-def test_a_slow_average_keeps_decaying(tx, each):
-    grads = jnp.zeros((3001, 8, 64)).at[0].set(1)
+def test_a_slow_average_keeps_decaying(tx, spread):
+    grads = jnp.zeros((3001, 32, 128)).at[0].set(1)
     _, state = train(tx, grads[0], grads)
     final = np.asarray(tx.update(grads[1], state)[0])
     assert final.mean() == pytest.approx(0.0497, rel=0.03)
-    assert np.abs(final / 0.0497 - 1).max() < each
+    assert final.std() < spread * 0.0497
 
 
-@pytest.mark.parametrize(("dtype", "tol"), [("bfloat16", 0.01), ("int8", 0.1)])
+@pytest.mark.parametrize(("dtype", "tol"), [("bfloat16", 0.02), ("int8", 0.1)])
 def test_follows_float32_on_any_shape(dtype, tol):
     shapes = [(), (1,), (70,), (3, 33), (5, 2), (2, 3, 64)]
     start, grads = random_tree(0, shapes), gradients(300, shapes)

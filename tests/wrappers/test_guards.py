@@ -40,8 +40,12 @@ def test_a_skip_reports_the_bad_norm_and_keeps_minus_zero():
 
 
 def test_a_guard_after_a_clip_still_sees_the_overflow():
-    found = history(chain(gradtx.clip_by_global_norm(1.0), gradtx.skip_nonfinite()), [1e20])
-    assert found["skipped"].all()
+    tx, grads = chain(gradtx.clip_by_global_norm(1.0), gradtx.skip_nonfinite()), jnp.full(2, 1e20)
+    assert gradtx.metrics(tx.update(grads, tx.init(grads))[1])["skipped"]
+
+
+def test_a_lone_element_overflows_like_any_other():
+    assert history(gradtx.skip_nonfinite(), [1e19, 1e20])["skipped"].tolist() == [False, True]
 
 
 @pytest.mark.parametrize(
