@@ -145,18 +145,18 @@ def _on_h100(optimizers: Mapping[str, Any], shapes: PyTree, compiler: Compiler) 
 
 
 def pod(trees: Trees, compiler: Compiler) -> Table:
-    """TPU v5e compiler: GB a chip for 7B bfloat16 parameters, on 8 (data) x 8 (model) chips"""
+    """TPU v5e compiler: GB a chip for 7B in bfloat16, layers stacked, on 8 (data) x 8 (model)"""
     mesh = Mesh(np.reshape(get_topology_desc("v5e:8x8", "tpu").devices, (8, 8)), ("data", "model"))
 
     def split(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        spec = jax.P(None, "model") if x.ndim == 2 else jax.P()
+        spec = jax.P(*[None] * (x.ndim - 1), "model") if x.ndim > 1 else jax.P()
         return x.update(sharding=NamedSharding(mesh, spec))
 
     def per_chip(tree: PyTree) -> float:
         local = jax.tree.map(lambda x: x.update(shape=x.sharding.shard_shape(x.shape)), tree)
         return workloads.nbytes(local) / 1e9
 
-    shapes = workloads.with_dtype(trees["gpt7b"], jnp.bfloat16)
+    shapes = workloads.with_dtype(workloads.scanned(trees["gpt7b"]), jnp.bfloat16)
     params, table = jax.tree.map(split, shapes), {}
     for option in ("master 32", "master 24, int8 state"):
         tx = gradtx.chain(*PRECISION_OPTIONS[option][1], clipped_adamw(gradtx))

@@ -32,6 +32,12 @@ def gpt(layers: int, width: int, vocabulary: int, context: int) -> PyTree:
     }
 
 
+def scanned(shapes: PyTree) -> PyTree:
+    """A `gpt` tree with its layers stacked along a first axis, as for `lax.scan` over them."""
+    blocks = shapes["blocks"]
+    return shapes | {"blocks": jax.tree.map(lambda x: _leaf(len(blocks), *x.shape), blocks[0])}
+
+
 def mlp(*widths: int) -> PyTree:
     return [_dense(*pair) for pair in itertools.pairwise(widths)]
 
