@@ -41,8 +41,10 @@ from gradtx._state.config_writer import to_config
 from gradtx._state.evaluation import schedule_free_eval_params
 from gradtx._state.exchange import export_state, import_state
 from gradtx._state.metrics import metrics, scale_loss, set_hyperparams
+from gradtx._state.optax_states import from_optax
 from gradtx._state.shardings import state_shardings
 from gradtx._state.summary import summary
+from gradtx._state.torch_states import from_torch
 from gradtx._state.weights import averaged_params, master_params, with_master_params
 from gradtx._transforms.averaging import average_params
 from gradtx._transforms.blockwise import (
@@ -138,6 +140,8 @@ __all__ = [
     "export_state",
     "freeze",
     "from_config",
+    "from_optax",
+    "from_torch",
     "fromage",
     "global_norm",
     "identity",

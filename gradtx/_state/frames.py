@@ -80,13 +80,13 @@ class Frame:
     def _pieces(self, site: Site) -> int:
         """How many replicas' arrays the state holds for `site`."""
         if self.lead:
-            return int(np.prod(self.lead))
+            return math.prod(self.lead)
         if site.layout.shard_axis is not None:
             return site.layout.shards
         keys, shape = next(iter(site.parts.items()))
-        if not (site.pending and site.layout.shape and math.prod(shape)):
+        if not (site.pending and site.layout.shape) or 0 in shape:
             return 1
-        return max(math.prod(self.arrays[keys].shape) // math.prod(shape), 1)
+        return max(self.arrays[keys].size // math.prod(shape), 1)
 
     def _separated(self, site: Site, x: np.ndarray) -> np.ndarray:
         pieces, axis = self._pieces(site), len(site.layout.lead)

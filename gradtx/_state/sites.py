@@ -83,15 +83,15 @@ class Survey:
 
     def __init__(self, tx: Transform, tree: Tree, replicas: int = 1) -> None:
         self.tree, self.program, self.replicas = tree, tx._program, replicas
-        self.scopes: list[str] = []
-        """What the names in the chain, and in each of its groups, start with."""
+        self.scopes: dict[str, Keys] = {"": ()}
+        """What the names in the chain and in each of its groups start with, and their labels."""
         self.stages: dict[str, Node] = {}
         self._pending: dict[int, tuple[Hashable, ...]] = {}
         self.flow = blank_flow(self.program, tree, replicas)
         self.plan: Any = self.program.plan(self.flow, self._note)
         if isinstance(tx, GradientTransformation):  # On its own, it has no dict round its state.
             self.plan = Opaque(lambda tree: tx.init(tree.source))
-            self.scopes, self.stages = [""], {"foreign": self.program.nodes[0]}
+            self.stages = {"foreign": self.program.nodes[0]}
             self.sites = list(self._of_foreign("foreign", (), self.plan, ()))
         else:
             self.sites = list(self._of_program(self.program, self.plan, "", ()))
@@ -111,7 +111,6 @@ class Survey:
         return [spell_path(keys) for keys in self.tree.keys]
 
     def _of_program(self, program: Program, plan: States, scope: str, at: Keys) -> Iterator[Site]:
-        self.scopes.append(scope)
         seen = collections.Counter[str]()
         for node in program.walk():
             if node.stage.stateless:
@@ -128,6 +127,7 @@ class Survey:
             if groups := node.stage.groups():
                 for label, inner in groups.items():
                     group = f"{stage}/{spell(label)}/"
+                    self.scopes[group] = (*self.scopes[scope], label)
                     yield from self._of_program(inner, own[label], group, (*keys, label))
             elif isinstance(own, Opaque):
                 yield from self._of_foreign(stage, keys, own, self._pending[id(node)])

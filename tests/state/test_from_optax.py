@@ -1,0 +1,139 @@
+"""Carrying on from a running Optax optimizer."""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import gradtx
+from gradtx import from_optax
+from tests.helpers import assert_close, assert_same_bits, random_tree
+from tests.helpers import types as types_of
+
+OPTAX = types.SimpleNamespace(**vars(optax.contrib) | vars(optax))
+SHAPES = {"w": (3, 4), "b": (1,)}
+PARAMS, RATE = random_tree(0, SHAPES), optax.linear_schedule(0.05, 0.01, 10)
+
+PLAIN = """adabelief adadelta adagrad adamax adan ademamix amsgrad lamb lars lion novograd
+    radam schedule_free_adamw signum yogi"""
+BUILDERS = {name: lambda x, name=name: getattr(x, name)(0.05) for name in PLAIN.split()} | {
+    "adafactor": lambda x: x.adafactor(RATE, 2, momentum=0.9),
+    "muon": lambda x: x.muon(RATE),
+    "rmsprop": lambda x: x.rmsprop(RATE, centered=True, momentum=0.5, bias_correction=True),
+    "prodigy": lambda x: x.prodigy(estim_lr0=0.05),
+    "rprop": lambda x: x.rprop(0.05),
+    "sm3": lambda x: x.sm3(0.05),
+    "noisy_sgd": lambda x: x.noisy_sgd(RATE, eta=0.0, key=0),
+    "injected": lambda x: x.inject_hyperparams(x.adamw)(RATE, mask={"w": True, "b": False}),
+    "wrapped": lambda x: x.apply_if_finite(
+        x.chain(x.zero_nans(), x.MultiSteps(x.nadamw(RATE), 3).gradient_transformation()), 2
+    ),
+    "summed": lambda x: x.MultiSteps(x.sgd(RATE, 0.9), 4, use_grad_mean=False),
+    "groups": lambda x: x.partition(
+        {"z": x.adam(RATE), "a": x.chain(x.adam(0.05, b1=0.5), x.ema(0.5))}, {"w": "z", "b": "a"}
+    ),
+    "plateau": lambda x: x.named_chain(
+        ("z", x.masked(x.trace(0.5), {"w": True, "b": False})),
+        ("main", x.sgd(0.05, 0.9)),
+        ("a", x.reduce_on_plateau(0.5, patience=1, accumulation_size=2)),
+    ),
+    "foreign": lambda x: x.chain(optax.scale_by_optimistic_gradient(), x.adam(RATE)),
+}
+
+
+def stepper(tx):
+    extra = {"value": 1.0} if isinstance(tx, gradtx.Transform | tuple) else {}
+    tx = optax.with_extra_args_support(tx) if isinstance(tx, tuple) else tx
+
+    @jax.jit
+    def step(grads, params, state):
+        updates, state = tx.update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    def run(steps, params, state):
+        for t in steps:
+            params, state = step(random_tree(t + 1, SHAPES), params, state)
+        return params, state
+
+    return run
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_training_continues_as_in_optax(name):
+    theirs, ours = BUILDERS[name](OPTAX), BUILDERS[name](gradtx)
+    run = stepper(theirs)
+    params, state = run(range(5), PARAMS, theirs.init(PARAMS))
+    converted = from_optax(ours, state, params)
+    assert types_of(converted) == types_of(jax.eval_shape(ours.init, params))
+    expected, actual = (
+        run(range(5, 13), params, state),
+        stepper(ours)(range(5, 13), params, converted),
+    )
+
+    def moves(after):  # In units of Optax's largest, so that small steps count too.
+        return jax.tree.map(
+            lambda x, y, p: (x - p) / np.abs(y - p).max(), after, expected[0], params
+        )
+
+    assert_close(moves(actual[0]), moves(expected[0]), 2e-4)
+
+
+@pytest.fixture(scope="module")
+def adam_state():
+    return stepper(optax.adam(0.1))(range(3), PARAMS, optax.adam(0.1).init(PARAMS))[1]
+
+
+def test_into_a_production_chain(adam_state):
+    stages = gradtx.dynamic_loss_scale(), gradtx.data_parallel("i", True), gradtx.clip(RATE)
+    tx = gradtx.chain(*stages, gradtx.compress_state("bfloat16"), gradtx.adamw(RATE))
+    like = jax.eval_shape(jax.vmap(lambda _: tx.init(PARAMS), axis_name="i"), jnp.zeros(2))
+    state = from_optax(tx, adam_state, PARAMS, like)
+    assert_same_bits(
+        state["adam"]["mu"]["w"], adam_state[0].mu["w"].astype("bfloat16").reshape(2, 6)
+    )
+    assert state["clip"]["count"].tolist() == [3, 3]
+    assert_close(gradtx.metrics(state)["learning_rate"], np.full(2, RATE(2)))
+
+
+def test_from_an_nnx_optimizer():
+    model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+    params = nnx.state(model, nnx.Param)
+    optimizer.update(model, jax.tree.map(jnp.ones_like, params))
+    state = from_optax(gradtx.adam(0.1), optimizer.opt_state, params)
+    assert state["adam"]["count"] == 1
+    assert_close(state["adam"]["mu"]["kernel"][...], np.full((2, 3), 0.1))
+
+
+def test_a_schedule_needs_the_step_where_optax_keeps_none():
+    tx, state = gradtx.sgd(RATE, 0.9), optax.sgd(0.1, 0.9).init(PARAMS)
+    with pytest.raises(ValueError, match="Pass `step=`"):
+        from_optax(tx, state, PARAMS)
+    assert gradtx.metrics(from_optax(tx, state, PARAMS, step=4))["step"] == 4
+
+
+def test_refusals(adam_state):
+    adam = gradtx.adam(0.1)
+    for tx, state, message in [
+        (gradtx.amsgrad(0.1), adam_state, "no stage for Optax's ScaleByAdamState"),
+        (adam, optax.lbfgs().init(PARAMS), "no stage for Optax's ScaleByLBFGSState"),
+        (adam, optax.sgd(0.1).init(PARAMS), "expected the slots of 'adam'"),
+        (gradtx.rmsprop(0.1), optax.rmsprop(0.1, centered=True).init(PARAMS), "'rmsprop/mu/b'"),
+        (adam, jax.tree.map(lambda x: x[None], adam_state), "one replica's copy"),
+        (adam, PARAMS, "expected an Optax state"),
+    ]:
+        with pytest.raises(ValueError, match=f"(?s)^from_optax: .*{message}"):
+            from_optax(tx, state, PARAMS)
+
+
+def test_partial(adam_state):
+    tx = gradtx.chain(gradtx.freeze(gradtx.select("b")), gradtx.adam(0.1))
+    with pytest.warns(UserWarning) as seen:
+        state = from_optax(tx, (adam_state, optax.trace(0.9).init(PARAMS)), PARAMS, partial=True)
+    messages = [str(x.message) for x in seen]
+    assert messages == ["Dropped: Optax's TraceState.", "Dropped: 'adam/mu/b', 'adam/nu/b'."]
+    assert_same_bits(state["adam"]["nu"]["w"], adam_state[0].nu["w"])

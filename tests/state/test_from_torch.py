@@ -1,0 +1,143 @@
+"""Carrying on from recorded PyTorch optimizers."""
+
+import copy
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import gradtx
+from gradtx import from_torch, select
+from tests.helpers import assert_close, assert_same_bits, train
+
+RECORDS = json.loads((Path(__file__).parents[1] / "fixtures" / "torch_states.json").read_text())
+FLAX = {"names": lambda name: name.replace(".weight", "/kernel").replace(".", "/")}
+FLAX |= {"transpose": select("*/kernel")}
+MUON = gradtx.muon(0.05, eps=1e-7, bias_correction=False, muon_mask=select("*/kernel"))
+OURS = {
+    "Adadelta": gradtx.adadelta(1.0, eps=1e-3),
+    "Adafactor": gradtx.adafactor(0.05, min_dim_size_to_factor=1),
+    "Adagrad": gradtx.adagrad(0.05, 0, 1e-10, eps_in_sqrt=False),
+    "AdamW": gradtx.chain(gradtx.skip_nonfinite(), gradtx.adamw(0.05, weight_decay=0.1)),
+    "Adamax": gradtx.adamax(0.05),
+    "AMSGrad": gradtx.amsgrad(0.05, b2=0.8, max_raw=True),
+    "Muon": gradtx.partition({"a": MUON, "default": gradtx.adam(0.05)}, {"a": select("*/kernel")}),
+    "NAdam": gradtx.nadam(0.05, momentum_decay=0.004),
+    "RAdam": gradtx.radam(0.05, b2=0.9),
+    "RMSprop": gradtx.rmsprop(
+        0.01, 0.99, momentum=0.5, centered=True, eps_in_sqrt=False, lr_in_momentum=False
+    ),
+    "SGD": gradtx.sgd(0.05, 0.9, dampening=0.3),
+    "SparseAdam": gradtx.adam(0.05, eps_hat=True),
+}
+ADAM = gradtx.adam(0.05)
+
+
+def as_flax(tensors):
+    tree = {}
+    for name, x in tensors.items():
+        layer, kind = name.split(".")
+        x = np.array(x, np.float32)
+        leaf = {"kernel": x.swapaxes(-1, -2)} if kind == "weight" else {kind: x}
+        tree[layer] = tree.get(layer, {}) | leaf
+    return tree
+
+
+PARAMS = as_flax(RECORDS["AdamW"]["params"])
+
+
+def state_dict(name):
+    return copy.deepcopy(RECORDS[name]["state_dicts"][0])
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_training_continues_as_in_pytorch(name):
+    record, params = RECORDS[name], as_flax(RECORDS[name]["params"])
+    state = from_torch(OURS[name], record["state_dicts"], params, **FLAX)
+    after, _ = train(OURS[name], params, as_flax(RECORDS["grads"]), state)
+    assert_close(after, as_flax(record["after"]))
+
+
+def test_every_way_to_give_names():
+    expected, numbered = from_torch(ADAM, state_dict("AdamW"), PARAMS, **FLAX), state_dict("AdamW")
+    assert gradtx.metrics(expected)["step"] == 7
+    named = numbered["param_groups"][0].pop("param_names")
+    paths = [FLAX["names"](name) for name in named]
+    for source, names in (
+        (numbered, paths),
+        (numbered, dict(enumerate(paths))),
+        (state_dict("AdamW"), dict(zip(named[:3], paths, strict=False))),
+    ):
+        state = from_torch(ADAM, source, PARAMS, names=names, convert=lambda path, x: x.T)
+        assert_same_bits(state, expected)
+
+
+def test_tensors_and_convolution_kernels():
+    class Tensor:
+        """Like a bfloat16 tensor on a device, it refuses to become an array straight away."""
+
+        dtype = "torch.bfloat16"
+
+        def detach(self):
+            return self
+
+        cpu = detach
+
+        def float(self):
+            return weight
+
+    weight = np.arange(120, dtype=np.float32).reshape(5, 4, 3, 2)
+    source = {
+        "state": {0: {"momentum_buffer": Tensor()}},
+        "param_groups": [{"params": [0], "dampening": 0}],
+    }
+    state = from_torch(OURS["SGD"], source, [np.zeros((3, 2, 4, 5), "f")], transpose=True)
+    assert state["trace"]["trace"][0][2, 1, 3, 4] == weight[4, 3, 2, 1]
+
+
+def test_parameters_that_lag_behind():
+    source = state_dict("NAdam")
+    del source["state"]["3"]
+    source["state"]["0"] |= {"step": 2, "mu_product": 0.2}
+    with pytest.warns(UserWarning, match="less often than others"):
+        state = from_torch(OURS["NAdam"], source, PARAMS, **FLAX)["adam"]
+    assert state["count"] == 7 and not state["nu"]["tall"]["bias"].any()
+    assert state["momentum_product"] == source["state"]["1"]["mu_product"]
+
+
+def test_a_schedule_needs_the_step_where_pytorch_keeps_none():
+    tx = gradtx.sgd(gradtx.linear_schedule(1.0, 0.0, 8), 0.9)
+    with pytest.raises(ValueError, match="Pass `step=`"):
+        from_torch(tx, state_dict("SGD"), PARAMS, **FLAX)
+    found = gradtx.metrics(from_torch(tx, state_dict("SGD"), PARAMS, step=7, **FLAX))
+    assert jax.device_get(found) == {"step": 7, "learning_rate": 0.25}
+
+
+@pytest.mark.parametrize(
+    "tx, source, options, message",
+    [
+        (ADAM, "ASGD", FLAX, "no counterpart of PyTorch's ASGD"),
+        (gradtx.rprop(0.1), "Rprop", FLAX, "no counterpart of PyTorch's Rprop"),
+        (ADAM, "RAdam", FLAX, "expected the slots of 'adam', but found those of 'radam'"),
+        (ADAM, "AMSGrad", FLAX, "found those of 'amsgrad'"),
+        (gradtx.amsgrad(0.1), "AMSGrad", FLAX, "needs `max_raw=True`"),
+        (gradtx.nadam(0.1), "NAdam", FLAX, "needs `momentum_decay=0.004`"),
+        (gradtx.rmsprop(0.1, centered=True, momentum=0.5), "RMSprop", FLAX, "lr_in_momentum=False"),
+        (ADAM, "AdamW", {}, "'tall.weight', .* no place in `params`.*'tall/kernel'"),
+        (ADAM, "AdamW", {"names": FLAX["names"]}, r"expected \(2, 3\), but found \(3, 2\)"),
+        (ADAM, "AdamW", {"names": ["tall/bias"]}, "1 paths for PyTorch's 4"),
+        (ADAM, "AdamW", {"names": ["tall/bias"] * 4}, "several .* the path 'tall/bias'"),
+        (ADAM, "AdamW", {"names": [None] * 3 + ["tall/bias"]}, "missing: 'adam/mu/square/kernel'"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_refusals(tx, source, options, message):
+    with pytest.raises(ValueError, match=f"(?s)^from_torch: .*{message}"):
+        from_torch(tx, state_dict(source), PARAMS, **options)
+
+
+def test_a_models_state_dict_is_refused():
+    with pytest.raises(ValueError, match="an optimizer's `state_dict.*the keys 'tall.weight'"):
+        from_torch(ADAM, RECORDS["SGD"]["params"], PARAMS)
