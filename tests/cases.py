@@ -27,7 +27,7 @@ CASES = {
     # The rest of the catalogue
     "adabelief": gradtx.adabelief(RATE, nesterov=True),
     "adadelta": gradtx.adadelta(1.0, weight_decay=0.1),
-    "adafactor": gradtx.adafactor(RATE, 4, momentum=0.9, weight_decay_rate=0.01),
+    "adafactor": gradtx.adafactor(RATE, 4, momentum=0.9, dtype_momentum=None),
     "adamaxw": gradtx.adamaxw(1e-2),
     "ademamix": gradtx.ademamix(1e-2, alpha=RATE),
     "fromage": gradtx.fromage(RATE),
@@ -49,7 +49,7 @@ CASES = {
     "unitwise": chain(gradtx.centralize(), gradtx.adaptive_grad_clip(0.1), SGD),
     "blockwise": chain(gradtx.clip_by_block_rms(0.5), gradtx.scale_by_param_block_norm(), SGD),
     "zero_nans": chain(gradtx.zero_nans(), SGD),
-    "stateless": chain(gradtx.stateless_with_tree_map(jnp.add), SGD),
+    "stateless": chain(gradtx.stateless_with_tree_map(lambda g, w: g + w), SGD),
     # Transforms
     "identity": chain(gradtx.identity(), gradtx.scale_by_schedule(RATE), gradtx.scale(-1.0)),
     "clip": chain(gradtx.clip(0.5), gradtx.clip_by_norm(1.0, ord=3), SGD),

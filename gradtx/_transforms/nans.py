@@ -20,7 +20,8 @@ class ZeroNans(Rule):
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         nan = jnp.isnan(g)
-        slots["found_nan"] = leaf.sum(nan.astype(jnp.float32)) > 0
+        found = leaf.sum(nan.astype(jnp.float32)) > 0
+        slots["found_nan"] = jnp.broadcast_to(found, slots["found_nan"].shape)  # A scalar's shard.
         return jnp.where(nan, 0, g)
 
 

@@ -110,7 +110,24 @@ PARTS = [
 # Optax's other optimizers square a complex gradient instead of its magnitude, or refuse it.
 COMPLEX = [
     case(name, 0.1, dtype=jnp.complex64, shapes={"w": (5, 4)})
-    for name in ["adabelief", "adafactor", "adagrad", "adam", "adamax", "ademamix", "fromage", "lamb", "lars", "lion", "muon", "novograd", "radam", "rmsprop", "schedule_free_adamw", "yogi"]
+    for name in (
+        "adabelief",
+        "adafactor",
+        "adagrad",
+        "adam",
+        "adamax",
+        "ademamix",
+        "fromage",
+        "lamb",
+        "lars",
+        "lion",
+        "muon",
+        "novograd",
+        "radam",
+        "rmsprop",
+        "schedule_free_adamw",
+        "yogi",
+    )
 ]
 
 

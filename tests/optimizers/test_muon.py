@@ -1,0 +1,161 @@
+"""Muon against Optax's and PyTorch's, and its routing."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import gradtx
+from gradtx import select
+from tests.helpers import abstract, assert_close, at, gradients, random_tree, train
+
+SHAPES = {"b": (3,), "square": (4, 4), "tall": (9, 4), "tall_too": (9, 4), "wide": (4, 5)}
+RATE = optax.linear_schedule(0.1, 0.02, 6)
+ADAM = {"adam_b1": 0.7, "adam_b2": 0.8, "adam_eps_root": 0.1, "adam_weight_decay": 0.2}
+SETTINGS = {
+    "default": {},
+    "adam": ADAM | {"adam_learning_rate": 0.3, "eps": 0.1, "nesterov": False, "beta": 0.7},
+    "dion": {"ns_coeffs": "dion", "consistent_rms": 0.2, "preconditioning": "spectral"},
+    "aol": {"preconditioning": "aol", "ns_coeffs": (2.0, -1.5, 0.5), "ns_steps": 4},
+    "schatten": {"preconditioning": "schatten", "adaptive": True, "ns_steps": 2},
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_equals_optax(name):
+    shapes = SHAPES if name == "default" else {"b": (3,), "tall": (9, 4)}
+    params, grads = random_tree(0, shapes), gradients(8, shapes)
+    ours, theirs = (
+        train(lib.muon(RATE, weight_decay=0.3, **SETTINGS[name]), params, grads)[0]
+        for lib in (gradtx, optax.contrib)
+    )
+    assert_close(ours, theirs, 3e-5)
+
+
+def test_scale_by_muon_equals_optax_on_a_gradient_of_low_rank():
+    left, right = random_tree(0, [(16, 2), (2, 64)])
+    g = left @ right + 1e-3 * random_tree(1, (16, 64))
+    ours, theirs = (
+        jax.jit(lambda g, tx=tx: tx.update(g, tx.init(g))[0])(g)
+        for tx in (gradtx.scale_by_muon(), optax.contrib.scale_by_muon())
+    )
+    assert_close(ours, theirs, 3e-5)
+
+
+def test_stacked_layers_and_convolutions_equal_optax():
+    shapes = {"conv": (2, 2, 3, 5), "heads": (4, 2, 3), "rest": {"w": (3, 3)}}
+
+    def axes(cls):
+        return {"conv": cls((0, 1, 2), 3), "heads": cls(-1, [0]), "rest": None}
+
+    params, grads = random_tree(0, shapes), gradients(4, shapes)
+    theirs = axes(optax.contrib.MuonDimensionNumbers)
+    expected = train(optax.contrib.muon(0.1, muon_weight_dimension_numbers=theirs), params, grads)
+    for given in (axes(gradtx.MuonDimensionNumbers), lambda params: theirs):
+        tx = gradtx.muon(0.1, muon_weight_dimension_numbers=given)
+        assert_close(train(tx, params, grads)[0], expected[0], 3e-5)
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings"),
+    [
+        ("default", {}),
+        ("match_rms_adamw", {"consistent_rms": 0.2}),
+        ("no_nesterov", {"nesterov": False}),
+    ],
+)
+def test_equals_pytorch(variant, settings):
+    trace = np.load(Path(__file__).parents[1] / "references" / "muon.npz")
+    rates = jnp.asarray(trace["rates"])
+    tx = gradtx.muon(
+        lambda count: rates[count],
+        weight_decay=0.1,
+        bias_correction=False,
+        muon_weight_dimension_numbers=gradtx.MuonDimensionNumbers(1, 0),
+        **settings,
+    )
+    params, grads, expected = (
+        {leaf: trace[f"{part}/{leaf}"] for leaf in ("tall", "wide")}
+        for part in ("init", "grads", variant)
+    )
+    assert_close(train(tx, params, grads)[0], at(expected, -1))
+
+
+def test_masks_route_and_decay():
+    params = abstract({"embed": (9, 4), "layers": (2, 4, 4), "w": (4, 4), "b": (4,)})
+
+    def taken(**settings):
+        state = jax.eval_shape(gradtx.muon(0.1, **settings).init, params)["partition"]
+        mu, adam = state["muon"]["muon"]["mu"], state["adam"]["adam"]["mu"]
+        assert all((mu[name] is None) != (adam[name] is None) for name in params)
+        return [name for name in mu if mu[name] is not None]
+
+    assert taken() == ["embed", "w"]
+    assert taken(muon_mask=~select("embed")) == ["w"]
+    assert taken(muon_mask=False) == []
+    axes, hidden = gradtx.MuonDimensionNumbers(-2, -1), select(min_ndim=2) & ~select("embed")
+    assert taken(muon_weight_dimension_numbers=axes, muon_mask=hidden) == ["layers", "w"]
+
+    params = {"decayed": jnp.ones((2, 2)), "spared": jnp.ones((2, 2))}
+    tx = gradtx.muon(0.5, weight_decay=0.5, weight_decay_mask=select("decayed"))
+    after, _ = train(tx, params, jax.tree.map(lambda x: 0 * x[None], params))
+    assert_close(after, params | {"decayed": 0.75 * params["decayed"]})
+
+
+def test_equal_shapes_share_their_products():
+    def products(copies):
+        tx, params = gradtx.muon(0.1), abstract([(8, 4)] * copies)
+        state = jax.eval_shape(tx.init, params)
+        return jax.jit(tx.step).lower(params, state, params).compile().as_text().count(" dot(")
+
+    assert 0 < products(2) == products(6)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gradtx.muon(0.1),
+        gradtx.soap(0.1, precondition_frequency=2),
+        gradtx.chain(gradtx.adaptive_grad_clip(0.5), gradtx.adafactor(0.1, 2), gradtx.sm3(0.1)),
+    ],
+    ids=["muon", "soap", "factored"],
+)
+def test_matrix_rules_run_on_an_explicit_mesh(tx):
+    shapes = {"rows": (4, 4), "columns": (4, 4)}
+    params, grads = random_tree(0, shapes), gradients(3, shapes)
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))
+    specs = {
+        "rows": NamedSharding(mesh, P("x", None)),
+        "columns": NamedSharding(mesh, P(None, "x")),
+    }
+    sharded = jax.device_put(params, specs)
+    state, step = tx.init(sharded), jax.jit(tx.step)
+    for i in range(3):
+        sharded, state = step(jax.device_put(at(grads, i), specs), state, sharded)
+    assert jax.tree.map(lambda x: x.sharding, sharded) == specs
+    assert_close(sharded, train(tx, params, grads)[0], 1e-4)
+
+
+def test_bad_settings_are_named():
+    params = {"b": jnp.ones(3), "w": jnp.ones((3, 3))}
+
+    def with_axes(axes):
+        return gradtx.muon(0.1, muon_weight_dimension_numbers=axes).init(params)
+
+    with pytest.raises(ValueError, match=r"needs matrices, but 'b' has shape \(3,\)"):
+        gradtx.scale_by_muon().init(params)
+    with pytest.raises(ValueError, match="distinct axes of 'b', which has 1"):
+        with_axes(gradtx.MuonDimensionNumbers())
+    with pytest.raises(ValueError, match="distinct axes of 'w'"):
+        with_axes({"b": None, "w": gradtx.MuonDimensionNumbers(1, -1)})
+    with pytest.raises(ValueError, match="must be MuonDimensionNumbers or None"):
+        with_axes((0, 1))
+    with pytest.raises(ValueError, match="`ns_coeffs` must have shape"):
+        gradtx.muon(0.1, (1.0, 2.0))
+    with pytest.raises(ValueError, match="`ns_coeffs` must be one of"):
+        gradtx.muon(0.1, "polar")
