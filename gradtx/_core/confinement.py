@@ -20,7 +20,7 @@ _LARGE = 2**16
 
 
 def is_large(leaf: Leaf) -> bool:
-    return leaf.raw.size >= _LARGE and leaf.rows is None
+    return isinstance(leaf.raw, jax.core.Tracer) and leaf.raw.size >= _LARGE and leaf.rows is None
 
 
 def confined(compute: Callable[[], T], never: T, count: jax.Array) -> T:

@@ -182,7 +182,11 @@ class Inner:
         def wait(states: States) -> tuple[list[jax.Array], States]:
             return list(map(unchanged, flow.leaves)), program.idle(states)
 
-        outputs, states = lax.cond(due, run, wait, {k: self.states[k] for k in program.state_names})
+        states = {name: self.states[name] for name in program.state_names}
+        if isinstance(due, jax.core.Tracer):
+            outputs, states = lax.cond(due, run, wait, states)
+        else:  # An eager `cond` would be compiled at every call.
+            outputs, states = (run if due else wait)(states)
         self.states = self.states | states
         pairs = zip(flow.leaves, outputs, strict=True)
         return [leaf._replace(present=None).ending_in(x, applies) for leaf, x in pairs]

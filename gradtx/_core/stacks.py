@@ -40,19 +40,23 @@ def unstack(stacked: Leaf, leaves: Sequence[Leaf]) -> list[Leaf]:
 
 
 def split(x: jax.Array) -> list[jax.Array]:
-    """`jnp.unstack`, in a form that the CPU compiler turns into one kernel instead of one each."""
+    """`jnp.unstack`, at offsets that XLA takes for unknown.
+
+    Each slice at a constant offset is a kernel of its own. At unknown ones, the CPU compiles one
+    kernel for them all, and the GPU launches one for dozens.
+    """
     if len(x) < _MANY or not isinstance(x, jax.core.Tracer):
         return list(jnp.unstack(x))
 
-    def constants(_: Any = None) -> list[Any]:
+    def constants() -> list[Any]:
         return list(np.arange(len(x), dtype=np.uint32))
 
-    def hidden(element: jax.Array) -> list[Any]:
-        # Slices at constant offsets are distinct kernels. XLA does not look through a `cond`.
-        return lax.cond(jnp.isnan(element), constants, constants)
-
-    element = lax.stop_gradient(x[(0,) * x.ndim])
-    offsets = lax.platform_dependent(element, cpu=hidden, default=constants)
+    offsets = lax.platform_dependent(
+        # The CPU compiler sees through a barrier. On a GPU, a `cond` would make the host wait.
+        cpu=lambda: lax.cond(jnp.isnan(x[(0,) * x.ndim]), constants, constants),
+        cuda=lambda: lax.optimization_barrier(constants()),
+        default=constants,
+    )
     return [_member(x, offset) for offset in offsets]
 
 

@@ -105,6 +105,15 @@ def test_zero_with_other_stages(before, after, dtype, tol, run):
     assert_replicas_equal(params, train(chain(*before, *after), start, mean(grads))[0], tol)
 
 
+@pytest.mark.parametrize("shard_state", [False, True])
+def test_large_leaves_and_tall_stacks_under_shard_map(shard_state):
+    shapes = {"w": (512, 256), "biases": [(4,)] * 16}
+    start, grads = random_tree(0, shapes, "bfloat16"), gradients(2, shapes, lead=(2,))
+    lean = chain(gradtx.packed(), gradtx.master_weights(24), gradtx.compress_state("int8"), ADAMW)
+    params, _ = under_shard_map(chain(data_parallel("i", shard_state), lean), start, grads)
+    assert_replicas_equal(params, train(lean, start, mean(grads))[0], 2**-7)
+
+
 @pytest.mark.parametrize("position", range(3))
 @pytest.mark.parametrize("guard", [gradtx.skip_nonfinite(), gradtx.skip_spikes(None, 1e6)])
 def test_wherever_the_guard_stands_all_replicas_skip(guard, position):

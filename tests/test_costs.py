@@ -1,0 +1,100 @@
+"""Counts that repeat, which guard the speed and the memory that `make bench` measures."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import gradtx
+from gradtx import chain
+from tests.helpers import (
+    abstract,
+    assert_close,
+    compile_step,
+    gpt_shapes,
+    gradients,
+    nbytes,
+    random_tree,
+    train,
+)
+
+MAIN = chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(1e-3))
+INT8 = gradtx.compress_state("int8")
+GPT = gpt_shapes(1, 512, 4000, 1024)
+
+
+def temporaries(*args, **kwargs):
+    return compile_step(*args, **kwargs).memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize(
+    ("front", "dtype", "use_step"),
+    [
+        (gradtx.identity(), "float32", False),
+        (gradtx.dynamic_loss_scale(), "float32", False),
+        (gradtx.dynamic_loss_scale(), "bfloat16", False),
+        (gradtx.compress_state("bfloat16"), "bfloat16", False),
+        (gradtx.accumulate(8), "float32", True),
+    ],
+)
+def test_the_main_job_updates_in_place(front, dtype, use_step):
+    params = abstract(GPT, dtype)
+    assert temporaries(chain(front, MAIN), params, use_step=use_step) < 0.01 * nbytes(params)
+
+
+@pytest.mark.parametrize("rounder", [gradtx.master_weights(24), gradtx.stochastic_rounding()])
+def test_lean_precision_needs_scratch_for_one_leaf(rounder):
+    params = abstract([(1024, 1024)] * 6, "bfloat16")
+    assert temporaries(chain(rounder, INT8, MAIN), params) <= 2 * 4 * 1024**2
+
+
+@pytest.mark.parametrize("use_step", [False, True])
+def test_large_leaves_which_take_another_path_get_the_same_result(use_step, monkeypatch):
+    shapes = [(256, 256)] * 2
+    params, grads = random_tree(0, shapes, "bfloat16"), gradients(4, shapes)
+    grads[0] = grads[0].at[2, 0, 0].set(jnp.nan)
+    tx = chain(gradtx.skip_nonfinite(), gradtx.master_weights(), INT8, gradtx.adamw(1e-3))
+
+    def result():
+        jax.clear_caches()
+        new, state = train(tx, params, grads, use_step=use_step)
+        return gradtx.master_params(tx, state, new)
+
+    large = result()
+    monkeypatch.setattr("gradtx._core.confinement._LARGE", 2**30)
+    assert_close(large, result(), 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("front", "dtype"),
+    [(gradtx.identity(), "float32"), (INT8, "float32"), (gradtx.master_weights(), "float16")],
+)
+@pytest.mark.parametrize("use_step", [False, True])
+def test_rows_cost_their_rows(front, dtype, use_step):
+    rows = jax.eval_shape(gradtx.Rows, abstract((4096,), "int32"), abstract((4096, 64)))
+    tx = chain(gradtx.skip_nonfinite(), front, gradtx.clip_by_global_norm(1.0), gradtx.nadam(0.1))
+    assert temporaries(tx, abstract((10**6, 64), dtype), rows, use_step) < 16e6
+
+
+def operations(tx, params, name):
+    text = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params).as_text()
+    return len(re.findall(rf"stablehlo\.{name}\b", text))
+
+
+def test_a_guard_and_a_clip_share_their_reduction():
+    params = abstract(GPT)
+    guarded = chain(gradtx.dynamic_loss_scale(), gradtx.skip_spikes(), MAIN)
+    assert operations(guarded, params, "reduce") == operations(MAIN, params, "reduce")
+
+
+def test_the_arithmetic_is_lowered_once_for_each_shape():
+    few, many = (abstract(gpt_shapes(layers, 8, 16, 4)) for layers in (8, 16))
+    for name in ("sqrt", "reduce"):
+        assert operations(MAIN, few, name) == operations(MAIN, many, name)
+
+
+def test_packed_leaves_share_the_kernel_that_takes_them_apart():
+    text = compile_step(chain(gradtx.packed(), MAIN), abstract([(8,)] * 40)).as_text()
+    assert text.count(" dynamic-slice(") >= 40
+    assert text.count(" slice(") < 5
