@@ -20,7 +20,7 @@ from gradtx._core.arguments import (
     Positive,
     Size,
 )
-from gradtx._core.chain import recipe
+from gradtx._core.chain import Chain, recipe
 from gradtx._core.engine import Scalars
 from gradtx._core.errors import Misuse
 from gradtx._core.flow import Flow
@@ -242,8 +242,14 @@ def muon(
     direction = recipe(orthogonal, ScaleByShape(consistent_rms, axes))
     adam = Adam(adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, nesterov)
     adam_rate = learning_rate if adam_learning_rate is None else adam_learning_rate
-    groups = (
-        ("muon", optimizer(direction, learning_rate, weight_decay, weight_decay_mask, decay_mode)),
-        ("adam", optimizer(adam, adam_rate, adam_weight_decay, None, decay_mode)),
-    )
-    return Partition(groups, MuonLabels(axes, muon_mask), may_be_empty=True)
+    groups = {
+        "muon": optimizer(direction, learning_rate, weight_decay, weight_decay_mask, decay_mode),
+        "adam": optimizer(adam, adam_rate, adam_weight_decay, None, decay_mode),
+    }
+    titled = tuple((label, _titled(tx)) for label, tx in groups.items())
+    return Partition(titled, MuonLabels(axes, muon_mask), may_be_empty=True)
+
+
+def _titled(tx: Transform) -> Transform:
+    """The same stages, which messages and summaries attribute to `muon`."""
+    return Chain(tuple(link._replace(origin="muon") for link in tx._links()))
