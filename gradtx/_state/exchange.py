@@ -12,9 +12,10 @@ from gradtx._core.arguments import Flag, PyTree, check_argument, wrong_type
 from gradtx._core.chain import as_transform
 from gradtx._core.errors import Misuse, blaming, listing, warn
 from gradtx._core.transform import Transform
+from gradtx._core.trees import Tree
 from gradtx._state.frames import Frame
 from gradtx._state.names import of_replica, split_replica
-from gradtx._state.sites import Site
+from gradtx._state.sites import Site, Survey
 
 _MOST = 20  # Entries named for each kind of problem. The rest are counted.
 
@@ -76,7 +77,7 @@ def import_state(
 
 
 def exported(tx: Transform, state: PyTree, params: PyTree) -> dict[str, np.ndarray]:
-    frame, arrays = Frame(tx, params, state, "`state`"), {}
+    frame, arrays = Frame(Survey(tx, Tree(params)), state, "`state`"), {}
     for site in frame.survey.sites:
         values = frame.read(site)
         for replica, i in np.ndindex(values.shape[:2]):

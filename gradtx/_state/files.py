@@ -30,6 +30,7 @@ _DTYPES = {
 }
 _MAX_HEADER = 100_000_000  # The limit of safetensors itself.
 _ALIGNMENT = 64  # At which JAX takes over host memory without copying it.
+_BATCHES = 64
 _CHUNK = 2**20  # Still in the cache when its checksum is taken.
 
 
@@ -169,8 +170,12 @@ def _bytes(x: np.ndarray) -> Any:
 
 
 def _in_parallel(f: Callable[[str], int], names: Iterable[str]) -> dict[str, int]:
+    """`f` of each name, in a few batches: a task for each small array costs more than it saves."""
+    names = list(names)
+    batches = [names[i::_BATCHES] for i in range(min(len(names), _BATCHES))]
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        return dict(zip(names, pool.map(f, names), strict=True))
+        done = pool.map(lambda batch: {name: f(name) for name in batch}, batches)
+        return {name: result for batch in done for name, result in batch.items()}
 
 
 def _flush(path: Path) -> None:

@@ -27,19 +27,20 @@ class Frame:
     has them, one after the other along the first axis of those slots that differ between them.
     """
 
-    def __init__(self, tx: Transform, params: PyTree, state: PyTree, what: str) -> None:
-        self.tree, self.survey = Tree(state), Survey(tx, Tree(params))
+    def __init__(self, survey: Survey, state: PyTree, what: str) -> None:
+        self.tree, self.survey = Tree(state), survey
         pairs = zip(self.tree.keys, map(plain, self.tree.values), strict=True)
         self.arrays = {keys: x for keys, x in pairs if is_array(x)}
         self._check_positions(what)
         self.lead = self._leading_axes()
         if self.survey.is_sharded:
-            self.survey = Survey(tx, self.survey.tree, self._shards())
+            self.survey = survey.over(self._shards())
         self._check_shapes(what)
 
     @staticmethod
     def like(tx: Transform, params: PyTree, like: PyTree) -> "Frame":
-        return Frame(tx, params, _blank_state(tx, Tree(params)) if like is None else like, "`like`")
+        survey = Survey(tx, Tree(params))
+        return Frame(survey, _blank_state(survey) if like is None else like, "`like`")
 
     def dtype(self, site: Site) -> np.dtype:
         return site.layout.dtype if site.blocks else self.arrays[site.keys].dtype
@@ -170,12 +171,12 @@ def _home(x: Any) -> Any:
     return sharding
 
 
-def _blank_state(tx: Transform, tree: Tree) -> PyTree:
+def _blank_state(survey: Survey) -> PyTree:
     """The shapes and shardings that `init` gives, or for shards `state_shardings`."""
-    survey, mesh = Survey(tx, tree), mesh_of(tree.values)
+    tree, mesh = survey.tree, mesh_of(survey.tree.values)
     axes = survey.program.replica_axes
     sizes = mesh.shape if mesh and survey.is_sharded and set(axes) <= set(mesh.shape) else {}
-    plan = Survey(tx, tree, sizes[axes[-1]]).plan if sizes else survey.plan
+    plan = survey.over(sizes[axes[-1]]).plan if sizes else survey.plan
     if axes and not sizes:
         plan = survey.program.plan(survey.flow.replace(pending=()))
 

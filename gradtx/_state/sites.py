@@ -1,19 +1,19 @@
 """Where each named entry of a checkpoint lies in a state, and how it is arranged there."""
 
 import collections
-import dataclasses
 import functools
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx._core import numerics
 from gradtx._core.codecs import Blocks
 from gradtx._core.errors import Misuse, listing
-from gradtx._core.flow import Flow, Leaf
+from gradtx._core.flow import Flow
 from gradtx._core.foreign import GradientTransformation
 from gradtx._core.layout import Layout
 from gradtx._core.plans import Opaque, blank_flow
@@ -29,20 +29,21 @@ _encode = jax.jit(Blocks.encode, static_argnums=0)
 _decode = jax.jit(lambda codec, stored: codec.decode(stored).astype(codec.dtype), static_argnums=0)
 
 
-@dataclasses.dataclass(frozen=True)
-class Site:
+class Site(NamedTuple):
     """One stored value: a scalar, one slot of a leaf or a stack, or an array of foreign state."""
 
     stage: str
     """What the names of all its stage's entries start with."""
     keys: Keys
     """Its position in the state."""
-    names: Sequence[str]
+    names: tuple[str, ...]
     """Its entries in a checkpoint; several for a stack."""
     layout: Layout
     """`layout.shape` is the shape of each entry."""
-    first: Callable[[int], Any]
-    """The value of one of its entries in a fresh state."""
+    start: Callable[["Site", int], Any]
+    """What `first` calls. Sites share it, since a closure each keeps the garbage collector busy."""
+    members: tuple[int, ...] = (0,)
+    """For each entry, its position among the parameters, or in the foreign state."""
     is_scalar: bool = False
     pending: tuple[Hashable, ...] = ()
     """The mapped axes over which its value differs."""
@@ -56,6 +57,10 @@ class Site:
         if self.blocks is None:
             return {self.keys: shape}
         return {(*self.keys, i): x.shape for i, x in enumerate(self.blocks.shapes(shape))}
+
+    def first(self, i: int) -> Any:
+        """The value of its `i`-th entry in a fresh state."""
+        return self.start(self, self.members[i])
 
     def unpack(self, parts: Sequence[np.ndarray]) -> np.ndarray:
         """From its arrays, with the replicas on axis 0, to `[whole copy, entry, *shape]`."""
@@ -82,7 +87,7 @@ class Survey:
     """The plan of an optimizer's state for some number of replicas, and the sites in it."""
 
     def __init__(self, tx: Transform, tree: Tree, replicas: int = 1) -> None:
-        self.tree, self.program, self.replicas = tree, tx._program, replicas
+        self.tx, self.tree, self.program = tx, tree, tx._program
         self.scopes: dict[str, Keys] = {"": ()}
         """What the names in the chain and in each of its groups start with, and their labels."""
         self.stages: dict[str, Node] = {}
@@ -102,6 +107,9 @@ class Survey:
     @property
     def is_sharded(self) -> bool:
         return any(site.layout.shard_axis is not None for site in self.sites)
+
+    def over(self, replicas: int) -> "Survey":
+        return Survey(self.tx, self.tree, replicas)
 
     def _note(self, node: Node, flow: Flow) -> None:
         self._pending[id(node)] = flow.pending
@@ -140,40 +148,39 @@ class Survey:
             if isinstance(entry, dict):
                 yield from self._of_fields(stage, keys, entry, f"{name}.")
             elif isinstance(entry, SlotPlan):
-                yield from (self._of_slot(stage, keys, name, entry, *x) for x in entry.stores)
+                yield from self._of_slot(stage, keys, name, entry)
             elif entry is not None:
-                layout, first = Layout(entry.shape, entry.dtype), [entry].__getitem__
-                yield Site(stage, keys, [name], layout, first, is_scalar=not entry.shape)
+                layout, start = Layout(entry.shape, entry.dtype), functools.partial(_same, entry)
+                yield Site(stage, keys, (name,), layout, start, is_scalar=not entry.shape)
 
-    def _of_slot(
-        self, stage: str, at: Keys, name: str, entry: SlotPlan, leaf: Leaf, store: Store
-    ) -> Site:
-        slot, layout = entry.slot, leaf.layout.replace(dtype=store.codec.dtype)
-        if not store.mirrors:
-            layout = layout.replace(shape=store.shape[len(layout.lead) :], shard_axis=None)
-        return Site(
-            stage,
-            at + self.tree.keys[leaf.members[0]],
-            [f"{name}/{self._paths[i]}" for i in leaf.members],
-            layout,
-            lambda i: _first(slot, self.tree.values[leaf.members[i]], leaf.layout.wide, layout),
-            pending=entry.per_replica,
-            blocks=store.codec if isinstance(store.codec, Blocks) else None,
-            padding=0 if callable(slot.init) else slot.init,
-        )
+    def _of_slot(self, stage: str, at: Keys, name: str, entry: SlotPlan) -> Iterator[Site]:
+        slot, layout_of = entry.slot, functools.cache(_slot_layout)
+        start = functools.partial(_slot_start, slot, self.tree)
+        for leaf, store in entry.stores:
+            yield Site(
+                stage,
+                at + self.tree.keys[leaf.members[0]],
+                tuple(f"{name}/{self._paths[i]}" for i in leaf.members),
+                layout_of(leaf.layout, store),
+                start,
+                leaf.members,
+                pending=entry.per_replica,
+                blocks=store.codec if isinstance(store.codec, Blocks) else None,
+                padding=0 if callable(slot.init) else slot.init,
+            )
 
     def _of_foreign(self, stage: str, at: Keys, entry: Opaque, pending: Any) -> Iterator[Site]:
         shapes = Tree(entry.shapes(self.tree))
         fresh = functools.cache(lambda: Tree(entry.init(self.tree)).values)
 
-        def first(position: int, _: int) -> Any:
+        def start(site: Site, position: int) -> Any:
             return plain(fresh()[position])
 
         for i, (keys, x) in enumerate(zip(shapes.keys, shapes.values, strict=True)):
             if is_array(x):
-                x, names = plain(x), [f"{stage}/{spell_path(keys)}"]
-                layout, own = Layout(x.shape, x.dtype), functools.partial(first, i)
-                yield Site(stage, at + keys, names, layout, own, pending=pending)
+                x, names = plain(x), (f"{stage}/{spell_path(keys)}",)
+                layout = Layout(x.shape, x.dtype)
+                yield Site(stage, at + keys, names, layout, start, (i,), pending=pending)
 
 
 def is_key(x: Any) -> bool:
@@ -192,10 +199,21 @@ def plain(x: Any) -> Any:
     )
 
 
-def _first(slot: Slot, param: Any, wide: np.dtype, layout: Layout) -> np.ndarray:
-    if callable(slot.init) and isinstance(param, jax.ShapeDtypeStruct):
-        raise Misuse(
-            "a new slot starts from its parameter's value, so `params` cannot be abstract."
-        )
-    value = slot.init(jnp.array(param, wide)) if callable(slot.init) else slot.init
-    return np.broadcast_to(np.asarray(value).astype(layout.dtype), layout.shape)
+def _slot_layout(of_leaf: Layout, store: Store) -> Layout:
+    layout = of_leaf.replace(dtype=store.codec.dtype)
+    if store.mirrors:
+        return layout
+    return layout.replace(shape=store.shape[len(layout.lead) :], shard_axis=None)
+
+
+def _slot_start(slot: Slot, tree: Tree, site: Site, position: int) -> np.ndarray:
+    value, param = slot.init, tree.values[position]
+    if callable(value):
+        if isinstance(param, jax.ShapeDtypeStruct):
+            raise Misuse(f"{site.names[0]!r} starts from its parameter, which cannot be abstract.")
+        value = value(jnp.array(param, numerics.wide(jnp.result_type(param))))
+    return np.broadcast_to(np.asarray(value).astype(site.layout.dtype), site.layout.shape)
+
+
+def _same(value: Any, site: Site, position: int) -> Any:
+    return value

@@ -65,8 +65,13 @@ def test_version_1_still_opens_and_trains_on():
     params = tree(record["params"])
     state = load_state(fixture.HERE / "state_v1.safetensors", fixture.TX, params)
     assert fixture.layout(state) == fixture.layout(fixture.TX.init(params)) == record["layout"]
+    assert fixture.values(state) == record["state"]
     new, _ = jax.jit(fixture.TX.step)(fixture.tree(4), state, params)
-    assert_close(new, tree(record["next_params"]), 1e-6)
+
+    def wide(tree):  # The others depend on rounding noise, which is no part of the format.
+        return [x for x in jax.tree.leaves(tree) if x.dtype == np.float32]
+
+    assert_close(wide(new), wide(tree(record["next_params"])), 1e-6)
 
 
 def test_every_dtype_keeps_its_bits(tmp_path):

@@ -35,7 +35,7 @@ def test_resuming_after_every_step_changes_no_bit(name, tmp_path):
         traces.append(None)
         return tx.step(grads, state, params, **EXTRA)
 
-    unbroken = resumed = mixed_tree(0), tx.init(mixed_tree(0))
+    unbroken = resumed = mixed_tree(0), jax.jit(tx.init)(mixed_tree(0))
     for t in range(1, 6):
         save_state(path, tx, resumed[1], resumed[0])
         unbroken = step(mixed_tree(t), unbroken[1], unbroken[0])
