@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 
 from gradtx._core import numerics
 from gradtx._core.arguments import Flag, PyTree, check_argument
@@ -124,7 +123,7 @@ def _evaluate(body: Any, inputs: Sequence[Any], probe: Probe) -> list[Any]:
     env |= zip(jaxpr.invars, inputs, strict=True)
 
     def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else env[atom]
+        return atom.val if hasattr(atom, "val") else env[atom]  # A literal, or a variable.
 
     for eqn in jaxpr.eqns:
         args = list(map(read, eqn.invars))
@@ -134,13 +133,13 @@ def _evaluate(body: Any, inputs: Sequence[Any], probe: Probe) -> list[Any]:
     return list(map(read, jaxpr.outvars))
 
 
-def _bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
+def _bind(eqn: Any, args: Sequence[Any]) -> list[Any]:
     with eqn.ctx.manager:
         outputs = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
 
 
-def _on_table(eqn: core.JaxprEqn, args: list[Any], probe: Probe) -> list[Any]:
+def _on_table(eqn: Any, args: list[Any], probe: Probe) -> list[Any]:
     name, table = eqn.primitive.name, next(x for x in args if isinstance(x, _Table))
     if name in _CALLS:
         return _evaluate(eqn.params[_CALLS[name]], args, probe)
@@ -160,9 +159,9 @@ def _on_table(eqn: core.JaxprEqn, args: list[Any], probe: Probe) -> list[Any]:
     return [probe(table, indices, rows.astype(table.cast or rows.dtype))]
 
 
-def _looked_up(eqn: core.JaxprEqn, shape: tuple[int, ...], args: list[Any]) -> jax.Array | None:
+def _looked_up(eqn: Any, shape: tuple[int, ...], args: list[Any]) -> jax.Array | None:
     """The indices of the rows that an equation reads, if it reads whole rows and nothing else."""
-    name, params, result = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.shape  # type: ignore[attr-defined]
+    name, params, result = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.shape
     leading = len(result) - len(shape) + 1
     if not shape or leading < 0 or result[leading:] != shape[1:]:
         return None

@@ -19,9 +19,9 @@ from gradtx._core.views import LeafView, Slots
 class Rule(Stage):
     """The mathematics of an optimizer, written for one array.
 
-    Subclasses are frozen dataclasses whose fields are hyperparameters. A field may hold a schedule,
-    which the methods see as its current value. The engine supplies the tree, float32 arithmetic,
-    skipped steps, compressed state, sparse rows, shards and packing.
+    A subclass declares its hyperparameters as fields, as a dataclass does, and is frozen. A field
+    may hold a schedule, which the methods see as its current value. The engine supplies the tree,
+    float32 arithmetic, skipped steps, compressed state, sparse rows, shards and packing.
 
     Attributes:
         elementwise: `apply` treats each element on its own, or reduces only through `leaf`. Such

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, ParamSpec, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, ParamSpec, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
@@ -32,10 +32,34 @@ class Call(NamedTuple):
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 class Value:
-    """Subclasses are frozen dataclasses that are hashable whatever their fields hold."""
+    """Subclasses declare fields as dataclasses do. They are frozen, and hash whatever those hold.
+
+    They are not made dataclasses, because generating the methods would triple the time to import.
+    """
+
+    _field_names: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        own = [
+            name
+            for name, kind in inspect.get_annotations(cls).items()
+            if "ClassVar" not in str(kind)
+        ]
+        cls._field_names = tuple(dict.fromkeys([*cls._field_names, *own]))
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        cls, names = type(self), self._field_names
+        given = dict(zip(names, args, strict=False), **kwargs)
+        fields = {name: getattr(cls, name) for name in names if hasattr(cls, name)} | given
+        if len(given) < len(args) + len(kwargs) or fields.keys() != set(names):
+            found = Call(cls.__name__, args, kwargs)
+            raise TypeError(
+                f"{cls.__name__} has the fields {list(names)}, but was called as {found}."
+            )
+        self.__dict__.update(fields)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot assign to {name!r}: {self!r} is frozen.")
 
     @property
     def call(self) -> Call | None:
@@ -48,7 +72,7 @@ class Value:
         return twin
 
     def fields(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}  # type: ignore[arg-type]
+        return {name: self.__dict__[name] for name in self._field_names}
 
     def replace(self, **changes: Any) -> Self:
         return type(self)(**self.fields() | changes)
@@ -80,10 +104,11 @@ CONSTRUCTORS: dict[str, Callable[..., Value]] = {}
 
 def constructor(build: Callable[P, V]) -> Callable[P, V]:
     """Makes `build` check its arguments by their annotations, and its result remember the call."""
-    name, signature = build.__name__, inspect.signature(build)
+    name, inspected = build.__name__, functools.cache(lambda: inspect.signature(build))
 
     @functools.wraps(build)
     def construct(*args: P.args, **kwargs: P.kwargs) -> V:
+        signature = inspected()
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:

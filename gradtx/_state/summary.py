@@ -136,7 +136,9 @@ def _note_treatment(node: Node, flow: Flow, leaves: dict[int, LeafSummary]) -> N
     for at in (at for leaf in flow.leaves for at in leaf.members):
         leaf, route = leaves[at], routes and routes[at]
         leaf.frozen |= isinstance(stage, SetToZero) or (isinstance(stage, Freeze) and not route)
-        leaf.decayed |= decays and isinstance(stage, Rule) and bool(stage.reaches(route))
+        leaf.decayed |= (
+            decays and isinstance(stage, Rule) and bool(stage.reaches(route)) and route is not False
+        )
         if stage.groups():
             leaf.group += "/" * bool(leaf.group) + str(route)
 
