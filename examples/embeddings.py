@@ -85,7 +85,7 @@ def nearest(table, vocabulary, word):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="a few files, for a few seconds")
 args = parser.parse_args()
-steps, max_files = (200, 150) if args.quick else (2000, None)
+steps, max_files = (400, 150) if args.quick else (2000, None)
 
 vocabulary, train, held_out = read_corpus(max_files)
 print(f"{len(train):,} words of text, {len(vocabulary):,} rows in each of two tables")
