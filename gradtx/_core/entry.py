@@ -84,24 +84,19 @@ def _with_gradient(leaf: Leaf, grad: Any, replica_axes: tuple[Any, ...]) -> Leaf
 
 
 def _with_rows(leaf: Leaf, grad: Rows, replica_axes: tuple[Any, ...]) -> Leaf:
-    """Sums repeated rows. Replicas agree on one list of rows, so that values can be averaged."""
+    """Sums repeats into their first row, and pads the others. All replicas get one list of rows."""
     indices, values = grad.flat(leaf.layout.shape)
     height, wanted = leaf.layout.shape[0], indices
     for axis in replica_axes:
         wanted = gather(wanted, axis).ravel()
-    rows = _distinct(jnp.append(wanted, height) if wanted.size == 0 else wanted, height)
-    places = jnp.where(indices < height, jnp.searchsorted(rows, indices), rows.size)
+    ordered = jnp.sort(wanted if wanted.size else jnp.append(wanted, height))
+    rows = jnp.where(jnp.append(False, ordered[1:] == ordered[:-1]), height, ordered)
+    if rows.size > height:
+        ordered = rows = jnp.sort(rows)[:height]
+    places = jnp.where(indices < height, jnp.searchsorted(ordered, indices), rows.size)
     summed = jax.ops.segment_sum(numerics.cast(values, leaf.layout.wide), places, rows.size)
     param = None if leaf.param is None else take(leaf.param, rows)
     return leaf._replace(raw=summed, rows=rows, param=param)
-
-
-def _distinct(indices: jax.Array, height: int) -> jax.Array:
-    """The distinct indices in order, padded with `height`."""
-    ordered = jnp.sort(indices, stable=False)
-    repeats = jnp.append(False, ordered[1:] == ordered[:-1])
-    places = jnp.cumsum(~repeats, dtype=jnp.int32) - 1
-    return jnp.full_like(ordered, height).at[places].set(ordered)[:height]
 
 
 def _height(state: Any, tree: Tree, position: int) -> int:
