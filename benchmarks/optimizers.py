@@ -1,4 +1,4 @@
-"""Trains the demo's model with five optimizers, at three rates each, and plots the best runs.
+"""Trains the demo's model with five optimizers, at a few rates each, and plots the best runs.
 
 Each optimizer replaces its own entry in optimizers.json, so the sweep can be run in pieces. The
 table and the plot cover all that the file holds.
@@ -22,11 +22,11 @@ from examples import char_model
 BATCH, CONTEXT, CHECKS = 8, 64, 10
 MATRICES = gradtx.select(min_ndim=2)
 RATES = {
-    "adamw": (3e-3, 1e-2, 3e-2),
+    "adamw": (1e-3, 3e-3, 1e-2),
     "lion": (3e-4, 1e-3, 3e-3),
-    "muon": (3e-3, 1e-2, 3e-2),
-    "soap": (3e-3, 1e-2, 3e-2),
-    "schedule_free_adamw": (3e-3, 1e-2, 3e-2),
+    "muon": (1e-3, 3e-3, 1e-2, 3e-2),
+    "soap": (1e-3, 3e-3, 1e-2, 3e-2),
+    "schedule_free_adamw": (1e-3, 3e-3, 1e-2, 3e-2),
 }
 
 
@@ -118,8 +118,8 @@ def plot(stored: dict[str, Any], path: Path) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.optimizers", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(RATES)}; all by default")
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--rates", type=float, nargs="+", help="in place of the usual three")
+    parser.add_argument("--steps", type=int, default=250)
+    parser.add_argument("--rates", type=float, nargs="+", help="in place of the usual ones")
     parser.add_argument("--out", type=Path, default=results.OUT)
     args = parser.parse_args(argv)
     if unknown := [name for name in args.names if name not in RATES]:
