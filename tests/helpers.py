@@ -100,7 +100,11 @@ def compile_step(tx, params, grads=None, use_step=False):
         return optax.apply_updates(params, updates), state
 
     state = jax.eval_shape(tx.init, params)
-    return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, grads or params).compile()
+    return (
+        jax.jit(step, donate_argnums=(0, 1))
+        .lower(params, state, params if grads is None else grads)
+        .compile()
+    )
 
 
 def collectives(compiled):

@@ -17,7 +17,7 @@ from tests import plain
 from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, train
 from tests.plain import rule
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(scaled gradients|weights will grow)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(scaled gradients|weights will grow|to be final)")
 
 # By the word with which a message must name them.
 FEATURES = {

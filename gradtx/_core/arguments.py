@@ -47,6 +47,8 @@ class Number(Kind):
         interval = f"{self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}"
         expected = f"a {'whole ' if self.whole else ''}number in {interval}"
         if self.schedulable and callable(value):
+            if hasattr(value, "__wrapped__") and value.__module__ == "gradtx.schedules":
+                raise TypeError(f"{where}: `{value.__name__}` has not been called.")
             return value
         if isinstance(value, jax.Array | np.ndarray | np.generic):
             if value.shape != ():

@@ -14,10 +14,8 @@ from gradtx._core.flow import Flow, Leaf
 from gradtx._core.layout import gather, is_bound
 from gradtx._core.plans import layout_of
 from gradtx._core.program import Program
-from gradtx._core.rows import Rows, take
+from gradtx._core.rows import UNKNOWN_HEIGHT, Rows, take
 from gradtx._core.trees import Tree, dtype_of, is_array, unbox
-
-_UNKNOWN_HEIGHT = np.iinfo(np.int32).max
 
 
 def check_call(program: Program, grads: PyTree, state: Any, params: PyTree) -> None:
@@ -103,9 +101,10 @@ def _height(state: Any, tree: Tree, position: int) -> int:
     """The height of a table that was not passed, read off any slot that mirrors it."""
     keys, row_shape = tree.keys[position], tree.values[position].row_shape
     slots = Tree(state)
-    for found, x in zip(slots.keys, slots.values, strict=True):
+    # Shortest first: a longer path that ends alike is another parameter's.
+    for found, x in sorted(zip(slots.keys, slots.values, strict=True), key=lambda x: len(x[0])):
         # An 8-bit slot is a pair, whose first element has the table's shape.
         tails = found[len(found) - len(keys) :], found[-len(keys) - 1 : -1] * (found[-1] == 0)
         if keys in tails and is_array(x) and x.ndim and x.shape[1:] == row_shape:
             return x.shape[0]
-    return _UNKNOWN_HEIGHT
+    return UNKNOWN_HEIGHT

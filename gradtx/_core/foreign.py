@@ -12,11 +12,11 @@ from gradtx._core.arguments import PyTree
 from gradtx._core.driver import apply_updates
 from gradtx._core.errors import Misuse
 from gradtx._core.flow import Flow, Leaf
-from gradtx._core.layout import on_auto_mesh, sharded_like
+from gradtx._core.layout import on_auto_mesh, sharded_like, vary
 from gradtx._core.plans import Opaque
 from gradtx._core.program import Link
 from gradtx._core.transform import Stage, Transform
-from gradtx._core.trees import Tree, is_array, parameter_of, unbox
+from gradtx._core.trees import Tree, is_array, longest_prefix, parameter_of, unbox
 from gradtx._core.values import Call
 
 
@@ -38,7 +38,8 @@ class Foreign(Stage):
                 if at is not None and on_auto_mesh(tree.values[at]):
                     return sharded_like(tree.values[at], x)
                 # A copy has no weak type, and shares no buffer with a parameter or another entry.
-                return jnp.array(x, x.dtype) if is_array(x) else x
+                x = jnp.array(x, x.dtype) if is_array(x) else x
+                return x if at is None else vary(x, flow.pending)
 
             state = Tree(self.init_fn(flow.replace(tree=tree).as_tree(param)))
             return state.like(list(map(settled, parameter_of(state, tree), state.values)))
@@ -47,6 +48,8 @@ class Foreign(Stage):
 
     def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
         flow.refuse_rows("a foreign stage takes only dense leaves")
+        if not flow.has_params and _has_state_for_none(state, flow.tree):
+            flow.require_params()  # Only they tell the shape of the zeros to pass instead.
         grads, params = dense_trees(flow)
         updates, new = call_update(self.update_fn, grads, state, params, flow.extra)
         values = [unbox(node) for node in flow.tree.split(updates, "its updates")]
@@ -120,6 +123,13 @@ def call_update(
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             extra = {key: value for key, value in extra.items() if key in parameters}
     return update(grads, state, params, **extra)
+
+
+def _has_state_for_none(state: PyTree, grads: Tree) -> bool:
+    absent = {keys[::-1]: x for keys, x in zip(grads.keys, grads.values, strict=True) if x is None}
+    tree = Tree(state if absent else None)
+    pairs = zip(tree.keys, tree.values, strict=True)
+    return any(is_array(x) and longest_prefix(keys[::-1], absent) for keys, x in pairs)
 
 
 def _rest_slots(new: PyTree, old: PyTree, flow: Flow) -> PyTree:

@@ -105,6 +105,7 @@ class Program:
             with blaming(node.title):
                 governed = list(node.inner.everything())
                 node.stage.check(earlier, governed if node.stage.governs else later)
+                node.stage.check_beyond(later)
             for program in (*node.stage.groups().values(), node.inner):
                 program.check([*earlier, node], later)
 
@@ -189,13 +190,15 @@ class Inner:
             outputs, states = (run if due else wait)(states)
         self.states = self.states | states
         pairs = zip(flow.leaves, outputs, strict=True)
-        return [leaf._replace(present=None).ending_in(x, applies) for leaf, x in pairs]
+        return [leaf.ending_in(x, applies) for leaf, x in pairs]
 
 
 def _past(node: Node, flow: Flow) -> Flow:
     stages = [member.stage for member in node.family()]
     averaged = {axis for stage in stages for axis in stage.averages_over}
+    spent = ("weight",) if any(stage.takes_weight for stage in stages) else ()
     return flow.replace(
+        extra={key: x for key, x in flow.extra.items() if key not in spent},
         pending=tuple(axis for axis in flow.pending if axis not in averaged),
         is_gradient=flow.is_gradient and all(stage.passes_gradient for stage in stages),
     )

@@ -9,6 +9,9 @@ import numpy as np
 
 from gradtx._core.errors import Misuse, blaming, listing
 
+UNKNOWN_HEIGHT = np.iinfo(np.int32).max
+"""Pads the update of a table whose height `update` had no way to know."""
+
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,7 +93,7 @@ def flat_indices(indices: Any, height: int) -> jax.Array:
     check_integers(indices)
     if not isinstance(indices, jax.core.Tracer):
         known = np.asarray(indices).astype(np.int64)
-        if (outside := known[(known < 0) | (known > height)]).size:
+        if (outside := known[(known < 0) | (known > height) & (known != UNKNOWN_HEIGHT)]).size:
             raise Misuse(
                 f"indices {listing(outside.tolist())} are out of range for a table of {height} "
                 f"rows. To pad, use the index {height}."

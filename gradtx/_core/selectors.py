@@ -50,7 +50,7 @@ class Select(Selector):
                 )
             chosen.update(found)
         return [
-            path in chosen and _ndim(value) >= (self.min_ndim or 0)
+            path in chosen and getattr(_dense(value), "ndim", 0) >= (self.min_ndim or 0)
             for path, value in zip(tree.paths, tree.values, strict=True)
         ]
 
@@ -136,7 +136,9 @@ def per_position(settings: Any, tree: Tree, what: str) -> list[Any]:
     """Spreads a tree of settings, a prefix of one, or a function that makes one, over `tree`."""
     if all(value is None for value in tree.values):
         return [None] * len(tree.values)
-    given = Tree(settings(tree.source) if is_function(settings) else settings)
+    given = Tree(
+        settings(tree.like(list(map(_dense, tree.values)))) if is_function(settings) else settings
+    )
     found = dict(zip(given.keys, given.values, strict=True))
     above = [longest_prefix(keys, found) for keys in tree.keys]
     missing = [
@@ -172,5 +174,8 @@ def evaluate(mask: Any, tree: Tree) -> list[bool]:
     return [bool(flag) for flag in flags]
 
 
-def _ndim(value: Any) -> int:
-    return len(value.row_shape) + 1 if isinstance(value, Rows) else getattr(value, "ndim", 0)
+def _dense(value: Any) -> Any:
+    """Without parameters, `Rows` stand for a table of which only the rank is known."""
+    if isinstance(value, Rows):
+        return jax.ShapeDtypeStruct((value.indices.size, *value.row_shape), value.values.dtype)
+    return value

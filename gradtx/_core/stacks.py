@@ -36,6 +36,10 @@ def unstack(stacked: Leaf, leaves: Sequence[Leaf]) -> list[Leaf]:
     """The leaves that `stack` was given, with the stack's update or new parameters."""
     output = stacked.output
     parts = [None] * len(leaves) if output is None else split(output)
+    if stacked.present is not None:
+        leaves = [
+            x._replace(present=stacked.present[i]) if x.rests else x for i, x in enumerate(leaves)
+        ]
     return [leaf.ending_in(x, stacked.rests) for leaf, x in zip(leaves, parts, strict=True)]
 
 

@@ -73,6 +73,8 @@ class Stage(Transform):
     """Whether what comes out is still the gradient, clipped or rescaled at most."""
     spans_tree: ClassVar[bool] = False
     """Whether it has to see all the leaves, and so cannot stand in a group."""
+    takes_weight: ClassVar[bool] = False
+    """Whether it uses up the keyword `weight=`."""
     governs: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -89,7 +91,10 @@ class Stage(Transform):
         raise NotImplementedError
 
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        """Raises `Misuse` if it cannot work between these stages."""
+        """Raises `Misuse` if it cannot work between these stages, or govern those `after`."""
+
+    def check_beyond(self, later: Sequence[Node]) -> None:
+        """The same for the stages that follow a wrapper's scope or group."""
 
     def routes(self, tree: Tree) -> Sequence[Hashable] | None:
         """For each position in the tree, how it is treated, if not all alike."""

@@ -14,7 +14,7 @@ from gradtx._core.numerics import cast, wide
 from gradtx._core.transform import Transform
 from gradtx._core.trees import Tree, dtype_of, is_array, unbox
 from gradtx._optimizers.schedule_free import ScheduleFree
-from gradtx._state.weights import _holders
+from gradtx._state.weights import find_holders
 
 
 def schedule_free_eval_params(state: Any, params: PyTree, *, tx: Transform | None = None) -> PyTree:
@@ -42,7 +42,7 @@ def schedule_free_eval_params(state: Any, params: PyTree, *, tx: Transform | Non
             found = [(stage["b1"], _mirrored(stage, tree)) for stage in _stages(state)]
         else:
             found = [
-                (x.state["b1"], x.read("z")) for x in _holders(ScheduleFree, tx, state, tree)[0]
+                (x.state["b1"], x.read("z")) for x in find_holders(ScheduleFree, tx, state, tree)[0]
             ]
         if not found:
             raise Misuse("the state has no schedule_free stage. The order is (state, params).")

@@ -67,10 +67,10 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         found["step"] = functools.reduce(jnp.minimum, counts)
     elif counts := [x for name, x in of_groups.items() if name.endswith("/step")]:
         found["step"] = functools.reduce(jnp.maximum, counts)
-    elif counts := reported("count") + reported("windows"):
+    elif counts := reported("count") + reported("windows") + reported("accepted"):
         found["step"] = functools.reduce(jnp.minimum, counts)
-    if norms := reported("grad_norm") + reported("checked_norm"):
-        found["grad_norm"] = norms[0]
+    if norms := reported("grad_norm") or reported("checked_norm"):
+        found["grad_norm"] = functools.reduce(jnp.maximum, norms)  # Of two clips, the first one's.
         for guard in (stage for stage in stages if "checked_norm" in stage):
             # The clip did not see this gradient if an `accumulate` lies between them.
             missed = guard["skipped"] & jnp.isfinite(found["grad_norm"])
@@ -98,7 +98,8 @@ def scale_loss(loss: jax.Array, state: Any) -> jax.Array:
 def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
     """A copy of the state in which hyperparameters from `inject_hyperparams` have new values.
 
-    Shapes, dtypes and shardings stay as they are, so the step is not compiled again.
+    Shapes, dtypes and shardings stay as they are, so the step is not compiled again. The state
+    does not know the values' ranges, so only a NaN is refused.
 
     Args:
         group: The label of a group of `partition`, or a path of labels such as "outer/inner".

@@ -12,9 +12,10 @@ from gradtx._core import rounding
 from gradtx._core.arguments import PyTree
 from gradtx._core.chain import as_transform
 from gradtx._core.errors import Misuse, blaming
+from gradtx._core.flow import Flow
 from gradtx._core.layout import is_bound
 from gradtx._core.plans import blank_flow
-from gradtx._core.program import Program, States
+from gradtx._core.program import Node, Program, States
 from gradtx._core.slots import SlotPlan
 from gradtx._core.transform import Stage, Transform
 from gradtx._core.trees import Tree, dtype_of, is_array, rebox, unbox
@@ -22,7 +23,7 @@ from gradtx._transforms.averaging import AverageParams
 from gradtx._wrappers.precision import RESIDUALS, MasterWeights
 
 
-class _Holder:
+class Holder:
     """A stage that keeps a slot, with its part of the state. The state is a private copy."""
 
     def __init__(self, stage: Any, plan: States, state: States, tree: Tree) -> None:
@@ -59,7 +60,9 @@ class _Holder:
         self.state[slot] = self.tree.join(nodes)
 
 
-def _holders(kind: type[Stage], tx: Any, state: States, tree: Tree) -> tuple[list[_Holder], States]:
+def find_holders(
+    kind: type[Stage], tx: Any, state: States, tree: Tree
+) -> tuple[list[Holder], States]:
     """The stages of one kind, in groups too, and the copy of the state that they write to."""
     program, found = as_transform(tx, "the first argument")._program, []
     if not any(isinstance(node.stage, kind) for node in program.everything()):
@@ -76,7 +79,7 @@ def _holders(kind: type[Stage], tx: Any, state: States, tree: Tree) -> tuple[lis
                 state[node.name] = {k: visit(x, plans[k], states[k]) for k, x in groups.items()}
             elif isinstance(node.stage, kind):
                 state[node.name] = dict(state[node.name])
-                found.append(_Holder(node.stage, plan[node.name], state[node.name], tree))
+                found.append(Holder(node.stage, plan[node.name], state[node.name], tree))
         return state
 
     return found, visit(program, program.plan(blank_flow(program, tree)), state)
@@ -90,7 +93,7 @@ def master_params(tx: Transform, state: States, params: PyTree) -> PyTree:
     tree = Tree(params)
     values = [x.astype(jnp.float32) if dtype_of(x) in RESIDUALS else x for x in tree.values]
     with blaming("master_params"):
-        for holder in _holders(MasterWeights, tx, state, tree)[0]:
+        for holder in find_holders(MasterWeights, tx, state, tree)[0]:
             for slot in RESIDUALS.values():
                 for at, residual in holder.read(slot):
                     values[at] = holder.stage.master(jnp.asarray(tree.values[at]), residual)
@@ -104,8 +107,9 @@ def with_master_params(
 
     Args:
         state: From `tx.init` on the half-precision parameters. It tells their dtypes.
-        like: Those parameters. Needed only where the state cannot tell: under `packed` or for
-            frozen leaves, when the parameters' dtypes are mixed.
+        like: Those parameters. Needed where the state cannot tell: for mixed dtypes under
+            `packed`, and if only some groups have master weights. Without it, frozen leaves are
+            rounded too when all the others are.
 
     Returns:
         The rounded parameters, and the state with the remainders.
@@ -121,13 +125,13 @@ def with_master_params(
         for dtypes in _guess_dtypes(tx, state, wide) if like is None else [_dtypes(wide, like)]:
             pairs = zip(wide.values, dtypes, strict=True)
             tree = Tree(wide.like([x if d is None else jnp.asarray(x, d) for x, d in pairs]))
-            holders, new = _holders(MasterWeights, tx, state, tree)
+            holders, new = find_holders(MasterWeights, tx, state, tree)
             if all(holder.fits(slot) for holder in holders for slot in RESIDUALS.values()):
                 break
         else:
             raise Misuse(
-                "the state does not fit these parameters. If their shapes are right and their "
-                "dtypes are mixed, pass the half-precision parameters as `like=`."
+                "the state does not tell these parameters' dtypes, or does not fit their shapes. "
+                "Pass the parameters that `init` was given as `like=`."
             )
         for holder in holders:
             for dtype, slot in RESIDUALS.items():
@@ -146,8 +150,18 @@ def _dtypes(wide: Tree, like: PyTree) -> list[Any]:
 
 def _guess_dtypes(tx: Transform, state: States, wide: Tree) -> Iterator[list[Any]]:
     """One half-precision dtype for all leaves, then one for just those that have a remainder."""
+    program, trained, mastered = as_transform(tx, "`tx`")._program, set[int](), set[int]()
+
+    def visit(node: Node, flow: Flow) -> None:
+        if isinstance(node.stage, MasterWeights) or node.stage.descends:
+            seen = trained if node.stage.descends else mastered
+            seen.update(at for leaf in flow.leaves for at in leaf.members)
+
+    program.plan(blank_flow(program, wide, replicas=1), visit)
+    if mastered and trained - mastered:
+        return  # The state does not record the dtypes of another group's leaves.
     found: dict[int, Any] = {}
-    for holder in _holders(MasterWeights, tx, state, wide)[0]:
+    for holder in find_holders(MasterWeights, tx, state, wide)[0]:
         for dtype, slot in RESIDUALS.items():
             found |= dict.fromkeys(holder.shapes(slot), dtype)
     if len(halves := set(found.values())) == 1:
@@ -172,7 +186,7 @@ def averaged_params(tx: Transform, state: States, params: PyTree) -> PyTree:
     tree = Tree(params)
     values = list(tree.values)
     with blaming("averaged_params"):
-        for holder in _holders(AverageParams, tx, state, tree)[0]:
+        for holder in find_holders(AverageParams, tx, state, tree)[0]:
             for at, average in holder.read("average"):
                 values[at] = jnp.array(average, dtype_of(tree.values[at]))
     return tree.like(values)

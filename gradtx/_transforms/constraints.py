@@ -8,11 +8,12 @@ import jax.numpy as jnp
 
 from gradtx._core.arguments import Function
 from gradtx._core.engine import Scalars
-from gradtx._core.errors import Misuse
+from gradtx._core.errors import Misuse, warn
+from gradtx._core.foreign import Foreign
 from gradtx._core.program import Node
 from gradtx._core.rule import Rule
 from gradtx._core.selectors import Mask, evaluate
-from gradtx._core.transform import Transform, refuse
+from gradtx._core.transform import Stage, Transform, refuse
 from gradtx._core.trees import Tree
 from gradtx._core.values import constructor
 from gradtx._core.views import LeafView, Slots
@@ -24,6 +25,15 @@ class AfterStep(Rule):
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         message = "it acts on the finished update, so it must come after {}."
         refuse(after, lambda stage: stage.descends, message)
+        for node in after:
+            if reshapes_update(node.stage) and not isinstance(node.stage, Foreign):
+                warn(f"{node.title} changes the update that {self.name} has taken to be final.")
+                return
+
+
+def reshapes_update(stage: Stage) -> bool:
+    """Whether a stage may clip or rescale an update that was meant to be finished."""
+    return not (stage.governs or stage.groups() or isinstance(stage, AfterStep))
 
 
 class Constrain(AfterStep):

@@ -48,7 +48,7 @@ class AddDecay(Decay):
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         flips = [node for node in before if node.stage.descends]
         grows = not (isinstance(self.weight_decay, float) and self.weight_decay <= 0)
-        if len(flips) % 2 and grows and not any(node.stage.descends for node in after):
+        if flips and grows and not any(node.stage.descends for node in after):
             warn(
                 f"add_decayed_weights stands after {flips[-1].title}, which has already turned the "
                 "gradient into a step, so the weights will grow. Put it before the learning rate, "

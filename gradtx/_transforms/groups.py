@@ -16,7 +16,7 @@ from gradtx._core.program import Node, Program
 from gradtx._core.rule import Rule
 from gradtx._core.selectors import Selector, evaluate, per_position
 from gradtx._core.transform import Stage, Transform, refuse
-from gradtx._core.trees import Tree, dtype_of
+from gradtx._core.trees import Tree
 from gradtx._core.values import constructor
 from gradtx._core.views import LeafView, Slots
 
@@ -43,27 +43,23 @@ class Partition(Stage):
         labels = (
             self._select(tree) if by_selectors else per_position(self.labels, tree, "the labels")
         )
-        labels = [self.default if label is None else label for label in labels]
-        known = [label for label, _ in self.transforms]
-        arrays = [
-            i for i, x in enumerate(tree.values) if dtype_of(getattr(x, "values", x)) is not None
-        ]
-        if strays := [i for i in arrays if labels[i] not in known]:
+        return [self.default if label is None else label for label in labels]
+
+    def divide(self, flow: Flow) -> dict[Any, Flow]:
+        labels, known = self.routes(flow.tree), [label for label, _ in self.transforms]
+        if strays := [i for leaf in flow.leaves for i in leaf.members if labels[i] not in known]:
             label = labels[strays[0]]
-            paths = listing(tree.paths[i] for i in strays if labels[i] == label)
+            paths = listing(flow.tree.paths[i] for i in strays if labels[i] == label)
             if label is None:
                 raise Misuse(f"no group takes {paths}. Select them, or name a `default` group.")
             raise Misuse(f"the label {label!r} of {paths} is none of the groups {listing(known)}.")
-        return labels
-
-    def divide(self, flow: Flow) -> dict[Any, Flow]:
-        labels = self.routes(flow.tree)
         return {
             label: narrowed(flow, [found == label for found in labels], self.narrow_extra)
             for label, _ in self.transforms
         }
 
     def plan(self, flow: Flow) -> Any:
+        self.divide(flow)  # A leaf without a group is the more telling error, so it comes first.
         labels, paths = self.routes(flow.tree), flow.tree.paths
         unused = [label for label, _ in self.transforms if label not in (*labels, self.default)]
         if unused and flow.leaves and not self.may_be_empty:

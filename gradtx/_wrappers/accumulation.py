@@ -19,6 +19,7 @@ from gradtx._core.program import Inner, States
 from gradtx._core.rounding import white_noise
 from gradtx._core.slots import Slot, SlotPlan, SlotTree
 from gradtx._core.transform import Transform, Wrapper
+from gradtx._core.trees import unbox
 from gradtx._core.values import constructor
 from gradtx._wrappers.weighting import batch_weight, weighed
 
@@ -32,6 +33,7 @@ class Accumulate(Wrapper):
     dtype: str | None = None
 
     unscheduled = ("should_skip",)
+    takes_weight = True
 
     @property
     def holds_gradients(self) -> bool:
@@ -57,16 +59,21 @@ class Accumulate(Wrapper):
             "mini_step": jnp.where(due, 0, position + 1),
         }
         new = state | flow.keep(counts, {name: state[name] for name in counts})
+        weight = batch_weight(flow)
+        added = 1.0 if weight is None else mean_across(weight, flow.pending)
         if not self.holds_gradients:
-            return [leaf.only(flow.live) for leaf in inner(flow)], new
+            live = flow.live if weight is None else numerics.both(flow.live, jnp.greater(added, 0))
+            return [leaf.only(live) for leaf in inner(flow.replace(live=live))], new
         flow.refuse_rows("the sum over a window would be a dense table")
 
-        weight, sums = batch_weight(flow), SlotTree("sum", state, flow)
+        sums = SlotTree("sum", state, flow)
+        pairs = zip(flow.tree.values, sums.nodes, strict=True)
+        if any(grad is None and unbox(node) is not None for grad, node in pairs):
+            flow.require_params()  # Only they tell the flow of a leaf whose gradient is `None`.
         leaves = [self._add(leaf, sums, weight, state) for leaf in flow.leaves]
         # The total is the replicas' mean, so that the mean of their `sum / total` is the window's.
-        added = 1.0 if weight is None else mean_across(weight, flow.pending)
         total = flow.keep(_so_far(state["weight"], state) + added, state["weight"])
-        extra = {key: x for key, x in flow.extra.items() if key != "weight"}
+        extra = flow.extra if weight is None else {**flow.extra, "weight": total}
         live = None if weight is None else total > 0
         window = flow.holding(leaves).replace(live=live, extra=extra, accumulated=True)
         if self.mean:

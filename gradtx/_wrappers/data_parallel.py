@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from gradtx._core import numerics
@@ -15,6 +16,7 @@ from gradtx._core.layout import is_bound, tracks_variation, varying_axes
 from gradtx._core.program import Inner, Node, Program
 from gradtx._core.transform import Transform, Wrapper, refuse
 from gradtx._core.values import constructor
+from gradtx._wrappers.accumulation import Accumulate
 from gradtx._wrappers.packing import Packed
 from gradtx._wrappers.weighting import batch_weight, weighed
 
@@ -25,6 +27,7 @@ class DataParallel(Wrapper):
 
     stateless = True
     spans_tree = True
+    takes_weight = True
 
     @property
     def averages_over(self) -> tuple[Hashable, ...]:
@@ -63,14 +66,19 @@ class DataParallel(Wrapper):
         axes, weight = self.averages_over, batch_weight(flow)
         replicas, governed = lax.axis_size(axes), self._averaged(flow)
         total = replicas if weight is None else lax.psum(weight, axes)
+        moves = None
         if weight is not None:
+            # A step of no weight is not taken, but a micro-batch of no weight still counts as one.
+            if not any(isinstance(node.stage, Accumulate) for node in inner.program.everything()):
+                moves = jnp.greater(total, 0)
+            governed = governed.replace(live=numerics.both(flow.live, moves))
             governed = governed.replace(extra={**flow.extra, "weight": total / replicas})
         leaves = [self._sharded(leaf, flow) for leaf in flow.leaves]
         for i, (leaf, whole) in enumerate(zip(leaves, flow.leaves, strict=True)):
             if not leaf.rests:
                 leaves[i] = leaf.holding(self._sum(weighed(whole.value, weight), leaf))
         mean = governed.holding(leaves).scaled(numerics.ratio(1.0, numerics.cast(total, flow.real)))
-        pairs = zip(inner(mean), flow.leaves, strict=True)
+        pairs = zip((leaf.only(moves) for leaf in inner(mean)), flow.leaves, strict=True)
         return [_gathered(leaf, whole) if self.shard_state else leaf for leaf, whole in pairs]
 
     def _sum(self, g: jax.Array, leaf: Leaf) -> jax.Array:
@@ -112,7 +120,7 @@ def _packer(inner: Program) -> Packed | None:
 
 
 def _gathered(shard: Leaf, whole: Leaf) -> Leaf:
-    output = shard.output
+    output, whole = shard.output, whole._replace(present=shard.present)
     return whole.ending_in(None if output is None else shard.layout.gather(output), shard.rests)
 
 

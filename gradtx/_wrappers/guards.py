@@ -30,7 +30,7 @@ class Guard(Wrapper):
         return jnp.isfinite(norm), {}
 
     def plan(self, flow: Flow) -> States:
-        counts = {"consecutive_skips": np.int32(0), "total_skips": np.int32(0)}
+        counts = dict.fromkeys(("accepted", "consecutive_skips", "total_skips"), np.int32(0))
         return counts | {"skipped": np.False_, _metric(flow): np.zeros((), flow.real)}
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
@@ -41,6 +41,7 @@ class Guard(Wrapper):
         ok, changes = self.judge(norm, state)
         streak, total = state["consecutive_skips"], state["total_skips"]
         changes |= {
+            "accepted": jnp.where(ok, numerics.increment(state["accepted"]), state["accepted"]),
             "consecutive_skips": jnp.where(ok, 0, numerics.increment(streak)),
             "total_skips": jnp.where(ok, total, numerics.increment(total)),
         }
@@ -75,8 +76,8 @@ class SkipSpikes(Guard):
     counted = True
 
     def plan(self, flow: Flow) -> States:
-        counts = {"accepted": np.int32(0), "spikes_in_a_row": np.int32(0)}
-        return super().plan(flow) | counts | {"level": np.zeros((), flow.real)}
+        own = {"spikes_in_a_row": np.int32(0), "level": np.zeros((), flow.real)}
+        return super().plan(flow) | own
 
     def judge(self, norm: jax.Array, state: States) -> tuple[jax.Array, States]:
         level, accepted, spikes = state["level"], state["accepted"], state["spikes_in_a_row"]
@@ -90,7 +91,6 @@ class SkipSpikes(Guard):
         decay = jnp.where(lasting, 0, jnp.minimum(self.decay, seen / (seen + 1)))
         return ok, {
             "level": jnp.where(ok, numerics.mix(level, norm, decay), level),
-            "accepted": jnp.where(ok, numerics.increment(accepted), accepted),
             "spikes_in_a_row": jnp.where(ok, 0, jnp.where(allowed, spikes + 1, spikes)),
         }
 

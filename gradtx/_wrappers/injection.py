@@ -14,9 +14,9 @@ from gradtx._core.arguments import Number, kind_of
 from gradtx._core.chain import Chain, as_transform, checked
 from gradtx._core.errors import Misuse, nearest
 from gradtx._core.flow import Flow, Leaf
-from gradtx._core.program import Inner, Link, States
+from gradtx._core.program import Inner, Link, Node, States
 from gradtx._core.selectors import Selector
-from gradtx._core.transform import Transform, Wrapper
+from gradtx._core.transform import Stage, Transform, Wrapper
 from gradtx._core.values import Call
 
 
@@ -45,8 +45,16 @@ class InjectHyperparams(Wrapper):
             {k: x if callable(x) else old[k] for k, x in self.injected.items()}, state["count"]
         )
         links = _build(self.factory, self.static | now)._links()
-        inner.program = inner.program.rebuilt(link.stage for link in links)
+        inner.program = inner.program.rebuilt(map(_with_arrays, links, list(inner.program.walk())))
         return inner(flow), state | {"hyperparams": flow.keep(now, old)}
+
+
+def _with_arrays(link: Link, node: Node) -> Stage:
+    """The new stage, with its changed numbers as arrays. Outside `jit` each would compile anew."""
+    first = node.stage.fields()
+    numbers = {k: x for k, x in link.stage.fields().items() if isinstance(x, float)}
+    changed = {k: jnp.asarray(x) for k, x in numbers.items() if first.get(k) != x}
+    return link.stage.replace(**changed)
 
 
 def _at(values: dict[str, Any], count: Any) -> dict[str, Any]:

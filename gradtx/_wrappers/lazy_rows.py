@@ -91,8 +91,10 @@ class LazyRows(Wrapper):
                 "`rows=` lists one call's rows, but `accumulate` has summed several calls."
             )
         tables = [path for path, lazy in zip(paths, chosen, strict=True) if lazy]
+        here = {at for leaf in flow.leaves for at in leaf.members}
         for path in rows:
-            if path not in tables:
+            # A leaf that is not here may belong to another group's stage.
+            if path not in tables and (path not in paths or paths.index(path) in here):
                 near = nearest(str(path), tables)
                 raise Misuse(
                     f"`rows` names {path!r}, which is no lazy leaf. Nearest paths: {near}."
@@ -107,6 +109,11 @@ class LazyRows(Wrapper):
             if leaf.members[0] in listed:
                 raise Misuse(f"`rows` names {flow.path(leaf)!r}, whose gradient is `Rows` already.")
             return leaf
+        if layout.user_axes and len(layout.shape) > 1:
+            raise Misuse(
+                f"`shard_map` has cut {flow.path(leaf)!r}, perhaps across its rows. Run the "
+                "optimizer outside it, under `jit`, or leave this table out of the mask."
+            )
         rank = len(layout.lead) + bool(layout.shape)  # A scalar is one row.
         touched = jnp.any(leaf.raw != 0, axis=tuple(range(rank, leaf.raw.ndim)))
         for n, at in enumerate(leaf.members):

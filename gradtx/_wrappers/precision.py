@@ -17,6 +17,7 @@ from gradtx._core.rows import take
 from gradtx._core.slots import Slot, SlotPlan, SlotTree, Store
 from gradtx._core.transform import Transform, Wrapper, refuse
 from gradtx._core.values import constructor
+from gradtx._transforms.constraints import reshapes_update
 
 # A slot for each dtype, so that the state records which one a remainder completes.
 RESIDUALS = {jnp.dtype(name): f"{name}_residual" for name in ("bfloat16", "float16")}
@@ -30,6 +31,10 @@ class Rounder(Wrapper):
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         message = "it decides how parameters are rounded, and so does {}. Keep one of them."
         refuse(after, lambda stage: isinstance(stage, Rounder), message)
+
+    def check_beyond(self, later: Sequence[Node]) -> None:
+        message = "{} would change the update after it is rounded. Put this stage before the group."
+        refuse(later, reshapes_update, message)
 
 
 class MasterWeights(Rounder):

@@ -21,6 +21,7 @@ PARAMS = {"layer": {"kernel": jnp.ones((2, 3)), "bias": jnp.ones(3)}}
         (lambda: gradtx.accumulate(2.5), ValueError, "whole number"),
         (lambda: gradtx.sgd(0.1, nesterov="false"), TypeError, "`nesterov`.*True or False"),
         (lambda: gradtx.adam("1e-3"), TypeError, "'1e-3' is a string"),
+        (lambda: gradtx.adam(gradtx.linear_schedule), TypeError, "has not been called"),
         (lambda: gradtx.adam(None), TypeError, "`learning_rate`"),
         (lambda: gradtx.adam(0.1, beta1=0.9), TypeError, "adam.*beta1"),
         (lambda: gradtx.adam(0.1, mu_dtype="int8"), ValueError, "`mu_dtype`.*bfloat16"),

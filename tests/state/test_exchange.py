@@ -126,7 +126,6 @@ def test_packing_changes_no_entry():
         chain(optax.clip(1.0), gradtx.apply_if_finite(ADAM, 3)),
         gradtx.inject_hyperparams(gradtx.adam)(1e-3),
     ],
-    ids=repr,
 )
 def test_stages_without_slots_come_and_go(saved, edited):
     state = import_state(edited, saved, PARAMS)
@@ -149,7 +148,9 @@ def test_a_new_stage_in_a_group_starts_at_that_groups_step():
 
 @pytest.mark.parametrize("params", [PARAMS, jnp.array(1.0)], ids=["tree", "scalar"])
 @pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: gradtx.named_chain(("adam_", tx))])
-@pytest.mark.parametrize("other", [gradtx.amsgrad(0.1), gradtx.sgd(0.1)], ids=repr)
+@pytest.mark.parametrize(
+    "other", [gradtx.adamax(0.1), gradtx.amsgrad(0.1), gradtx.sgd(0.1)], ids=repr
+)
 def test_another_algorithm_is_refused(params, wrap, other):
     arrays = export_state(wrap(ADAM), wrap(ADAM).init(params), params)
     with pytest.raises(ValueError, match=r"algorithm: expected .* found those of '(adam_:)?adam'"):

@@ -93,6 +93,8 @@ def test_a_leaf_rests_only_if_it_has_no_gradient_in_the_whole_window(wrapper):
     params, state = step({"a": two, "b": None, "c": two}, state, params)
     params, state = step({"a": None, "b": None, "c": two}, state, params)
     assert {k: x[0] for k, x in params.items()} == {"a": -0.5, "b": 1, "c": -1.5}
+    with pytest.raises(ValueError, match="`params`"):
+        accumulate(2).update(params | {"a": None}, accumulate(2).init(params))
 
 
 @pytest.mark.parametrize(
