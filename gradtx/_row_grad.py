@@ -50,7 +50,7 @@ def value_and_row_grad(
     Args:
         tables: A selector or a mask of the leaves that get `Rows`.
 
-    Example:
+    Examples:
         >>> def loss(params, ids):
         ...     return jnp.sum(params["table"][ids] * params["w"])
         >>> params = {"table": jnp.ones((1000, 2)), "w": jnp.array([1.0, 2.0])}

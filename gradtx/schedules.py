@@ -76,7 +76,7 @@ def linear_schedule(
 ) -> Curve:
     """A straight line from `init_value` to `end_value`: `polynomial_schedule` with power 1.
 
-    Example:
+    Examples:
         >>> print(gradtx.linear_schedule(1.0, 0.0, 4)(jnp.arange(6)))
         [1.   0.75 0.5  0.25 0.   0.  ]
     """
@@ -124,7 +124,7 @@ def piecewise_constant_schedule(
 ) -> Curve:
     """`init_value` times the factor of every boundary that has been reached.
 
-    Example:
+    Examples:
         >>> print(gradtx.piecewise_constant_schedule(8.0, {1: 0.5, 3: 0.25})(jnp.arange(4)))
         [8. 4. 4. 1.]
     """
@@ -199,7 +199,7 @@ def warmup_cosine_decay_schedule(
 
     `decay_steps` is the length of the whole schedule, the warmup included.
 
-    Example:
+    Examples:
         >>> print(gradtx.warmup_cosine_decay_schedule(0.0, 4.0, 2, 4)(jnp.arange(6)).round(3))
         [0. 2. 4. 2. 0. 0.]
     """
@@ -241,7 +241,7 @@ def warmup_stable_decay_schedule(
     Each of the three lengths is that of its own phase. As p goes from 0 to 1, the decay follows
     1 − p (`"linear"`), (1 + cos πp) / 2 (`"cosine"`) or 1 − √p (`"sqrt"`).
 
-    Example:
+    Examples:
         >>> print(gradtx.warmup_stable_decay_schedule(0.0, 4.0, 2, 2, 4)(jnp.arange(10)))
         [0. 2. 4. 4. 4. 3. 2. 1. 0. 0.]
     """
@@ -280,7 +280,7 @@ def join_schedules(schedules: Operands, boundaries: Boundaries) -> Curve:
         schedules: Schedules, plain functions or numbers.
         boundaries: The step at which each schedule but the first starts. Further ones are unused.
 
-    Example:
+    Examples:
         >>> ramp = gradtx.linear_schedule(0.0, 2.0, 2)
         >>> print(gradtx.join_schedules([ramp, 5.0, ramp], [2, 4])(jnp.arange(7)))
         [0. 1. 5. 5. 0. 1. 2.]

@@ -83,7 +83,7 @@ def chain(*args: Any) -> Transform:
     Any `(init, update)` pair, such as one of Optax's, may stand among them. The state is a flat
     dict by stage name, in which a repeated name gets the suffix `_2`, `_3` and so on.
 
-    Example:
+    Examples:
         >>> tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.adam(1e-3))
         >>> tx
         chain(clip_by_global_norm(max_norm=1.0), adam(learning_rate=0.001))
@@ -100,7 +100,7 @@ def named_chain(*args: tuple[str, Any]) -> Transform:
     If a transform has several stages, the first one with slots takes the name, and the others
     take it as a prefix.
 
-    Example:
+    Examples:
         >>> list(gradtx.named_chain(("main", gradtx.adam(1e-3))).init(jnp.ones(3)))
         ['main', 'main_learning_rate']
     """

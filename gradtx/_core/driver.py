@@ -83,7 +83,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
 
     An update may be `Rows`, or `None` for no change. Integer, boolean and key leaves never change.
 
-    Example:
+    Examples:
         >>> print(gradtx.apply_updates(jnp.ones(2), jnp.array([0.5, -0.5])))
         [1.5 0.5]
     """

@@ -70,7 +70,7 @@ class GradientTransformation(Transform):
 
     On its own it has exactly their state. In a chain, that state is one entry of the chain's.
 
-    Example:
+    Examples:
         >>> halve = gradtx.GradientTransformation(
         ...     lambda params: (), lambda g, state, params=None: (g / 2, state)
         ... )

@@ -25,7 +25,7 @@ class Rows:
         indices: Integers that index the table's first axis.
         values: One row for each index, of shape `indices.shape + table.shape[1:]`.
 
-    Example:
+    Examples:
         >>> table = jnp.zeros(4)
         >>> print(table + gradtx.Rows(jnp.array([1, 1, 3]), jnp.ones(3)))
         [0. 2. 0. 1.]

@@ -30,7 +30,7 @@ class Rule(Stage):
             a rule that reads all of the parameter or must visit every row at every step.
         batched: Apply the rule to all parameters of one shape at once, as pays for matrix products.
 
-    Example:
+    Examples:
         >>> class Momentum(gradtx.Rule):
         ...     decay: float = 0.9
         ...     elementwise = True

@@ -78,7 +78,7 @@ def select(*patterns: str, min_ndim: CountOrZero | None = None) -> Selector:
     `/`. One that matches nothing is an error. Selectors combine with `~`, `&` and `|`, and are
     accepted wherever a mask is.
 
-    Example:
+    Examples:
         >>> params = {"embed": jnp.ones((9, 4)), "head": {"w": jnp.ones((4, 9)), "b": jnp.ones(9)}}
         >>> (gradtx.select(min_ndim=2) & ~gradtx.select("embed"))(params)
         {'embed': False, 'head': {'b': False, 'w': True}}

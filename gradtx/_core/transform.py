@@ -19,7 +19,7 @@ from gradtx._core.values import Value
 class Transform(Value):
     """An optimizer or a part of one: a frozen value with pure `init`, `update` and `step`.
 
-    Example:
+    Examples:
         >>> tx, params = gradtx.sgd(0.5), jnp.ones(2)
         >>> params, state = tx.step(jnp.array([1.0, 2.0]), tx.init(params), params)
         >>> print(params)

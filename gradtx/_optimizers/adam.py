@@ -113,7 +113,7 @@ def adam(
             "l2" adds `λθ` to the gradient.
         eps_hat: As in Keras, add `eps` before `v` is corrected.
 
-    Example:
+    Examples:
         >>> tx, params = gradtx.adam(0.25), jnp.zeros(2)
         >>> print(tx.step(jnp.array([4.0, -8.0]), tx.init(params), params)[0].round(4))
         [-0.25  0.25]

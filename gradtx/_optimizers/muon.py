@@ -219,7 +219,7 @@ def muon(
         muon_mask: Leaves outside it go to AdamW, as embeddings and output heads should.
         bias_correction: Correct the momentum for its start at zero. PyTorch does not.
 
-    Example:
+    Examples:
         >>> params = {"embed": jnp.ones((9, 4)), "w": jnp.ones((4, 4)), "b": jnp.ones(4)}
         >>> tx = gradtx.muon(0.02, adam_learning_rate=3e-3, muon_mask=~gradtx.select("embed"))
         >>> mu = tx.init(params)["partition"]["muon"]["muon"]["mu"]

@@ -95,7 +95,7 @@ def polyak_sgd(
         f_min: The lowest value that the loss can reach.
         variant: "sps+" stands still where the loss is below `f_min`; "sps" climbs back.
 
-    Example:
+    Examples:
         >>> tx, w = gradtx.polyak_sgd(), jnp.array(3.0)
         >>> print(tx.step(2 * w, tx.init(w), w, value=w**2)[0])
         1.5

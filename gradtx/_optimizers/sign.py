@@ -100,7 +100,7 @@ def lion(
     times smaller than Adam's, and as much more weight decay. Chen et al., 2023, "Symbolic Discovery
     of Optimization Algorithms".
 
-    Example:
+    Examples:
         >>> tx, params = gradtx.lion(0.25), jnp.zeros(2)
         >>> print(tx.step(jnp.array([4.0, -0.01]), tx.init(params), params)[0])
         [-0.25  0.25]

@@ -31,7 +31,7 @@ def from_config(config: Any) -> Any:
     list is a chain, and a bare name is a call without arguments. A config cannot import or run
     code. It may be nested 100 deep, and hold 100,000 values and 200 stages in a chain.
 
-    Example:
+    Examples:
         >>> gradtx.from_config(["skip_nonfinite", {"name": "AdamW", "learning_rate": "1e-3"}])
         chain(skip_nonfinite(), adamw(learning_rate=0.001))
     """

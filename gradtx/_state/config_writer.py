@@ -23,7 +23,7 @@ def to_config(tx: Any) -> dict[str, Any]:
     Each call becomes a dict of its `name` and those arguments that are not at their defaults.
     Plain functions, foreign stages and your own rules are code, and are refused.
 
-    Example:
+    Examples:
         >>> gradtx.to_config(gradtx.adamw(1e-3, mask=gradtx.select(min_ndim=2)))
         {'name': 'adamw', 'learning_rate': 0.001, 'mask': {'name': 'select', 'min_ndim': 2}}
     """

@@ -27,7 +27,7 @@ def schedule_free_eval_params(state: Any, params: PyTree, *, tx: Transform | Non
         tx: The optimizer. It is needed under `packed` and `shard_state=True`, where the state
             alone does not tell its layout. Under `shard_state=True`, call this inside the map.
 
-    Example:
+    Examples:
         >>> tx, w = gradtx.schedule_free_sgd(1.0, b1=0.5), jnp.array(0.0)
         >>> state = tx.init(w)
         >>> for _ in range(2):

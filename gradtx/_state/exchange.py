@@ -30,7 +30,7 @@ def export_state(tx: Transform, state: PyTree, params: PyTree) -> dict[str, np.n
         state: It may have a leading replica axis, or come from `shard_map`.
         params: One copy of the parameters. Only their shapes and dtypes are read.
 
-    Example:
+    Examples:
         >>> tx, params = gradtx.sgd(0.1, momentum=0.9), {"w": jnp.ones(2)}
         >>> list(gradtx.export_state(tx, tx.init(params), params))
         ['trace/count', 'trace/trace/w', 'learning_rate/count', 'learning_rate/learning_rate']
@@ -58,7 +58,7 @@ def import_state(
         partial: Start new stages and parameters afresh and drop those that are gone, with a
             warning. A changed shape or dtype is still an error.
 
-    Example:
+    Examples:
         >>> old, w = gradtx.adam(0.1), jnp.ones(2)
         >>> w, state = old.step(w, old.init(w), w)
         >>> new = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(0.01))

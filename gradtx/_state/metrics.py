@@ -45,7 +45,7 @@ def metrics(state: Any) -> dict[str, jax.Array]:
 
     A group's keys are `label/name`.
 
-    Example:
+    Examples:
         >>> tx, w = gradtx.adam(0.5), jnp.ones(2)
         >>> _, state = tx.update(w, tx.init(w))
         >>> {name: x.item() for name, x in gradtx.metrics(state).items()}

@@ -88,7 +88,7 @@ def from_optax(
         optax_state: One copy of the state, in Optax's own classes.
         step: The number of steps taken. Needed for a schedule, if the state has no count.
 
-    Example:
+    Examples:
         >>> import optax
         >>> old, w = optax.adam(0.1), jnp.ones(2)
         >>> _, state = old.update(w, old.init(w))

@@ -99,7 +99,7 @@ def summary(tx: Transform, params: PyTree, replicas: int = 1) -> Summary:
         An object that prints as a table. Its `state_bytes` is the total, and its `leaves` have a
         `path`, `group`, `decayed`, `frozen` and `state_bytes`.
 
-    Example:
+    Examples:
         >>> tx = gradtx.adamw(1e-3, mask=gradtx.select(min_ndim=2))
         >>> gradtx.summary(tx, {"w": jnp.ones((8, 4)), "b": jnp.ones(4)})
         stage          from   state bytes

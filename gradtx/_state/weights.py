@@ -114,7 +114,7 @@ def with_master_params(
     Returns:
         The rounded parameters, and the state with the remainders.
 
-    Example:
+    Examples:
         >>> tx, wide = gradtx.chain(gradtx.master_weights(), gradtx.adam(1e-3)), jnp.array(1.001)
         >>> w, state = gradtx.with_master_params(tx, tx.init(wide.astype(jnp.bfloat16)), wide)
         >>> print(w.dtype, w, gradtx.master_params(tx, state, w))
@@ -175,7 +175,7 @@ def averaged_params(tx: Transform, state: States, params: PyTree) -> PyTree:
     A leaf that has none, a frozen one for instance, is returned as it is. Under
     `shard_state=True`, call it inside the map.
 
-    Example:
+    Examples:
         >>> tx, w = gradtx.chain(gradtx.sgd(1.0), gradtx.average_params(0.5)), jnp.array(0.0)
         >>> state = tx.init(w)
         >>> for _ in range(2):

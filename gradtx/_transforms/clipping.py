@@ -104,7 +104,7 @@ def clip_by_global_norm(max_norm: Limit, *, ord: Order = 2, eps: NonNegative = 0
         max_norm: The limit. Zero is a limit like any other; infinity only measures.
         ord: The p of the vector norm over all elements, which may be `float("inf")`.
 
-    Example:
+    Examples:
         >>> tx, g = gradtx.clip_by_global_norm(1.0), jnp.array([3.0, 4.0])
         >>> clipped, state = tx.update(g, tx.init(g))
         >>> print(clipped, gradtx.metrics(state)["grad_norm"])

@@ -69,7 +69,7 @@ def constrain(fn: Function, mask: Mask | None = None) -> Transform:
 
     It stands after the optimizer. `fn` takes and returns one whole array.
 
-    Example:
+    Examples:
         >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.constrain(lambda w: jnp.clip(w, -1, 1)))
         >>> print(tx.step(jnp.array([3.0, 0.5]), tx.init(jnp.zeros(2)), jnp.zeros(2))[0])
         [-1.  -0.5]

@@ -46,7 +46,7 @@ def _no_state(params: PyTree) -> None:
 def stateless(f: Function) -> Transform:
     """The stage that returns `f(updates, params)`. Without parameters, `params` is `None`.
 
-    Example:
+    Examples:
         >>> tx, g = gradtx.stateless(lambda updates, params: -updates), jnp.ones(2)
         >>> print(tx.update(g, tx.init(g))[0])
         [-1. -1.]
@@ -66,7 +66,7 @@ def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: Scal
     It is computed in float32 or wider, and has the dtypes of `old_tensors`: keep those in float32,
     or small steps are rounded away. Integer, boolean and key leaves are taken from `new_tensors`.
 
-    Example:
+    Examples:
         >>> print(gradtx.incremental_update(jnp.array(4.0), jnp.array(0.0), 0.25))
         1.0
     """

@@ -141,7 +141,7 @@ def partition(
         default: The label of the leaves that get no other. With selectors, a group that is
             called "default" and has no selector is the default without saying so.
 
-    Example:
+    Examples:
         >>> tx = gradtx.partition(
         ...     {"head": gradtx.adam(1e-2), "body": gradtx.sgd(1e-3)},
         ...     {"head": gradtx.select("head/*")},

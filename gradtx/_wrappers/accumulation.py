@@ -137,7 +137,7 @@ def accumulate(k: Window) -> Transform:
     `weight=` to `update` to weight a micro-batch, by its number of tokens for instance. The calls
     within a window are much cheaper through `step` than through `update`.
 
-    Example:
+    Examples:
         >>> tx, w = gradtx.chain(gradtx.accumulate(2), gradtx.sgd(1.0)), jnp.array(0.0)
         >>> w, state = tx.step(jnp.array(1.0), tx.init(w), w, weight=3)
         >>> print(w, tx.step(jnp.array(5.0), state, w, weight=1)[0])

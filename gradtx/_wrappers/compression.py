@@ -34,7 +34,7 @@ def compress_state(dtype: Annotated[Any, Format("bfloat16", "int8")]) -> Transfo
     shaped like their parameter, copies of the weights and foreign state stay wide. `summary` shows
     what each leaf got.
 
-    Example:
+    Examples:
         >>> tx = gradtx.chain(gradtx.compress_state("bfloat16"), gradtx.adam(1e-3))
         >>> print(tx.init(jnp.ones(8))["adam"]["nu"].dtype)
         bfloat16

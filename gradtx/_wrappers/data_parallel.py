@@ -137,7 +137,7 @@ def data_parallel(axis_name: Any, shard_state: Flag = False) -> Transform:
             `init` must then run inside the map. Rajbhandari et al., 2020, "ZeRO: Memory
             Optimizations Toward Training Trillion Parameter Models".
 
-    Example:
+    Examples:
         >>> tx, w = gradtx.chain(gradtx.data_parallel("i"), gradtx.sgd(1.0)), jnp.array(0.0)
         >>> step = jax.vmap(lambda g: tx.step(g, tx.init(w), w)[0], axis_name="i")
         >>> print(step(jnp.array([1.0, 3.0])))

@@ -107,7 +107,7 @@ def skip_nonfinite() -> Transform:
     gradient whose squared norm overflows float32 counts as not finite. The metrics are `skipped`,
     `consecutive_skips`, `total_skips` and `grad_norm`.
 
-    Example:
+    Examples:
         >>> tx, params = gradtx.chain(gradtx.skip_nonfinite(), gradtx.adam(0.1)), jnp.ones(2)
         >>> params, state = tx.step(jnp.array([jnp.nan, 1.0]), tx.init(params), params)
         >>> print(params, gradtx.metrics(state)["skipped"])

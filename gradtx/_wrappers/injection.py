@@ -91,7 +91,7 @@ def inject_hyperparams(
     Args:
         static_args: The names of further arguments to leave out of the state.
 
-    Example:
+    Examples:
         >>> tx, w = gradtx.inject_hyperparams(gradtx.sgd)(learning_rate=0.1), jnp.array(0.0)
         >>> state = gradtx.set_hyperparams(tx.init(w), learning_rate=0.5)
         >>> print(tx.step(jnp.array(1.0), state, w)[0])

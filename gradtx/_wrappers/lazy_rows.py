@@ -165,7 +165,7 @@ def lazy_rows(
         mask: The leaves to treat so; all by default. A vector's rows are its elements.
         decay: Whether weight decay reaches the "touched" rows or "all" of them.
 
-    Example:
+    Examples:
         >>> tx, w = gradtx.chain(gradtx.lazy_rows(), gradtx.sgd(1.0, weight_decay=0.5)), jnp.ones(2)
         >>> print(tx.step(jnp.array([0.0, 1.0]), tx.init(w), w)[0])
         [ 1.  -0.5]

@@ -85,7 +85,7 @@ def dynamic_loss_scale(
     and the `growth_interval`-th good step in a row by `growth_factor`. The metrics are `loss_scale`
     and those of `skip_nonfinite`. Micikevicius et al., 2018, "Mixed Precision Training".
 
-    Example:
+    Examples:
         >>> tx, w = gradtx.chain(gradtx.dynamic_loss_scale(), gradtx.sgd(0.25)), jnp.array(1.0)
         >>> state = tx.init(w)
         >>> grads = jax.grad(lambda w: gradtx.scale_loss(w**2, state))(w)

@@ -68,7 +68,7 @@ def freeze(mask: Mask) -> Transform:
     In the stages after it they get no state and no decay, and count in no norm or finite test. So
     it belongs at the front of the chain. Standing last, it only zeroes their updates.
 
-    Example:
+    Examples:
         >>> params = {"embed": jnp.ones(2), "head": jnp.ones(2)}
         >>> tx = gradtx.chain(gradtx.freeze(gradtx.select("embed")), gradtx.adamw(1e-3))
         >>> print(tx.init(params)["adam"]["mu"]["embed"])

@@ -71,7 +71,7 @@ def packed(max_size: Size = 2**14) -> Transform:
     Args:
         max_size: The most elements that a packed leaf may have. Stacking copies it once a step.
 
-    Example:
+    Examples:
         >>> state = gradtx.chain(gradtx.packed(), gradtx.adam(1e-3)).init([jnp.ones(4)] * 3)
         >>> [None if mu is None else mu.shape for mu in state["adam"]["mu"]]
         [(3, 4), None, None]

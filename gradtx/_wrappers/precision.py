@@ -165,7 +165,7 @@ def master_weights(bits: Annotated[int, OneOf(32, 24)] = 32) -> Transform:
     Args:
         bits: 32 keeps the remainder as a float32. 24 keeps it in one byte.
 
-    Example:
+    Examples:
         >>> tx = gradtx.chain(gradtx.master_weights(), gradtx.sgd(1e-3))
         >>> w = jnp.ones((), jnp.bfloat16)
         >>> w, state = tx.step(jnp.ones_like(w), tx.init(w), w)
