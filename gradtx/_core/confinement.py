@@ -1,12 +1,13 @@
-"""Keeping the temporaries of a large leaf to that leaf, on the CPU.
+"""Making the CPU finish one large leaf before it starts on the next. Other devices need no help.
 
-XLA's CPU back end has no loop with several outputs. Where two outputs each read the other's old
-value it makes copies, and it schedules those of all leaves first, which costs as much memory as
-the model. What happens inside a `cond` is scheduled on its own and reuses one scratch space.
+XLA's CPU back end runs a loop for each output, and does the first loop of every leaf before the
+second of any. By then the leaf has left the cache, and the temporaries of all leaves are alive at
+once. A dependence on the previous leaf keeps a leaf's loops together, and what happens inside a
+`cond` is scheduled on its own, in scratch space that the next one reuses.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +31,11 @@ def confined(compute: Callable[[], T], never: T, count: jax.Array) -> T:
     )
 
 
-def after(earlier: jax.Array, x: jax.Array, count: jax.Array) -> jax.Array:
+def after(earlier: jax.Array, x: Any, count: jax.Array) -> Any:
     """`x`, which on the CPU is not computed until `earlier` has been."""
+
+    if not jax.typeof(earlier).sharding.mesh.empty:
+        return x  # Reading one element of a sharded array would be a collective.
 
     def wait() -> jax.Array:
         return jnp.where((count >= 0) | (earlier[(0,) * earlier.ndim] == 0), x, 0)

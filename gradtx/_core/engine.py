@@ -11,7 +11,7 @@ import numpy as np
 
 from gradtx._core import numerics
 from gradtx._core.codecs import Blocks
-from gradtx._core.confinement import confined, is_large
+from gradtx._core.confinement import after, confined, is_large
 from gradtx._core.errors import Misuse
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.program import States
@@ -64,7 +64,7 @@ class Sweep:
         return [moved.get(leaf.members) or leaf.holding(None) for leaf in self.flow.leaves]
 
     def _visit(self, scalars: Scalars, measuring: bool) -> list[tuple[list[Leaf], Any]]:
-        results = []
+        results, previous = [], None
         for leaves in self._batches():
             route = self.routes and self.routes[leaves[0].members[0]]
             stores = self._stores(leaves[0])
@@ -78,8 +78,16 @@ class Sweep:
             ]
             job = jobs[0] if len(jobs) == 1 else _stack_jobs(jobs)
             job = job._replace(leaf=job.leaf._replace(members=()))
+            queued = self.rule.elementwise and is_large(job.leaf)
+            if queued and previous is not None:
+                factor = np.float32(1) if job.leaf.factor is None else job.leaf.factor
+                job = job._replace(
+                    leaf=job.leaf._replace(factor=after(previous, factor, self.count))
+                )
             shared = (self.arrays, scalars, self.count, self.flow.live)
             result, written = _kernel(self.rule, route, measuring, stores, shared, job)
+            if queued and written:
+                previous = jax.tree.leaves(written)[-1]
             for i, leaf in enumerate(leaves):
                 for name, x in written.items():
                     own = x if len(jobs) == 1 else jax.tree.map(lambda x, i=i: x[i], x)
