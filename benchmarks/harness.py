@@ -155,7 +155,12 @@ def race(
 
     def sampler(contender: Contender) -> Callable[[], float]:
         steps = math.ceil(sample_seconds / (contender.advance(1) * contender.window))
-        return lambda: contender.advance(steps)
+
+        def sample() -> float:
+            contender.advance(1)  # Untimed: the previous contender may still be freeing memory.
+            return contender.advance(steps)
+
+        return sample
 
     step_times = interleave({name: sampler(x) for name, x in running.items()}, rounds)
     return {

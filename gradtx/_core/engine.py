@@ -59,7 +59,7 @@ class Sweep:
             if len(leaves) == 1:
                 done.append(leaves[0].holding(value))
             else:
-                done += unstack(Leaf((), leaves[0].layout, value), leaves)
+                done += unstack([Leaf((), leaves[0].layout, value)], [leaves])
         moved = {leaf.members: leaf for leaf in done}
         return [moved.get(leaf.members) or leaf.holding(None) for leaf in self.flow.leaves]
 

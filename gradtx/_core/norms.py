@@ -12,6 +12,7 @@ from gradtx._core import numerics
 from gradtx._core.arguments import Scalar
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.layout import gather, on_auto_mesh
+from gradtx._core.stacks import in_batches
 
 Term = Callable[[jax.Array], jax.Array]
 
@@ -80,7 +81,7 @@ def _batches(leaves: list[Leaf]) -> list[tuple[tuple[Hashable, ...], jax.Array]]
         joinable = kind.size <= _SMALL and not on_auto_mesh(leaf.raw)
         groups[(kind, leaf.layout, id(leaf.factor)) if joinable else leaf.members].append(leaf)
     joined = []
-    for group in groups.values():
+    for group in in_batches(groups.values()):
         if len(group) >= _MANY:
             group = [group[0]._replace(raw=jnp.stack([leaf.raw for leaf in group]))]
         joined += group

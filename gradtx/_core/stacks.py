@@ -1,6 +1,6 @@
 """Treating leaves of one layout as a single array."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,14 @@ from jax import lax
 from gradtx._core.flow import Leaf
 
 _MANY = 16
+# XLA's time to compile one operation grows faster than the number of its operands. This limit
+# decides which leaves `packed` stores together, so it is part of the state's layout.
+_MOST = 512
+
+
+def in_batches(groups: Iterable[list[Leaf]]) -> list[list[Leaf]]:
+    """The groups, with those that are too long for one stack cut into several."""
+    return [group[i : i + _MOST] for group in groups for i in range(0, len(group), _MOST)]
 
 
 def stack(leaves: Sequence[Leaf]) -> Leaf:
@@ -32,36 +40,50 @@ def stack(leaves: Sequence[Leaf]) -> Leaf:
     return stacked._replace(raw=raw, factor=moving[0].factor, present=present)
 
 
-def unstack(stacked: Leaf, leaves: Sequence[Leaf]) -> list[Leaf]:
-    """The leaves that `stack` was given, with the stack's update or new parameters."""
-    output = stacked.output
-    parts = [None] * len(leaves) if output is None else split(output)
-    if stacked.present is not None:
-        leaves = [
-            x._replace(present=stacked.present[i]) if x.rests else x for i, x in enumerate(leaves)
-        ]
-    return [leaf.ending_in(x, stacked.rests) for leaf, x in zip(leaves, parts, strict=True)]
+def unstack(stacks: Sequence[Leaf], groups: Sequence[Sequence[Leaf]]) -> list[Leaf]:
+    """The leaves that each stack was made of, with its update or its new parameters."""
+    outputs, done = [stacked.output for stacked in stacks], []
+    offsets = _hidden_offsets([x for x in outputs if _is_tall(x)])
+    for stacked, output, leaves in zip(stacks, outputs, groups, strict=True):
+        parts: Sequence[Any] = [None] * len(leaves)
+        if output is not None:
+            tall = _is_tall(output)
+            parts = (
+                [_member(output, i) for i in offsets[: len(leaves)]]
+                if tall
+                else jnp.unstack(output)
+            )
+        for i, (leaf, part) in enumerate(zip(leaves, parts, strict=True)):
+            if leaf.rests and stacked.present is not None:
+                leaf = leaf._replace(present=stacked.present[i])
+            done.append(leaf.ending_in(part, stacked.rests))
+    return done
 
 
-def split(x: jax.Array) -> list[jax.Array]:
-    """`jnp.unstack`, at offsets that XLA takes for unknown.
+def _is_tall(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and len(x) >= _MANY
+
+
+def _hidden_offsets(stacks: Sequence[Any]) -> list[Any]:
+    """0, 1, 2, … as values that XLA takes for unknown.
 
     Each slice at a constant offset is a kernel of its own. At unknown ones, the CPU compiles one
-    kernel for them all, and the GPU launches one for dozens.
+    kernel for them all, and the GPU launches one for dozens. All stacks share them, because placing
+    buffers takes XLA a time that is quadratic in their number.
     """
-    if len(x) < _MANY or not isinstance(x, jax.core.Tracer):
-        return list(jnp.unstack(x))
+    if not stacks:
+        return []
+    x = stacks[0]
 
     def constants() -> list[Any]:
-        return list(np.arange(len(x), dtype=np.uint32))
+        return list(np.arange(max(map(len, stacks)), dtype=np.uint32))
 
-    offsets = lax.platform_dependent(
+    return lax.platform_dependent(
         # The CPU compiler sees through a barrier. On a GPU, a `cond` would make the host wait.
         cpu=lambda: lax.cond(jnp.isnan(x[(0,) * x.ndim]), constants, constants),
         cuda=lambda: lax.optimization_barrier(constants()),
         default=constants,
     )
-    return [_member(x, offset) for offset in offsets]
 
 
 @jax.jit

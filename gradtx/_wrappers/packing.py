@@ -9,7 +9,7 @@ from gradtx._core.errors import Misuse
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.foreign import Foreign
 from gradtx._core.program import Inner, Node, Program
-from gradtx._core.stacks import stack, unstack
+from gradtx._core.stacks import in_batches, stack, unstack
 from gradtx._core.transform import Transform, Wrapper, refuse
 from gradtx._core.values import constructor
 
@@ -33,9 +33,11 @@ class Packed(Wrapper):
         self, run: Callable[[Flow], Sequence[Leaf]], flow: Flow, inner: Program
     ) -> list[Leaf]:
         """Calls `run` on the stacks, and takes them apart again."""
-        groups, done = self._groups(flow, inner), dict[Any, Leaf]()
-        for group, leaf in zip(groups, run(_stacked(flow, groups)), strict=True):
-            done |= {x.members: x for x in (unstack(leaf, group) if len(group) > 1 else [leaf])}
+        groups = self._groups(flow, inner)
+        results = run(_stacked(flow, groups))
+        stacks = [leaf for leaf, group in zip(results, groups, strict=True) if len(group) > 1]
+        members = unstack(stacks, [group for group in groups if len(group) > 1])
+        done = {leaf.members: leaf for leaf in (*results, *members)}
         return [done[leaf.members] for leaf in flow.leaves]
 
     def _groups(self, flow: Flow, inner: Program) -> list[list[Leaf]]:
@@ -53,7 +55,7 @@ class Packed(Wrapper):
                         f"{flow.path(leaf)!r} is packed with others of its shape, so it cannot "
                         f"take `Rows`. Set packed()'s `max_size` below {leaf.layout.size}."
                     )
-        return list(groups.values())
+        return in_batches(groups.values())
 
 
 def _stacked(flow: Flow, groups: list[list[Leaf]]) -> Flow:
@@ -66,7 +68,8 @@ def packed(max_size: Size = 2**14) -> Transform:
 
     Dispatch, kernels and compile time then follow the number of distinct shapes, not of leaves.
     Results are the same. In the state, each stack lies at its first member's place, and the other
-    members hold `None`. Leaves that a mask or a group tells apart go into different stacks.
+    members hold `None`. Leaves that a mask or a group tells apart go into different stacks,
+    and a stack holds at most 512.
 
     Args:
         max_size: The most elements that a packed leaf may have. Stacking copies it once a step.
