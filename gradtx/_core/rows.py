@@ -1,16 +1,22 @@
 """A few rows of a table, as a gradient or an update."""
 
 import dataclasses
+import math
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from gradtx._core.errors import Misuse, blaming, listing
+from gradtx._core.layout import on_auto_mesh
 
 UNKNOWN_HEIGHT = np.iinfo(np.int32).max
 """Pads the update of a table whose height `update` had no way to know."""
+
+# XLA on the CPU gathers rows of these widths up to three times as fast when it sees them in pieces.
+_PIECE, _NARROW = 8, (24, 32, 40, 48, 56, 64)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -106,7 +112,20 @@ def flat_indices(indices: Any, height: int) -> jax.Array:
 
 def take(table: jax.Array, rows: jax.Array | None) -> jax.Array:
     """The given rows of a table, with zeros for padding. `None` stands for all of them."""
-    return table if rows is None else jnp.asarray(table).at[rows].get(mode="fill", fill_value=0)
+    if rows is None:
+        return table
+
+    def whole(table: jax.Array) -> jax.Array:
+        return jnp.asarray(table).at[rows].get(mode="fill", fill_value=0)
+
+    def in_pieces(table: jax.Array) -> jax.Array:
+        return whole(table.reshape(len(table), -1, _PIECE)).reshape(rows.shape + table.shape[1:])
+
+    # Eagerly, on a mesh or on another device, reshaping the table could copy it.
+    reshapes = isinstance(table, jax.core.Tracer) and not on_auto_mesh(table)
+    if reshapes and math.prod(table.shape[1:]) in _NARROW:
+        return lax.platform_dependent(table, cpu=in_pieces, default=whole)
+    return whole(table)
 
 
 def put(table: jax.Array, rows: jax.Array | None, values: jax.Array) -> jax.Array:

@@ -26,7 +26,7 @@ def problem(row_shape=(8,), dtype=jnp.float32):
     )
 
 
-@pytest.mark.parametrize("row_shape", [(), (2, 3)])
+@pytest.mark.parametrize("row_shape", [(), (2, 3), (2, 16)])
 def test_follows_lazy_adam_written_by_hand(row_shape):
     params, sparse, dense = problem(row_shape)
     table = np.array(params["table"], float)
