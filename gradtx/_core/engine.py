@@ -11,7 +11,7 @@ import numpy as np
 
 from gradtx._core import numerics
 from gradtx._core.codecs import Blocks
-from gradtx._core.confinement import after, confined, is_large
+from gradtx._core.confinement import after, confined, is_large, turn
 from gradtx._core.errors import Misuse
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.program import States
@@ -79,11 +79,8 @@ class Sweep:
             job = jobs[0] if len(jobs) == 1 else _stack_jobs(jobs)
             job = job._replace(leaf=job.leaf._replace(members=()))
             queued = self.rule.elementwise and is_large(job.leaf)
-            if queued and previous is not None:
-                factor = np.float32(1) if job.leaf.factor is None else job.leaf.factor
-                job = job._replace(
-                    leaf=job.leaf._replace(factor=after(previous, factor, self.count))
-                )
+            if queued:
+                job = job._replace(leaf=after(previous, job.leaf, self.count))
             shared = (self.arrays, scalars, self.count, self.flow.live)
             result, written = _kernel(self.rule, route, measuring, stores, shared, job)
             if queued and written:
@@ -104,7 +101,7 @@ class Sweep:
 
     def _batches(self) -> list[list[Leaf]]:
         batches = collections.defaultdict(list)
-        for leaf in self.flow.moving:
+        for leaf in sorted(self.flow.moving, key=turn):
             # Without parameters, an integer one with a float gradient is known by having no state.
             if not self.flow.has_params and not leaf.layout.stack:
                 names = self._stores(leaf)

@@ -10,7 +10,7 @@ from jax import lax
 
 from gradtx._core import numerics, rounding
 from gradtx._core.arguments import CountOrZero, OneOf
-from gradtx._core.confinement import after, confined, is_large
+from gradtx._core.confinement import after, confined, is_large, turn
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.program import Inner, Node, States
 from gradtx._core.rows import take
@@ -68,27 +68,26 @@ class MasterWeights(Rounder):
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         flow.require_params()
-        trees, masters = (
-            {dtype: SlotTree(name, state, flow) for dtype, name in RESIDUALS.items()},
-            [],
-        )
+        trees = {dtype: SlotTree(name, state, flow) for dtype, name in RESIDUALS.items()}
+        masters = []
         for leaf in flow.leaves:
             if _is_half(leaf):
                 store = self._store(leaf)
                 residual = take(trees[leaf.layout.dtype].get(leaf, store), leaf.rows)
                 leaf = leaf._replace(param=self.master(leaf.param, residual))
             masters.append(leaf)
-        updates, leaves = inner(flow.replace(leaves=tuple(masters), may_apply=False)), []
+        updates = inner(flow.replace(leaves=tuple(masters), may_apply=False))
+        pairs = zip(flow.leaves, updates, strict=True)
+        done = {leaf.members: update._replace(param=leaf.param) for leaf, update in pairs}
         count, previous = state["count"], None
-        for leaf, update in zip(flow.leaves, updates, strict=True):
-            update = update._replace(param=leaf.param)
-            if not _is_half(leaf) or update.rests:
-                leaves.append(update)
+        for leaf in sorted(filter(_is_half, flow.leaves), key=turn):
+            update = done[leaf.members]
+            if update.rests:
                 continue
             store, residuals = self._store(leaf), trees[leaf.layout.dtype]
             stored = residuals.get(leaf, store)
-            if previous is not None and is_large(update):
-                update = update.holding(after(previous, update.value, count))
+            if is_large(update):
+                update = update.holding(after(previous, update, count).value)
             settle = functools.partial(self._settle, update, take(stored, leaf.rows), flow, count)
             if is_large(update):
                 output, residual = confined(settle, (leaf.param, stored), count)
@@ -96,8 +95,8 @@ class MasterWeights(Rounder):
             else:
                 output, residual = settle()
             residuals.set(leaf, store.write(stored, leaf, residual))
-            leaves.append(update.ending_in(output, flow.may_apply))
-        return leaves, state | {tree.name: tree.close() for tree in trees.values()}
+            done[leaf.members] = update.ending_in(output, flow.may_apply)
+        return list(done.values()), state | {tree.name: tree.close() for tree in trees.values()}
 
     def _settle(self, leaf: Leaf, old: jax.Array, flow: Flow, count: jax.Array) -> tuple[Any, Any]:
         """The half-precision update or new parameter, and the new residual."""
