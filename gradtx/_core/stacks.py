@@ -13,7 +13,7 @@ from gradtx._core.flow import Leaf
 _MANY = 16
 # XLA's time to compile one operation grows faster than the number of its operands. This limit
 # decides which leaves `packed` stores together, so it is part of the state's layout.
-_MOST = 512
+_MOST = 128
 
 
 def in_batches(groups: Iterable[list[Leaf]]) -> list[list[Leaf]]:
@@ -42,17 +42,14 @@ def stack(leaves: Sequence[Leaf]) -> Leaf:
 
 def unstack(stacks: Sequence[Leaf], groups: Sequence[Sequence[Leaf]]) -> list[Leaf]:
     """The leaves that each stack was made of, with its update or its new parameters."""
-    outputs, done = [stacked.output for stacked in stacks], []
-    offsets = _hidden_offsets([x for x in outputs if _is_tall(x)])
-    for stacked, output, leaves in zip(stacks, outputs, groups, strict=True):
+    tall, offsets = _hidden({i: x for i, leaf in enumerate(stacks) if _is_tall(x := leaf.output)})
+    done = []
+    for at, (stacked, leaves) in enumerate(zip(stacks, groups, strict=True)):
         parts: Sequence[Any] = [None] * len(leaves)
-        if output is not None:
-            tall = _is_tall(output)
-            parts = (
-                [_member(output, i) for i in offsets[: len(leaves)]]
-                if tall
-                else jnp.unstack(output)
-            )
+        if at in tall:
+            parts = [_member(tall[at], offset) for offset in offsets[: len(leaves)]]
+        elif (output := stacked.output) is not None:
+            parts = jnp.unstack(output)
         for i, (leaf, part) in enumerate(zip(leaves, parts, strict=True)):
             if leaf.rests and stacked.present is not None:
                 leaf = leaf._replace(present=stacked.present[i])
@@ -64,25 +61,32 @@ def _is_tall(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer) and len(x) >= _MANY
 
 
-def _hidden_offsets(stacks: Sequence[Any]) -> list[Any]:
-    """0, 1, 2, … as values that XLA takes for unknown.
+def _hidden(stacks: dict[int, Any]) -> tuple[dict[int, Any], list[Any]]:
+    """The stacks, and the offsets 0, 1, 2, … as values that XLA takes for unknown.
 
     Each slice at a constant offset is a kernel of its own. At unknown ones, the CPU compiles one
     kernel for them all, and the GPU launches one for dozens. All stacks share them, because placing
-    buffers takes XLA a time that is quadratic in their number.
+    buffers takes XLA a time that is quadratic in their number. On the CPU the stacks are hidden
+    too, or their last operations would be copied into every slice.
     """
     if not stacks:
-        return []
-    x = stacks[0]
+        return stacks, []
+    x = next(iter(stacks.values()))
+    offsets = list(np.arange(max(map(len, stacks.values())), dtype=np.uint32))
 
-    def constants() -> list[Any]:
-        return list(np.arange(max(map(len, stacks)), dtype=np.uint32))
+    def branch() -> tuple[dict[int, Any], list[Any]]:
+        first = x[(0,) * x.ndim]
+        return lax.cond(
+            jnp.isnan(first) & (first == 0),  # Never.
+            lambda: (jax.tree.map(jnp.zeros_like, stacks), offsets),
+            lambda: (stacks, offsets),
+        )
 
     return lax.platform_dependent(
         # The CPU compiler sees through a barrier. On a GPU, a `cond` would make the host wait.
-        cpu=lambda: lax.cond(jnp.isnan(x[(0,) * x.ndim]), constants, constants),
-        cuda=lambda: lax.optimization_barrier(constants()),
-        default=constants,
+        cpu=branch,
+        cuda=lambda: (stacks, lax.optimization_barrier(offsets)),
+        default=lambda: (stacks, offsets),
     )
 
 

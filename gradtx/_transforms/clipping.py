@@ -74,7 +74,8 @@ class ClipByGlobalNorm(Stage):
 def shrinkage(norm: jax.Array, limit: Scalar) -> jax.Array:
     """The factor that brings `norm` down to `limit`: one below the limit, NaN for NaN."""
     within = norm <= limit
-    return jnp.where(within, 1, limit / jnp.where(within, 1, norm))
+    # The division comes last because XLA would copy anything cheaper into every leaf's kernel.
+    return jnp.where(within, 1, limit) / jnp.where(within, 1, norm)
 
 
 def _metric(flow: Flow) -> str:

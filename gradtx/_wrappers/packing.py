@@ -69,7 +69,7 @@ def packed(max_size: Size = 2**14) -> Transform:
     Dispatch, kernels and compile time then follow the number of distinct shapes, not of leaves.
     Results are the same. In the state, each stack lies at its first member's place, and the other
     members hold `None`. Leaves that a mask or a group tells apart go into different stacks,
-    and a stack holds at most 512.
+    and a stack holds at most 128.
 
     Args:
         max_size: The most elements that a packed leaf may have. Stacking copies it once a step.

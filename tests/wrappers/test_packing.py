@@ -44,9 +44,9 @@ def test_the_state_follows_the_number_of_shapes():
     assert [x.shape for x in jax.tree.leaves(mu)] == [(17, 8), (40, 8), (40, 8), (2,), (4, 3, 8)]
 
 
-def test_a_stack_holds_at_most_512():
-    state = jax.eval_shape(chain(packed(), gradtx.trace(0.9)).init, [jnp.ones(2)] * 1025)
-    assert [x.shape for x in jax.tree.leaves(state["trace"]["trace"])] == [(512, 2), (512, 2), (2,)]
+def test_a_stack_holds_at_most_128():
+    state = jax.eval_shape(chain(packed(), gradtx.trace(0.9)).init, [jnp.ones(2)] * 257)
+    assert [x.shape for x in jax.tree.leaves(state["trace"]["trace"])] == [(128, 2), (128, 2), (2,)]
 
 
 def test_what_needs_ordinary_leaves_is_refused():
