@@ -22,7 +22,7 @@ def main(argv: list[str] | None = None) -> None:
         epilog="cases:\n" + "\n".join(f"  {name:16}{x.__doc__}" for name, x in CASES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("cases", nargs="*", help="all of them by default")
+    parser.add_argument("cases", nargs="*", help="by default all but the slow `scaling`")
     parser.add_argument("--rounds", type=int, default=11, help="samples of each step time")
     parser.add_argument("--compiles", type=int, default=1, help="samples of each compile time")
     parser.add_argument("--report", action="store_true", help="run nothing; report from the JSON")
@@ -36,7 +36,8 @@ def main(argv: list[str] | None = None) -> None:
 
     path = args.out / ("tiny.json" if args.tiny else "suite.json")
     trees = workloads.TINY_TREES if args.tiny else workloads.TREES
-    for name in () if args.report else args.cases or CASES:
+    usual = [name for name in CASES if name != "scaling"]
+    for name in () if args.report else args.cases or usual:
         case = CASES[name]
         print(f"{name}: {case.__doc__}", file=sys.stderr)
         race = harness.race(case(trees), args.rounds, args.compiles)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 
 import gradtx
 from benchmarks import workloads
@@ -111,7 +112,18 @@ def deep(trees: Trees) -> Contenders:
 
 def scaling(trees: Trees) -> Contenders:
     """Compiling loss scale + clip + AdamW for ten times the leaves"""
-    return _scaling(trees, LOSS_SCALE, clipped_adamw(gradtx))
+
+    def adding(shapes: PyTree) -> Contender:
+        def step(params: PyTree, slots: PyTree, grads: PyTree) -> tuple[PyTree, PyTree]:
+            params, *slots = (jax.tree.map(lax.add, x, grads) for x in (params, *slots))
+            return params, slots
+
+        return Jitted(step, shapes, [shapes, shapes], [shapes])
+
+    return _scaling(trees, LOSS_SCALE, clipped_adamw(gradtx)) | {
+        "limit: 3 additions a leaf, 1,012": adding(trees["deep"]),
+        "limit: 3 additions a leaf, 10,120": adding(trees["deeper"]),
+    }
 
 
 def scaling_packed(trees: Trees) -> Contenders:

@@ -104,3 +104,21 @@ def test_packed_leaves_share_the_kernel_that_takes_them_apart():
     text = compile_step(chain(gradtx.packed(), MAIN), abstract([(8,)] * 40)).as_text()
     assert text.count(" dynamic-slice(") >= 40
     assert text.count(" slice(") < 5
+    assert text.count(" multiply(") < 40  # No arithmetic is copied into the slices.
+
+
+def test_the_clip_factor_is_computed_once():
+    text = compile_step(MAIN, abstract([(8,)] * 40)).as_text()
+    assert text.count(" select(") < 10
+
+
+def test_the_tpu_gets_large_leaves_in_turn_and_the_gpu_is_left_alone():
+    tx, params = gradtx.adam(0.1), abstract([(512, 512), (8,), (256, 256), (256, 512)])
+
+    def waited_for(platform):
+        traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params))
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        return re.findall(r"optimization_barrier .*?: tensor<(\w+)xf32>", text)
+
+    assert waited_for("tpu") == ["256x256", "256x512"]
+    assert waited_for("cuda") == []
