@@ -1,7 +1,10 @@
 import os
+from importlib.metadata import version
 
-# Before JAX starts. Unoptimised code compiles much faster, and compiling is most of the suite.
+# Before JAX starts. Compiling is most of the suite, and it is much faster for unoptimised code,
+# and with the older code generator that JAX 0.10 still has. The examples run without either.
+FLAGS = ["--xla_force_host_platform_device_count=8", "--xla_backend_optimization_level=0"]
+if version("jaxlib").startswith("0.10."):
+    FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["XLA_FLAGS"] = (
-    "--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0"
-)
+os.environ["XLA_FLAGS"] = " ".join(FLAGS)

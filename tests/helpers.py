@@ -1,6 +1,7 @@
 """Small trees, gradient streams and training loops for the tests."""
 
 import math
+import os
 import re
 
 import chex
@@ -100,10 +101,12 @@ def compile_step(tx, params, grads=None, use_step=False):
         return optax.apply_updates(params, updates), state
 
     state = jax.eval_shape(tx.init, params)
+    # Costs are counted with the code generator that users get.
+    options = {"xla_cpu_use_fusion_emitters": True} if "emitters" in os.environ["XLA_FLAGS"] else {}
     return (
         jax.jit(step, donate_argnums=(0, 1))
         .lower(params, state, params if grads is None else grads)
-        .compile()
+        .compile(options)
     )
 
 
