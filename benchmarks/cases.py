@@ -175,7 +175,7 @@ def precision(trees: Trees) -> Contenders:
 
 
 def precision_state(trees: Trees) -> Contenders:
-    """Compressed state by `step` on 30M parameters, in bfloat16 unless marked"""
+    """As `precision`, with compressed state"""
     return _precision(trees["gpt30"], [x for x in PRECISION_OPTIONS if "state" in x])
 
 
