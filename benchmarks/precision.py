@@ -120,22 +120,24 @@ def main() -> None:
         parser.error(f"no option has {unknown[0]!r} in its name. They are: {'; '.join(OPTIONS)}.")
 
     path, seeds = args.out / "precision.json", range(args.seeds)
+    stored = results.load(path)
 
     def key(option: str, seed: int) -> str:
         return f"{option}; {args.steps} steps; seed {seed}"
 
     def missing(option: str) -> list[int]:
-        return [seed for seed in seeds if key(option, seed) not in results.load(path)]
+        return [seed for seed in seeds if key(option, seed) not in stored]
 
     asked = [x for x in OPTIONS if not args.words or any(word in x for word in args.words)]
-    todo = {BASELINE: missing(BASELINE)} | {x: seeds if args.fresh else missing(x) for x in asked}
-    for option in [x for x in todo if todo[x]][: args.limit]:
+    runs = {BASELINE: missing(BASELINE)} | {x: seeds if args.fresh else missing(x) for x in asked}
+    for option in [x for x in runs if runs[x]][: args.limit]:
         run = trainer(option, args.steps)
-        for seed in todo[option]:
+        for seed in runs[option]:
             results.merge(path, key(option, seed), loss := run(seed))
             print(f"{key(option, seed)}: {loss:.4f}", file=sys.stderr)
 
-    stored, left = results.load(path), [x for x in OPTIONS if missing(x)]
+    stored = results.load(path)
+    left = [x for x in OPTIONS if missing(x)]
     if left:
         print(f"Not yet run: {'; '.join(left)}.")
     if BASELINE not in left:

@@ -13,7 +13,6 @@ import numpy as np
 
 PyTree: TypeAlias = Any
 Scalar: TypeAlias = float | jax.Array
-Schedule: TypeAlias = Callable[[Any], Any]
 # A number, a traced scalar or a schedule. Typed `Any` because one field is a schedule where the
 # user sets it and a scalar where a stage reads it.
 Hyper: TypeAlias = Any

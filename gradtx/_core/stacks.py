@@ -42,13 +42,13 @@ def stack(leaves: Sequence[Leaf]) -> Leaf:
 
 def unstack(stacks: Sequence[Leaf], groups: Sequence[Sequence[Leaf]]) -> list[Leaf]:
     """The leaves that each stack was made of, with its update or its new parameters."""
-    tall, offsets = _hidden({i: x for i, leaf in enumerate(stacks) if _is_tall(x := leaf.output)})
-    done = []
+    outputs, done = [stacked.output for stacked in stacks], []
+    tall, offsets = _hidden({at: x for at, x in enumerate(outputs) if _is_tall(x)})
     for at, (stacked, leaves) in enumerate(zip(stacks, groups, strict=True)):
         parts: Sequence[Any] = [None] * len(leaves)
         if at in tall:
             parts = [_member(tall[at], offset) for offset in offsets[: len(leaves)]]
-        elif (output := stacked.output) is not None:
+        elif (output := outputs[at]) is not None:
             parts = jnp.unstack(output)
         for i, (leaf, part) in enumerate(zip(leaves, parts, strict=True)):
             if leaf.rests and stacked.present is not None:

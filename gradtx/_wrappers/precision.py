@@ -88,12 +88,11 @@ class MasterWeights(Rounder):
             stored = residuals.get(leaf, store)
             if is_large(update):
                 update = update.holding(after(previous, update, count).value)
-            settle = functools.partial(self._settle, update, take(stored, leaf.rows), flow, count)
-            if is_large(update):
+                settle = functools.partial(self._settle, update, stored, flow, count)
                 output, residual = confined(settle, (leaf.param, stored), count)
                 previous = residual
             else:
-                output, residual = settle()
+                output, residual = self._settle(update, take(stored, leaf.rows), flow, count)
             residuals.set(leaf, store.write(stored, leaf, residual))
             done[leaf.members] = update.ending_in(output, flow.may_apply)
         return list(done.values()), state | {tree.name: tree.close() for tree in trees.values()}
