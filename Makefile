@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ACCELERATORS := .venv-accelerators
 
-.PHONY: demo test lint docs bench bench-accelerators
+.PHONY: demo test sweep lint docs bench bench-accelerators
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not sweep" $(ARGS)
+
+sweep: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 -m sweep $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
