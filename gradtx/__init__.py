@@ -45,6 +45,7 @@ from gradtx._state.optax_states import from_optax
 from gradtx._state.shardings import state_shardings
 from gradtx._state.summary import summary
 from gradtx._state.torch_states import from_torch
+from gradtx._state.upgrade import upgrade_state
 from gradtx._state.weights import averaged_params, master_params, with_master_params
 from gradtx._transforms.averaging import average_params
 from gradtx._transforms.blockwise import (
@@ -233,6 +234,7 @@ __all__ = [
     "summary",
     "to_config",
     "trace",
+    "upgrade_state",
     "value_and_row_grad",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",

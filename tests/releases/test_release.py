@@ -1,0 +1,193 @@
+"""What release 0.1.0 promised still holds, and what it stored opens and trains on alike.
+
+The folder `0.1.0` was written by `record.py` with that release. It is never written again.
+"""
+
+import functools
+import gzip
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import gradtx
+from tests.releases import chains, interface
+from tests.releases.chains import STEPS_AFTER, STEPS_BEFORE, arrays_by_path
+
+FOLDER = Path(__file__).resolve().parent / "0.1.0"
+STORED = flax.serialization.msgpack_restore(
+    gzip.decompress((FOLDER / "stored.msgpack.gz").read_bytes())
+)
+EXPECTED, PICKLES = STORED["expected"], STORED["pickles"]
+CONFIGS = json.loads((FOLDER / "configs.json").read_text())
+
+RUNS = chains.runs()
+VALUES = {name: run.tx for name, run in RUNS.items()} | chains.other_values() | chains.schedules()
+
+# Orbax and Flax store the layout in memory. These need `upgrade_state`, and no others may.
+NEW_LAYOUT = ["accumulated_loss", "linen_int8", "nnx_int8"]
+NEW_ENTRIES = {"accumulated_loss": ["accumulate/value"]}
+
+# How far the next parameters may be from the release's, where its results have been corrected.
+CORRECTED = {
+    # The remainder's last unit and its noise differ, which can tip a bfloat16 to its neighbour.
+    "master_24": {"rtol": 2**-7, "atol": 1e-4},
+    # The products are grouped differently, and five iterations magnify their last bits.
+    "muon": {"rtol": 0, "atol": 1e-4},
+}
+# These now take other steps, so they are held to the leaves that the correction leaves alone.
+OTHER_STEPS = {
+    "soap": ["b"],  # The moments of a matrix now follow a change of basis.
+    "accumulated_loss": [],  # The step uses the window's mean loss, not its last.
+    "negative_losses": [],  # A constant negative loss is a plateau, not an improvement.
+}
+
+
+@functools.cache
+def fresh_state(name):
+    """The shapes and dtypes of today's `init`, filled with a value that no run has."""
+    shapes = jax.eval_shape(lambda: chains.init(RUNS[name]))
+    return jax.tree.map(lambda x: jax.device_put(np.full(x.shape, 77, x.dtype)), shapes)
+
+
+def like(name):
+    return fresh_state(name) if RUNS[name].replicas else None
+
+
+def recorded_params(name):
+    params, arrays = RUNS[name].params, EXPECTED[name]["params"]
+    leaves = [jnp.asarray(arrays[path]) for path in arrays_by_path(params)]
+    return jax.tree.unflatten(jax.tree.structure(params), leaves)
+
+
+def assert_is_recorded(name, state):
+    def bits(arrays):
+        return {path: (x.dtype, x.shape, x.tobytes()) for path, x in arrays.items()}
+
+    arrays = arrays_by_path(state)
+    for path in NEW_ENTRIES.get(name, []):
+        assert np.isnan(arrays.pop(path, np.nan))
+    assert bits(arrays) == bits(EXPECTED[name]["state"])
+
+
+def assert_is_restored(name, state):
+    assert jax.tree.structure(state) == jax.tree.structure(fresh_state(name))
+    assert_is_recorded(name, state)
+
+
+def assert_all_close(actual, expected, paths, rtol=1e-5, atol=1e-5):
+    for path in paths:
+        assert actual[path].dtype == expected[path].dtype, path
+        wide = actual[path].astype(np.float64), expected[path].astype(np.float64)
+        np.testing.assert_allclose(*wide, rtol=rtol, atol=atol, err_msg=path)
+
+
+def assert_continues_alike(name, run, state):
+    steps, expected = range(STEPS_BEFORE, STEPS_BEFORE + STEPS_AFTER), EXPECTED[name]
+    params, state = map(arrays_by_path, chains.train(run, recorded_params(name), state, steps))
+    if name in OTHER_STEPS:
+        assert_all_close(params, expected["next_params"], OTHER_STEPS[name])
+        for path, x in params.items():
+            assert np.isfinite(x).all() and (x != expected["params"][path]).all()
+    else:
+        assert_all_close(params, expected["next_params"], params, **CORRECTED.get(name, {}))
+    if name not in OTHER_STEPS | CORRECTED:
+        assert_all_close(state, expected["next_state"], expected["next_state"])
+
+
+def test_signatures_only_gain_optional_parameters():
+    today = interface.describe()
+    for name, old in json.loads((FOLDER / "interface.json").read_text()).items():
+        assert name in today
+        if old is None:
+            continue
+        new = today[name]
+        positional = [p for p in old if "POSITIONAL" in p[1]]
+        assert new[: len(positional)] == positional, name
+        assert [p for p in old if p not in new] == [], name
+        required = [p for p in new if p[2] is None and not p[1].startswith("VAR_")]
+        assert [p for p in required if p not in old] == [], name
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_pickles_and_configs_give_todays_value(name):
+    value = pickle.loads(PICKLES["values"][name])
+    assert value == VALUES[name] and hash(value) == hash(VALUES[name])
+    assert pickle.loads(pickle.dumps(value)) == value
+    if name in CONFIGS:
+        assert gradtx.from_config(CONFIGS[name]) == value
+        assert gradtx.from_config(gradtx.to_config(value)) == value
+
+
+def test_pickled_rows():
+    assert pickle.loads(PICKLES["values"]["Rows"]).to_dense(4).tolist() == [0, 3, 0, 4]
+
+
+def test_pickled_schedules_give_the_same_values():
+    expected = EXPECTED["schedules"]
+    schedules = {name: pickle.loads(PICKLES["values"][name]) for name in expected}
+    values = jax.jit(lambda t: {name: f(t) for name, f in schedules.items()})(np.arange(12))
+    assert_all_close(arrays_by_path(values), expected, expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_saved_state_loads_and_continues(name):
+    run = RUNS[name]
+    state = gradtx.load_state(FOLDER / f"{name}.safetensors", run.tx, run.params, like(name))
+    assert_is_restored(name, state)
+    assert_continues_alike(name, run, state)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_pickled_optimizer_continues_from_its_pickled_state(name):
+    tx, state = (pickle.loads(PICKLES[kind][name]) for kind in ("values", "states"))
+    assert_is_recorded(name, state)
+    assert_continues_alike(name, RUNS[name]._replace(tx=tx), state)
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in NEW_LAYOUT])
+def test_flax_restores_into_a_fresh_state(name):
+    target = chains.for_flax(fresh_state(name))
+    assert_is_recorded(name, flax.serialization.from_bytes(target, STORED["flax"][name]))
+
+
+@pytest.fixture(scope="module")
+def orbax_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("orbax")
+    shutil.unpack_archive(FOLDER / "orbax.zip", folder)
+    return folder
+
+
+def test_orbax_restores_into_a_fresh_state(orbax_folder):
+    targets = {name: fresh_state(name) for name in RUNS if name not in NEW_LAYOUT}
+    options = ocp.checkpoint_utils.construct_restore_args(targets)
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        # Partial, because the one checkpoint also holds the runs whose layout has changed.
+        args = ocp.args.PyTreeRestore(targets, restore_args=options, partial_restore=True)
+        states = checkpointer.restore(orbax_folder, args)
+    for name in targets:
+        assert_is_restored(name, states[name])
+
+
+@pytest.fixture(scope="module")
+def orbax_without_target(orbax_folder):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(orbax_folder)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_upgrade_state_opens_every_format(name, orbax_without_target):
+    run = RUNS[name]
+    for stored in (
+        orbax_without_target[name],
+        flax.serialization.msgpack_restore(STORED["flax"][name]),
+        pickle.loads(PICKLES["states"][name]),
+    ):
+        assert_is_restored(name, gradtx.upgrade_state(run.tx, stored, run.params, like(name)))
