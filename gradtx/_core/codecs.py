@@ -21,7 +21,7 @@ class Plain:
 
     @property
     def lossy(self) -> bool:
-        return self.dtype.itemsize == 2
+        return jnp.issubdtype(self.dtype, jnp.floating) and self.dtype.itemsize < 4
 
     def shapes(self, shape: tuple[int, ...]) -> Any:
         return jax.ShapeDtypeStruct(shape, self.dtype)

@@ -67,8 +67,11 @@ def debias(decay: Scalar, t: jax.Array) -> jax.Array:
     """`1 / (1 - decay**t)`, without the cancellation that costs float32 two of its digits."""
     if isinstance(decay, int | float):
         return -1 / jnp.expm1(t * (math.log(decay) if decay else -math.inf))
-    tiny = jnp.finfo(t.dtype).tiny
-    return -1 / jnp.expm1(t * jnp.log(jnp.maximum(decay, tiny)))
+    # Far from one nothing cancels, and the power has the derivative at zero that the log lacks.
+    decay = cast(decay, t.dtype)
+    near_one = decay > 0.5
+    by_log = -jnp.expm1(t * jnp.log(jnp.where(near_one, decay, 0.5)))
+    return 1 / jnp.where(near_one, by_log, 1 - decay**t)
 
 
 def increment(count: jax.Array) -> jax.Array:

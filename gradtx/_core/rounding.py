@@ -73,7 +73,11 @@ def _round_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.
 def nearest(x: jax.Array, dtype: Any) -> jax.Array:
     """`x` rounded to `dtype` but still wide, in a way that XLA cannot optimise away."""
     info = jnp.finfo(dtype)
-    rounded = lax.reduce_precision(x, info.nexp, info.nmant)
+    # A format without infinities, such as float8_e4m3fn, has one more binade than its bits suggest.
+    exponent_bits = info.nexp + (
+        info.maxexp > 2 ** (info.nexp - 1) or info.minexp < 2 - info.maxexp
+    )
+    rounded = lax.reduce_precision(x, exponent_bits, info.nmant)
     if info.minexp <= np.finfo(np.float32).minexp:
         return rounded
     step = float(info.smallest_subnormal)  # `reduce_precision` flushes these to zero.

@@ -12,9 +12,10 @@ from jax import lax
 
 from gradtx._core import numerics, rounding
 from gradtx._core.arguments import Scalar
-from gradtx._core.codecs import Blocks, Codec
+from gradtx._core.codecs import Blocks
 from gradtx._core.errors import NO_PARAMS, Misuse, listing
 from gradtx._core.flow import Leaf
+from gradtx._core.layout import Layout
 from gradtx._core.norms import max_across, p_norm, sum_across
 from gradtx._core.slots import Store
 
@@ -68,9 +69,11 @@ class LeafView:
     def _unpadded(self, x: jax.Array) -> jax.Array:
         return numerics.select(self._leaf.unpadded(), x, 0)
 
-    def _dither(self, slot: str, codec: Codec) -> jax.Array:
-        noise = rounding.white_noise if isinstance(codec, Blocks) else rounding.even_noise
-        return noise(self._leaf, self._salt ^ np.uint32(zlib.crc32(slot.encode())), self._count)
+    def _dither(self, slot: str, store: Store, shape: tuple[int, ...]) -> jax.Array:
+        is_coarse = isinstance(store.codec, Blocks) or store.codec.dtype.itemsize == 1
+        noise = rounding.white_noise if is_coarse else rounding.even_noise
+        leaf = self._leaf if store.mirrors else Leaf((), Layout(shape, store.dtype))
+        return noise(leaf, self._salt ^ np.uint32(zlib.crc32(slot.encode())), self._count)
 
 
 class Slots:
@@ -112,10 +115,9 @@ class Slots:
             raise Misuse(f"its slot {name!r} has shape {expected}, not {jnp.shape(value)}.")
         keep = numerics.both(self._live, self._where if store.mirrors else None)
         value = numerics.select(keep, numerics.cast(value, store.dtype), self._old[name])
-        lossy = store.codec.lossy and store.mirrors
-        encoded = store.codec.encode(
-            value, self._view._dither(name, store.codec) if lossy else None
-        )
+        lossy = store.codec.lossy
+        noise = self._view._dither(name, store, expected) if lossy else None
+        encoded = store.codec.encode(value, noise)
         if self._known.get(name) and (known := self._known[name].pop(0)) is not None:
             encoded = known
         self._encoded[name] = encoded

@@ -11,6 +11,7 @@ from jax import lax
 from gradtx._core import numerics, rounding
 from gradtx._core.arguments import CountOrZero, OneOf
 from gradtx._core.confinement import after, confined, is_large, turn
+from gradtx._core.errors import warn
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.program import Inner, Node, States
 from gradtx._core.rows import take
@@ -52,6 +53,13 @@ class MasterWeights(Rounder):
                 pending=()
             )
 
+        narrower = [x for x in flow.leaves if _is_narrow(x) and not _is_half(x)]
+        if narrower:
+            warn(
+                f"master_weights serves float16 and bfloat16, but {flow.path(narrower[0])!r} is "
+                f"{narrower[0].layout.dtype}, so its small steps will be rounded away. Train it "
+                "with stochastic_rounding, or `freeze` it."
+            )
         return {name: SlotPlan.of(self._slot, of(dtype)) for dtype, name in RESIDUALS.items()}
 
     def master(self, param: jax.Array, residual: jax.Array) -> jax.Array:
@@ -63,8 +71,23 @@ class MasterWeights(Rounder):
         """What to store for a parameter of `dtype` that has the float32 value `reached`."""
         if self.bits == 32:
             return master - reached
-        dither = 0.5 if noise is None else (noise >> 8).astype(jnp.float32) * 2.0**-24
-        return jnp.clip(jnp.floor((master - reached) / _unit(reached, dtype) + dither), -128, 127)
+        return jnp.clip(jnp.round((master - reached) / _unit(reached, dtype)), -128, 127)
+
+    def _moved(self, leaf: Leaf, old: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The master weight after the update, on the residual's grid, and its parameter."""
+        dtype, param = leaf.layout.dtype, leaf.param.astype(jnp.float32)
+        exact = self.master(leaf.param, old) + leaf.value
+        nearest = rounding.nearest(exact, dtype)
+        if self.bits == 32:
+            return exact, nearest
+        # The small terms are summed apart from the parameter, whose size would round them away.
+        offset = (param - nearest) + old.astype(jnp.float32) * _unit(param, dtype) + leaf.value
+        unit = _unit(nearest, dtype)
+        below = jnp.floor(offset / unit)
+        dither = (noise >> 8).astype(jnp.float32) * 2.0**-24
+        units = jnp.where(offset / unit - below > dither, below + 1, below)
+        # A byte holds -128 but not 128, so half a spacing upward carries into the parameter.
+        return nearest + units * unit, jnp.where(units > 127, nearest + 256 * unit, nearest)
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         flow.require_params()
@@ -100,10 +123,10 @@ class MasterWeights(Rounder):
     def _settle(self, leaf: Leaf, old: jax.Array, flow: Flow, count: jax.Array) -> tuple[Any, Any]:
         """The half-precision update or new parameter, and the new residual."""
         dtype, moves = leaf.layout.dtype, numerics.both(flow.live, leaf.value != 0)
-        master = self.master(leaf.param, old) + leaf.value
-        output, reached = _land(leaf, rounding.nearest(master, dtype), moves, flow)
         noise = rounding.even_noise(leaf, flow.salt(leaf, self.name), count)
-        residual = self.residual(master, reached, dtype, noise).astype(old.dtype)
+        master, target = self._moved(leaf, old, noise)
+        output, reached = _land(leaf, target, moves, flow)
+        residual = self.residual(master, reached, dtype, None).astype(old.dtype)
         return output, numerics.select(moves, residual, old)
 
     def _store(self, leaf: Leaf) -> Store:
@@ -119,7 +142,7 @@ class StochasticRounding(Rounder):
         flow.require_params()
         leaves = []
         for leaf in inner(flow.replace(may_apply=False)):
-            if _is_half(leaf) and not leaf.rests:
+            if _is_narrow(leaf) and not leaf.rests:
                 salt = flow.salt(leaf, self.name) ^ rounding.scramble(jnp.uint32(self.seed))
                 noise = rounding.white_noise(leaf, salt, state["count"])
                 exact = leaf.param.astype(jnp.float32) + leaf.value
@@ -132,6 +155,10 @@ class StochasticRounding(Rounder):
 
 def _is_half(leaf: Leaf) -> bool:
     return leaf.layout.dtype in RESIDUALS
+
+
+def _is_narrow(leaf: Leaf) -> bool:
+    return leaf.layout.dtype != leaf.layout.wide
 
 
 def _land(leaf: Leaf, target: jax.Array, moves: Any, flow: Flow) -> tuple[jax.Array, jax.Array]:
@@ -175,7 +202,7 @@ def master_weights(bits: Annotated[int, OneOf(32, 24)] = 32) -> Transform:
 
 @constructor
 def stochastic_rounding(seed: CountOrZero = 0) -> Transform:
-    """Rounds new half-precision parameters up or down at random, so as to be right on average.
+    """Rounds new 16-bit and 8-bit parameters up or down at random, so as to be right on average.
 
     It keeps no state but a count. The noise is a function of `seed`, that count and the element's
     place, so a resumed run repeats it and all replicas agree.
