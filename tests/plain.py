@@ -1,10 +1,12 @@
 """A plain NumPy interpreter of chains, with real control flow and none of gradtx's machinery.
 
-A gradient is a dict of float64 arrays whose first axis is the replica. Each stage is a function
-`(memory, grads, call, rest)` that returns the updates, and calls `rest` for the stages after it.
+A gradient is a dict of float64 arrays whose first axis is the replica. A leaf without a gradient
+is left out. Each stage is a function `(memory, grads, call, rest)` that returns the updates, and
+calls `rest` for the stages after it.
 """
 
 import collections
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,9 @@ import numpy as np
 class Call(NamedTuple):
     params: dict
     touched: dict
+    rounded: Callable
+    """From `(slot, key, exact value)` to the value that a compressed slot takes in this step."""
+    compressed: bool = False
 
 
 def per_replica(x, like):
@@ -23,8 +28,18 @@ def norm(*arrays):
     return np.sqrt(sum((x**2).reshape(len(x), -1).sum(1) for x in arrays))
 
 
+def finite(x):
+    if not np.isfinite(x).all():
+        raise FloatingPointError("No guard kept a NaN out of the state or the parameters.")
+    return x
+
+
 def through(memory, grads, call, rest):
     return rest(grads, call)
+
+
+def compress(memory, grads, call, rest):
+    return rest(grads, call._replace(compressed=True))
 
 
 def mean_over_replicas(memory, grads, call, rest):
@@ -67,21 +82,53 @@ def lazy_rows(memory, grads, call, rest):
     return rest(grads, call._replace(touched={k: touched(g) for k, g in grads.items()}))
 
 
-def clip_by_global_norm(memory, grads, call, rest):
-    factor = np.minimum(1, 3 / norm(*grads.values()))
-    return rest({k: g * per_replica(factor, g) for k, g in grads.items()}, call)
+def clip_by_global_norm(limit):
+    def stage(memory, grads, call, rest):
+        factor = limit / np.maximum(norm(*grads.values()), limit)
+        return rest({k: g * per_replica(factor, g) for k, g in grads.items()}, call)
+
+    return stage
 
 
-def rule(f, only=None, every_row=False):
-    """A stage from `f(g, param, slots, t)`, which returns the update and the new slots."""
+def scope(stages, only=None):
+    """Runs `stages` to their end on the leaves in `only`. Where they skip, zeros go on."""
+
+    def stage(memory, grads, call, rest):
+        chosen = {k: g for k, g in grads.items() if only is None or k in only}
+        updates = run(stages, memory, chosen, call)
+        return rest(grads | {k: updates.get(k, np.zeros_like(g)) for k, g in chosen.items()}, call)
+
+    return stage
+
+
+class Slots:
+    """One leaf's slots. As in a `gradtx.Rule`, reading a slot gives what was stored."""
+
+    def __init__(self, values, key, touched, rounded):
+        self.values, self.key, self.touched, self.rounded = values, key, touched, rounded
+
+    def __getitem__(self, name):
+        return self.values[name]
+
+    def __setitem__(self, name, x):
+        x = finite(np.where(self.touched, x, self.values[name]))
+        self.values[name] = self.rounded(name, self.key, x)
+
+
+def unrounded(slot, key, x):
+    return x
+
+
+def rule(f, only=None, every_row=False, wide=False):
+    """A stage from `f(g, param, slots, t)`. With `wide`, its slots are never compressed."""
 
     def stage(memory, grads, call, rest):
         memory["t"], grads = memory.get("t", 0) + 1, dict(grads)
+        rounded = call.rounded if call.compressed and not wide else unrounded
         for k in [k for k in grads if only is None or k in only]:
-            slots = memory.setdefault(k, collections.defaultdict(float))
-            update, new = f(grads[k], call.params[k], slots, memory["t"])
             touched = True if every_row else call.touched.get(k, True)
-            slots.update({name: np.where(touched, x, slots[name]) for name, x in new.items()})
+            values = memory.setdefault(k, collections.defaultdict(float))
+            update = f(grads[k], call.params[k], Slots(values, k, touched, rounded), memory["t"])
             grads[k] = np.where(touched, update, 0)
         return rest(grads, call)
 
@@ -89,32 +136,52 @@ def rule(f, only=None, every_row=False):
 
 
 def momentum(g, param, slots, t):
-    return g + 0.5 * slots["b"], {"b": g + 0.5 * slots["b"]}
+    slots["trace"] = g + 0.5 * slots["trace"]
+    return slots["trace"]
 
 
 def adam(g, param, slots, t):
-    m, v = 0.9 * slots["m"] + 0.1 * g, 0.999 * slots["v"] + 0.001 * g**2
-    return m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 0.5), {"m": m, "v": v}
+    slots["mu"] = 0.9 * slots["mu"] + 0.1 * g
+    slots["nu"] = 0.999 * slots["nu"] + 0.001 * g**2
+    return slots["mu"] / (1 - 0.9**t) / (np.sqrt(slots["nu"] / (1 - 0.999**t)) + 0.5)
 
 
 def average_every_other_step(g, param, slots, t):
-    average = param + g if t == 1 else (slots["a"] + param + g) / 2
-    return g if t % 2 else average - param, {"a": average}
+    slots["average"] = param + g if t == 1 else (slots["average"] + param + g) / 2
+    return g if t % 2 else slots["average"] - param
 
 
 def clip_by_norm(g, param, slots, t):
-    return g * per_replica(2 / np.maximum(norm(g), 2), g), {}
+    return g * per_replica(2 / np.maximum(norm(g), 2), g)
 
 
-def train(stages, params, grads):
-    memories = [{} for _ in stages]
-
-    def run(i, grads, call):
+def run(stages, memory, grads, call):
+    def from_stage(i, grads, call):
         if i == len(stages):
             return grads
-        return stages[i](memories[i], grads, call, lambda *args: run(i + 1, *args))
+        own = memory.setdefault(i, {})
+        return stages[i](own, grads, call, lambda *args: from_stage(i + 1, *args))
 
-    for step in grads:
-        updates = run(0, step, Call(params, {}))
-        params = {k: p + updates.get(k, 0) for k, p in params.items()}
-    return params
+    return from_stage(0, grads, call)
+
+
+def train(stages, params, grads, rounded_at=lambda step: unrounded):
+    """The parameters after each step."""
+    memory, history = {}, []
+    for step, g in enumerate(grads):
+        updates = run(stages, memory, g, Call(params, {}, rounded_at(step)))
+        params = {k: finite(p + updates.get(k, 0)) for k, p in params.items()}
+        history.append(params)
+    return history
+
+
+def spacing(x, mantissa_bits, min_exponent=-126):
+    """The distance from `|x|` to the next larger number of a floating-point format."""
+    exponent = np.frexp(np.maximum(np.abs(x), 2.0**min_exponent))[1] - 1
+    return 2.0 ** (exponent - mantissa_bits)
+
+
+def neighbours(x, mantissa_bits, min_exponent=-126):
+    """The numbers of that format just below and just above `x`. Both are `x` if it is one."""
+    step = spacing(x, mantissa_bits, min_exponent)
+    return np.floor(x / step) * step, np.ceil(x / step) * step

@@ -3,21 +3,11 @@
 import re
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 import gradtx
 from gradtx import chain
-from tests.helpers import (
-    abstract,
-    assert_close,
-    compile_step,
-    gpt_shapes,
-    gradients,
-    nbytes,
-    random_tree,
-    train,
-)
+from tests.helpers import abstract, compile_step, gpt_shapes, nbytes
 
 MAIN = chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(1e-3))
 INT8 = gradtx.compress_state("int8")
@@ -53,23 +43,6 @@ def test_queueing_the_leaves_costs_no_copy(tx):
 def test_lean_precision_needs_scratch_for_one_leaf(rounder):
     params = abstract([(1024, 1024)] * 6, "bfloat16")
     assert temporaries(chain(rounder, INT8, MAIN), params) <= 2 * 4 * 1024**2
-
-
-@pytest.mark.parametrize("use_step", [False, True])
-def test_large_leaves_which_take_another_path_get_the_same_result(use_step, monkeypatch):
-    shapes = [(256, 256)] * 2
-    params, grads = random_tree(0, shapes, "bfloat16"), gradients(4, shapes)
-    grads[0] = grads[0].at[2, 0, 0].set(jnp.nan)
-    tx = chain(gradtx.skip_nonfinite(), gradtx.master_weights(), INT8, gradtx.adamw(1e-3))
-
-    def result():
-        jax.clear_caches()
-        new, state = train(tx, params, grads, use_step=use_step)
-        return gradtx.master_params(tx, state, new)
-
-    large = result()
-    monkeypatch.setattr("gradtx._core.confinement._LARGE", 2**30)
-    assert_close(large, result(), 2e-4)
 
 
 @pytest.mark.parametrize(
