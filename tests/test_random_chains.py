@@ -1,9 +1,11 @@
 """Random chains of features, in scopes and groups, follow the plain model or are refused."""
 
+import random
+import re
 from typing import NamedTuple
 
 import pytest
-from hypothesis import HealthCheck, assume, given, reject, settings
+from hypothesis import HealthCheck, Phase, assume, given, note, reject, settings
 from hypothesis import strategies as st
 
 import gradtx
@@ -22,6 +24,7 @@ from tests.features import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Most of these chains are odd.
 
+ODD_SHAPES = [(3, 5), (2, 33), (2, 3, 4), (4, 3), (5, 1), (1, 1), (7,), (1,)]
 CHOSEN = ("a", "c", "s", "half")
 OTHERS = tuple(key for key in SHAPES if key not in CHOSEN)
 
@@ -76,51 +79,45 @@ def names_in(parts):
             yield part
 
 
-@st.composite
-def chains(draw):
+def random_chain(rng):
     """Three to six features, with up to two scopes round runs of them, nested or side by side."""
-    parts = draw(st.permutations(list(FEATURES)))[: draw(st.integers(3, 6))]
-    for _ in range(draw(st.sampled_from([1, 2, 0]))):
-        start = draw(st.integers(0, len(parts) - 1))
-        stop = draw(st.integers(start + 1, len(parts)))
-        parts[start:stop] = [Scope(draw(st.sampled_from(list(SCOPES))), parts[start:stop])]
+    parts = rng.sample(list(FEATURES), rng.randint(3, 6))
+    for _ in range(rng.choice([0, 1, 1, 2])):
+        start, stop = sorted(rng.sample(range(len(parts) + 1), 2))
+        parts[start:stop] = [Scope(rng.choice(list(SCOPES)), parts[start:stop])]
     return parts
 
 
-@st.composite
-def odd_shapes(draw):
+def random_shapes(rng):
     """The leaves "a", "b" and "c" have one shape, so that `packed` stacks them."""
-    shapes = st.sampled_from([(3, 5), (2, 33), (2, 3, 4), (4, 3), (5, 1), (1, 1), (7,), (1,)])
-    alike = dict.fromkeys("abc", draw(shapes))
-    return alike | {"v": draw(shapes), "s": (), "half": draw(shapes)}
-
-
-CASES = {
-    "parts": chains(),
-    "shapes": odd_shapes(),
-    "no_gradient": st.sets(st.sampled_from(list(SHAPES)), max_size=2),
-    "use_step": st.booleans(),
-    "seed": st.integers(0, 99),
-}
+    alike, v, half = rng.choices(ODD_SHAPES, k=3)
+    return dict.fromkeys("abc", alike) | {"v": v, "s": (), "half": half}
 
 
 def freezes_before_a_scope_ends(parts):
-    """The model lets a frozen leaf go on as zeros there. `test_scopes.py` has the real cases."""
+    """Whether a frozen leaf goes on from there as zeros or as no gradient depends on the scope."""
     scopes = [part for part in parts if isinstance(part, Scope)]
     if any("freeze" in names_in([scope]) and scope is not parts[-1] for scope in scopes):
         return True
     return any(freezes_before_a_scope_ends(scope.parts) for scope in scopes)
 
 
-def check(parts, shapes, no_gradient, use_step, seed):
+def check(seed):
+    rng = random.Random(seed)
+    parts, shapes, use_step = random_chain(rng), random_shapes(rng), rng.random() < 0.5
+    no_gradient = rng.sample(list(shapes), rng.randint(0, 2))
+    note(f"{parts=}\n{shapes=}\n{no_gradient=}\n{use_step=}")
     assume(not freezes_before_a_scope_ends(parts))
     names = [name.strip() for name in names_in(parts)]
+    assume(names.count("data_parallel") < 2)  # Both of them average over the same axis.
     try:
         features = build(parts)
         gradtx.summary(chain_of(features), parameters(shapes), REPLICAS)
     except ValueError as error:
-        named = [name for name in names if name in str(error)]
-        assert len(named) >= 2, f"A refusal must name both features: {error}"
+        # A message may call a feature by the stage inside it.
+        known = [*names, *{"scale", "trace"} - set(names)]
+        words = re.findall(r"\w+", str(error))
+        assert sum(name in words for name in known) >= 2, "A refusal must name both features."
         reject()
     replicas = REPLICAS if "data_parallel" in names else 1
     assert_follows_the_model(features, seed, use_step, replicas, shapes, no_gradient)
@@ -132,19 +129,25 @@ def examples(count):
         derandomize=True,
         database=None,
         deadline=None,
-        report_multiple_bugs=False,
+        phases=[Phase.explicit, Phase.generate],
         suppress_health_check=[HealthCheck.too_slow],
     )
 
 
-@examples(50)
-@given(**CASES)
-def test_a_random_chain_follows_the_model(parts, shapes, no_gradient, use_step, seed):
-    check(parts, shapes, no_gradient, use_step, seed)
+# Hypothesis draws only a seed. Given the parts, it spends most of so few examples on near copies of
+# one another, and each costs a compilation. `check(seed)` repeats a failure.
+SEEDS = st.integers(0, 2**32 - 1)
+
+
+@examples(60)
+@given(SEEDS)
+def test_a_random_chain_follows_the_model(seed):
+    check(seed)
 
 
 @pytest.mark.sweep
-@examples(150)
-@given(**CASES)
-def test_many_more_random_chains(parts, shapes, no_gradient, use_step, seed):
-    check(parts, shapes, no_gradient, use_step, seed)
+@pytest.mark.parametrize("half", [0, 1])  # One for each worker.
+@examples(120)
+@given(SEEDS)
+def test_many_more_random_chains(half, seed):
+    check(seed + (1 + half) * 2**32)
