@@ -14,7 +14,9 @@ from gradtx._core.errors import Misuse, blaming
 from gradtx._core.selectors import MaskKind
 from gradtx._core.values import CONSTRUCTORS, Call, Value
 from gradtx._schedule import ScalesByStep
-from gradtx._state.config_reader import check_size, folded, key_of
+from gradtx._state.config_hints import folded
+from gradtx._state.config_limits import check_size
+from gradtx._state.config_reader import key_of
 
 
 def to_config(tx: Any) -> dict[str, Any]:

@@ -6,18 +6,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import (
-    PyTree,
-)
+from gradtx._core.arguments import PyTree
 from gradtx._core.errors import Misuse, blaming
 from gradtx._core.numerics import cast, wide
 from gradtx._core.transform import Transform
 from gradtx._core.trees import Tree, dtype_of, is_array, unbox
 from gradtx._optimizers.schedule_free import ScheduleFree
-from gradtx._state.weights import find_holders
+from gradtx._state.containers import state_in
+from gradtx._state.weights import chosen_names, find_holders, warn_if_ambiguous
 
 
-def schedule_free_eval_params(state: Any, params: PyTree, *, tx: Transform | None = None) -> PyTree:
+def schedule_free_eval_params(
+    state: Any, params: PyTree, *, tx: Transform | None = None, stage: str | None = None
+) -> PyTree:
     """The average that `schedule_free` converges with, in the parameters' dtypes.
 
     Leaves that it does not train are returned as they are. Under `master_weights`, pass
@@ -26,6 +27,8 @@ def schedule_free_eval_params(state: Any, params: PyTree, *, tx: Transform | Non
     Args:
         tx: The optimizer. It is needed under `packed` and `shard_state=True`, where the state
             alone does not tell its layout. Under `shard_state=True`, call this inside the map.
+        stage: Which of several such stages to read, by its name in the state, as for
+            `averaged_params`.
 
     Examples:
         >>> tx, w = gradtx.schedule_free_sgd(1.0, b1=0.5), jnp.array(0.0)
@@ -35,32 +38,33 @@ def schedule_free_eval_params(state: Any, params: PyTree, *, tx: Transform | Non
         >>> print(w, gradtx.schedule_free_eval_params(state, w))
         -1.75 -1.5
     """
-    tree = Tree(params)
+    tree, state = Tree(params), state_in(state)
     values = list(tree.values)
     with blaming("schedule_free_eval_params"):
         if tx is None:
-            found = [(stage["b1"], _mirrored(stage, tree)) for stage in _stages(state)]
+            found = {name: (x["b1"], _mirrored(x, tree)) for name, x in _stages(state, ())}
         else:
-            found = [
-                (x.state["b1"], x.read("z")) for x in find_holders(ScheduleFree, tx, state, tree)[0]
-            ]
+            holders = find_holders(ScheduleFree, tx, state, tree)[0]
+            found = {x.name: (x.state["b1"], x.read("z")) for x in holders}
         if not found:
             raise Misuse("the state has no schedule_free stage. The order is (state, params).")
-        for b1, iterates in found:
-            for at, z in iterates:
-                dtype = dtype_of(values[at])
-                y, beta = cast(values[at], wide(dtype)), cast(unbox(b1), wide(dtype))
-                values[at] = cast(y + (1 - beta) / beta * (y - cast(z, y.dtype)), dtype)
+        copies = [(name, dict(found[name][1])) for name in chosen_names(list(found), stage)]
+    warn_if_ambiguous("schedule_free_eval_params", copies, tree, "one is applied after the other")
+    for name, iterates in copies:
+        for at, z in iterates.items():
+            dtype = dtype_of(values[at])
+            y, beta = cast(values[at], wide(dtype)), cast(unbox(found[name][0]), wide(dtype))
+            values[at] = cast(y + (1 - beta) / beta * (y - cast(z, y.dtype)), dtype)
     return tree.like(values)
 
 
-def _stages(state: Any) -> Iterator[Mapping[str, Any]]:
-    """The states of `ScheduleFree`, in groups and in foreign chains too."""
+def _stages(state: Any, keys: tuple[Any, ...]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The names and states of `ScheduleFree`, in groups and in foreign chains too."""
     if isinstance(state, Mapping) and {"b1", "weight_sum", "z"} <= set(state):
-        yield state
+        yield "/".join(map(str, keys)), state
     elif isinstance(state, Mapping | tuple | list):
-        for part in state.values() if isinstance(state, Mapping) else state:
-            yield from _stages(part)
+        for key in state if isinstance(state, Mapping) else range(len(state)):
+            yield from _stages(state[key], (*keys, key))
 
 
 def _mirrored(stage: Mapping[str, Any], tree: Tree) -> Iterator[tuple[int, jax.Array]]:

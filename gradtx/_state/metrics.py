@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx._core import numerics
 from gradtx._core.arguments import Number
-from gradtx._core.errors import listing, nearest
+from gradtx._core.errors import listing, nearest, warn
 from gradtx._core.trees import is_array, rebox, unbox
+from gradtx._state.containers import for_nnx_update, state_in
 
 # How the values of several stages in one chain combine. By default the first by name counts.
 _REPORTED = {
@@ -43,7 +45,8 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     | `mini_step` | the micro-batches so far in this window |
     | `plateau_scale`, `estim_lr` | the factor of `reduce_on_plateau`; Prodigy's estimate |
 
-    A group's keys are `label/name`.
+    A group's keys are `label/name`. In place of the state, it also takes what holds one as
+    `opt_state`, such as a `TrainState` or an `nnx.Optimizer`.
 
     Examples:
         >>> tx, w = gradtx.adam(0.5), jnp.ones(2)
@@ -51,11 +54,23 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         >>> {name: x.item() for name, x in gradtx.metrics(state).items()}
         {'step': 1, 'learning_rate': 0.5}
     """
+    state = state_in(state)
+    found = _metrics(state)
+    is_empty_state = isinstance(state, Mapping) and not jax.tree.leaves(state)
+    if not found and not is_empty_state:
+        warn(
+            f"metrics: this {type(state).__name__} holds the state of no gradtx stage, so there is "
+            "nothing to report. Pass the state that `init`, `update` or `step` returned."
+        )
+    return found
+
+
+def _metrics(state: Any) -> dict[str, jax.Array]:
     stages, found, of_groups = [], {}, dict[str, jax.Array]()
     for stage in _stages(state):
         if _holds_groups(stage):
             for label, group in stage.items():
-                of_groups |= {f"{label}/{name}": x for name, x in metrics(group).items()}
+                of_groups |= {f"{label}/{name}": x for name, x in _metrics(group).items()}
         else:
             stages.append({k: unbox(x) for k, x in stage.items() if is_array(unbox(x))})
 
@@ -83,7 +98,8 @@ def metrics(state: Any) -> dict[str, jax.Array]:
 
 def scale_loss(loss: jax.Array, state: Any) -> jax.Array:
     """The loss, in float32 or wider, times the scale of the chain's loss-scaling stage."""
-    scales = [unbox(stage["loss_scale"]) for stage in _stages(state) if "loss_scale" in stage]
+    stages = _stages(state_in(state))
+    scales = [unbox(stage["loss_scale"]) for stage in stages if "loss_scale" in stage]
     if len(scales) != 1:
         raise ValueError(
             f"scale_loss: the state must have one dynamic_loss_scale or static_loss_scale, but has "
@@ -104,22 +120,30 @@ def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
     Args:
         group: The label of a group of `partition`, or a path of labels such as "outer/inner".
             Without it, every stage that has the hyperparameter gets the value.
+        values: Numbers. For a state from `vmap`, also arrays with one number for each member.
     """
-    for name, value in values.items():
-        Number(ends="[]", schedulable=False).check(value, f"set_hyperparams: `{name}`")
+    if state_in(state) is not state and not isinstance(state, tuple):
+        raise ValueError(
+            f"set_hyperparams: pass the `opt_state` of this {type(state).__name__}, and put the "
+            "result back, as in `nnx.update(x.opt_state, set_hyperparams(x.opt_state, ...))` or "
+            "`x.replace(opt_state=set_hyperparams(x.opt_state, ...))`."
+        )
+    values = {name: _checked(name, value) for name, value in values.items()}
     known, labels = set[str](), list[str]()
 
     def visit(node: Any, path: str) -> Any:
-        if isinstance(node, tuple) and not hasattr(node, "_fields"):
-            return tuple(visit(x, path) for x in node)
+        if isinstance(node, tuple | list):
+            return _with_parts(node, {i: visit(x, path) for i, x in enumerate(node)})
         if not isinstance(node, Mapping):
             return node
-        return {name: visit_stage(stage, path) for name, stage in node.items()}
+        return _with_parts(node, {name: visit_stage(node[name], path) for name in node})
 
     def visit_stage(stage: Any, path: str) -> Any:
+        if isinstance(stage, tuple | list):  # A foreign stage, which may hold a gradtx one.
+            return visit(stage, path)
         if _holds_groups(stage):
             labels.extend(f"{path}{label}" for label in stage)
-            return {label: visit(x, f"{path}{label}/") for label, x in stage.items()}
+            return _with_parts(stage, {k: visit(x, f"{path}{k}/") for k, x in stage.items()})
         inside = group is None or path.startswith(f"{group}/")
         if not (inside and isinstance(stage, Mapping) and "hyperparams" in stage):
             return stage
@@ -127,7 +151,7 @@ def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
         known.update(old)
         if scheduled := [name for name in values if name in stage.get("scheduled", ())]:
             raise ValueError(f"set_hyperparams: {listing(scheduled)} follows a schedule.")
-        new = {name: _like(old[name], x) for name, x in values.items() if name in old}
+        new = {name: _like(name, old[name], x) for name, x in values.items() if name in old}
         return {**stage, "hyperparams": {**old, **new}}
 
     result = visit(state, "")
@@ -139,11 +163,36 @@ def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
             f"set_hyperparams: the state has no hyperparameter {name!r}. "
             + (hint or "Build the optimizer as in `inject_hyperparams(adam)(learning_rate=1e-3)`.")
         )
-    return result
+    return for_nnx_update(result)
 
 
-def _like(node: Any, value: Any) -> Any:
+def _checked(name: str, value: Any) -> Any:
+    """A number or an array of numbers, none of which is NaN."""
+    if isinstance(value, list | tuple):
+        return jnp.asarray([_checked(name, x) for x in value])
+    is_concrete_array = is_array(value) and not isinstance(value, jax.core.Tracer)
+    if is_concrete_array or not np.shape(value):
+        for x in np.ravel(value) if is_concrete_array else [value]:
+            Number(ends="[]", schedulable=False).check(x, f"set_hyperparams: `{name}`")
+    return value
+
+
+def _with_parts(node: Any, parts: dict[Any, Any]) -> Any:
+    """A container with new parts. If none has changed it stays as it is, whatever its class."""
+    if all(part is node[key] for key, part in parts.items()):
+        return node
+    if isinstance(node, Mapping):
+        return parts
+    return node._make(parts.values()) if hasattr(node, "_fields") else type(node)(parts.values())
+
+
+def _like(name: str, node: Any, value: Any) -> Any:
     old = unbox(node)
+    if np.shape(value) not in ((), np.shape(old)):
+        raise ValueError(
+            f"set_hyperparams: `{name}` has shape {np.shape(value)}, but the state's has shape "
+            f"{np.shape(old)}. Pass one number, or one for each member of a state from `vmap`."
+        )
     new = jnp.full_like(old, value)
     concrete = isinstance(old, jax.Array) and not isinstance(old, jax.core.Tracer)
     return rebox(node, jax.device_put(new, old.sharding) if concrete and old.committed else new)

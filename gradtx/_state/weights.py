@@ -1,7 +1,7 @@
 """Reading the copies of the weights that a state holds, and seeding the master copy."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from gradtx._core import rounding
 from gradtx._core.arguments import PyTree
 from gradtx._core.chain import as_transform
-from gradtx._core.errors import Misuse, blaming
+from gradtx._core.errors import Misuse, blaming, listing, warn
 from gradtx._core.flow import Flow
 from gradtx._core.layout import is_bound
 from gradtx._core.plans import blank_flow
@@ -19,6 +19,7 @@ from gradtx._core.program import Node, Program, States
 from gradtx._core.slots import SlotPlan
 from gradtx._core.transform import Stage, Transform
 from gradtx._core.trees import Tree, dtype_of, is_array, rebox, unbox
+from gradtx._state.containers import state_in
 from gradtx._transforms.averaging import AverageParams
 from gradtx._wrappers.precision import RESIDUALS, MasterWeights
 
@@ -26,7 +27,9 @@ from gradtx._wrappers.precision import RESIDUALS, MasterWeights
 class Holder:
     """A stage that keeps a slot, with its part of the state. The state is a private copy."""
 
-    def __init__(self, stage: Any, plan: States, state: States, tree: Tree) -> None:
+    def __init__(self, name: str, stage: Any, plan: States, state: States, tree: Tree) -> None:
+        self.name = name
+        """The keys that lead to it in the state, joined by "/"."""
         self.stage, self.plan, self.state, self.tree = stage, plan, state, tree
 
     def _nodes(self, slot: str) -> list[Any]:
@@ -71,18 +74,61 @@ def find_holders(
         if getattr(node.stage, "shard_state", False) and not is_bound(node.stage.averages_over[0]):
             raise Misuse(f"{node.title} has `shard_state=True`, so call this inside the map.")
 
-    def visit(program: Program, plan: States, state: States) -> States:
+    def visit(program: Program, plan: States, state: States, prefix: str) -> States:
+        if not (isinstance(state, Mapping) and _needed(kind, program) <= set(state)):
+            found_there = listing(state) if isinstance(state, Mapping) else type(state).__name__
+            raise Misuse(
+                f"the state should have the stages {listing(plan)}, but found {found_there}. The "
+                "order of the arguments is (tx, state, params)."
+            )
         state = dict(state)
         for node in program.walk():
+            name = prefix + node.name
             if groups := node.stage.groups():
                 plans, states = plan[node.name], state[node.name]
-                state[node.name] = {k: visit(x, plans[k], states[k]) for k, x in groups.items()}
+                state[node.name] = {
+                    k: visit(x, plans[k], states[k], f"{name}/{k}/") for k, x in groups.items()
+                }
             elif isinstance(node.stage, kind):
                 state[node.name] = dict(state[node.name])
-                found.append(Holder(node.stage, plan[node.name], state[node.name], tree))
+                found.append(Holder(name, node.stage, plan[node.name], state[node.name], tree))
         return state
 
-    return found, visit(program, program.plan(blank_flow(program, tree)), state)
+    return found, visit(program, program.plan(blank_flow(program, tree)), state, "")
+
+
+def _needed(kind: type[Stage], program: Program) -> set[str]:
+    return {x.name for x in program.walk() if isinstance(x.stage, kind) or x.stage.groups()}
+
+
+Copy = tuple[str, dict[int, jax.Array]]
+"""The name of a stage, and its copy of the weights by position in the tree."""
+
+
+def chosen_names(names: list[str], stage: str | None) -> list[str]:
+    """The names that `stage` stands for: itself, or itself in any group. `None` stands for all."""
+    if stage is None:
+        return names
+    if stage in names:
+        return [stage]
+    chosen = [name for name in names if name.endswith(f"/{stage}")]
+    if not chosen:
+        raise Misuse(f"`stage` must be one of {listing(names)}, but is {stage!r}.")
+    return chosen
+
+
+def warn_if_ambiguous(caller: str, copies: Iterable[Copy], tree: Tree, outcome: str) -> None:
+    """Stages in different groups complement each other. Two for the same leaf do not."""
+    owners: dict[int, str] = {}
+    for name, arrays in copies:
+        for at in arrays:
+            if at in owners:
+                warn(
+                    f"{caller}: both {owners[at]!r} and {name!r} average {tree.paths[at]!r}, and "
+                    f"{outcome}. Choose one, as in `stage={name!r}`."
+                )
+                return
+            owners[at] = name
 
 
 def master_params(tx: Transform, state: States, params: PyTree) -> PyTree:
@@ -93,7 +139,7 @@ def master_params(tx: Transform, state: States, params: PyTree) -> PyTree:
     tree = Tree(params)
     values = [x.astype(jnp.float32) if dtype_of(x) in RESIDUALS else x for x in tree.values]
     with blaming("master_params"):
-        for holder in find_holders(MasterWeights, tx, state, tree)[0]:
+        for holder in find_holders(MasterWeights, tx, state_in(state), tree)[0]:
             for slot in RESIDUALS.values():
                 for at, residual in holder.read(slot):
                     values[at] = holder.stage.master(jnp.asarray(tree.values[at]), residual)
@@ -169,11 +215,17 @@ def _guess_dtypes(tx: Transform, state: States, wide: Tree) -> Iterator[list[Any
     yield [found.get(at) for at in range(len(wide.values))]
 
 
-def averaged_params(tx: Transform, state: States, params: PyTree) -> PyTree:
+def averaged_params(
+    tx: Transform, state: States, params: PyTree, *, stage: str | None = None
+) -> PyTree:
     """The moving average that `average_params` keeps, in the parameters' dtypes.
 
     A leaf that has none, a frozen one for instance, is returned as it is. Under
     `shard_state=True`, call it inside the map.
+
+    Args:
+        stage: Which of several averages to read, by its name in the state: "average_params_2",
+            say, or a name from `named_chain`. "label/name" is the one in that group.
 
     Examples:
         >>> tx, w = gradtx.chain(gradtx.sgd(1.0), gradtx.average_params(0.5)), jnp.array(0.0)
@@ -186,7 +238,11 @@ def averaged_params(tx: Transform, state: States, params: PyTree) -> PyTree:
     tree = Tree(params)
     values = list(tree.values)
     with blaming("averaged_params"):
-        for holder in find_holders(AverageParams, tx, state, tree)[0]:
-            for at, average in holder.read("average"):
-                values[at] = jnp.array(average, dtype_of(tree.values[at]))
+        holders = find_holders(AverageParams, tx, state_in(state), tree)[0]
+        names = chosen_names([holder.name for holder in holders], stage)
+        copies = [(x.name, dict(x.read("average"))) for x in holders if x.name in names]
+    warn_if_ambiguous("averaged_params", copies, tree, "the last is returned")
+    for _, averages in copies:
+        for at, average in averages.items():
+            values[at] = jnp.array(average, dtype_of(tree.values[at]))
     return tree.like(values)

@@ -4,6 +4,7 @@ import inspect
 import json
 import math
 import tomllib
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,12 @@ import yaml
 import gradtx
 from gradtx import chain, from_config, select, to_config
 from gradtx._core.values import CONSTRUCTORS
-from gradtx._state.config_reader import folded
+from gradtx._state.config_hints import folded
 from tests.cases import CASES
 
 ADAM, RAMP = gradtx.adam(1e-3), gradtx.linear_schedule(0.0, 1.0, 10)
 CYCLE = {"init_value": 0.0, "peak_value": 1e-5, "warmup_steps": 1, "decay_steps": 5}
+SGD = {"name": "sgd", "learning_rate": 0.1}
 HOLD_CODE = ("constrain", "foreign", "stateless")
 AWKWARD = {
     "infinity": gradtx.clip_by_global_norm(math.inf, ord=math.inf),
@@ -43,6 +45,10 @@ AWKWARD = {
     "array": gradtx.scale(jnp.float32(0.5)),
     "schedule": RAMP,
 }
+
+
+def injected(name, **arguments):
+    return {"name": "inject_hyperparams", "inner_factory": name, "arguments": arguments}
 
 
 def as_toml(x):
@@ -150,7 +156,94 @@ def test_limits():
         bomb = [bomb] * 9
     with pytest.raises(ValueError, match="more than 100,000 values"):
         from_config(bomb)
-    assert len(to_config(from_config(["skip_nonfinite"] * 200))["stages"]) == 200
+    assert len(to_config(from_config(["zero_nans"] * 200))["stages"]) == 200
+
+
+def test_too_many_wrappers_are_refused_and_many_are_warned_of():
+    guards = ["skip_nonfinite"] * 100
+    grouped = [*guards, {"name": "partition", "transforms": {"a": guards}, "param_labels": "a"}]
+    for config in ["skip_nonfinite"] * 199 + [SGD], grouped:
+        with pytest.raises(ValueError, match="wrappers.*limit is 195"):
+            from_config(config)
+    with pytest.warns(UserWarning, match="under 100 wrappers.*recursion limit"):
+        from_config([*guards, SGD])
+
+
+def test_as_many_wrappers_as_pass_in_silence_can_run():
+    with warnings.catch_warnings(action="error"):
+        tx = from_config([{"name": "accumulate", "k": 2}] * 32 + [SGD])
+    w = jnp.ones(2)
+    assert jax.eval_shape(tx.step, w, tx.init(w), w)[0].shape == (2,)
+
+
+@pytest.mark.parametrize(
+    "config, key",
+    [
+        ({"name": "muon", "learning_rate": 0.1, "ns_steps": "1e7"}, "ns_steps"),
+        ({"name": "scale_by_muon", "ns_coeffs": [3, -4, 2], "ns_steps": 1e15}, "ns_steps"),
+        (injected("scale_by_muon", ns_steps=10_001), "arguments.ns_steps"),
+        ({"name": "accumulate", "k": 2**31}, "k"),
+        ({"name": "scale_by_soap", "precondition_frequency": 1e12}, "precondition_frequency"),
+        ({"name": "dynamic_loss_scale", "growth_interval": 10**400}, "growth_interval"),
+    ],
+)
+def test_a_size_that_cannot_run_is_refused(config, key):
+    with pytest.raises(ValueError, match=f"config.{key} is above its limit of [0-9,]+"):
+        from_config(config)
+
+
+def test_a_large_size_that_costs_nothing_is_read():
+    assert from_config({"name": "packed", "max_size": 1e12}) == gradtx.packed(10**12)
+    assert from_config({"name": "accumulate", "k": 2**31 - 1}) == gradtx.accumulate(2**31 - 1)
+    whole_table = {"name": "scale_by_muon", "ns_coeffs": "dion", "ns_steps": 1e7}
+    assert from_config(whole_table) == gradtx.scale_by_muon("dion")
+
+
+@pytest.mark.parametrize(
+    "config, key",
+    [
+        ({"name": "clip_by_global_norm", "max_norm": 0}, "max_norm"),
+        ({"name": "clip", "Max-Delta": "0.0"}, "max_delta"),
+        ({"name": "adafactor", "clipping_threshold": 0}, "clipping_threshold"),
+        ({"name": "skip_spikes", "max_norm": 0}, "max_norm"),
+        (injected("clip_by_norm", max_norm=0), "arguments.max_norm"),
+    ],
+)
+def test_a_clip_at_zero_is_warned_of(config, key):
+    with pytest.warns(UserWarning, match=rf"config\[0\].{key} is 0.*write `inf`"):
+        from_config([config])
+
+
+def test_other_zeros_are_not():
+    with warnings.catch_warnings(action="error"):
+        from_config([{"name": "clip", "max_delta": 1}, {"name": "scale_by_radam", "threshold": 0}])
+
+
+@pytest.mark.parametrize(
+    "config, hint",
+    [
+        ({"name": "adamw", "betas": [0.9, 0.95]}, "'betas'. Write its numbers as 'b1', 'b2'. It"),
+        ({"name": "adan", "betas": [0.9, 0.9, 0.9]}, "as 'b1', 'b2', 'b3'"),
+        ({"name": "muon", "betas": [0.9, 0.95]}, "'adam_b1', 'adam_b2'"),
+        ({"name": "sgd", "betas": [0.9, 0.95]}, "'betas'. It takes"),
+        ({"name": "adam", "beta_2": 0.9}, "Nearest: 'b2'\\."),
+        ({"name": "adam", "epsilon": 0.1}, "Nearest: 'eps'\\."),
+        ({"name": "adamw", "wd": 0.1}, "Nearest: 'weight_decay'\\."),
+        ({"name": "rmsprop", "alpha": 0.9}, "Nearest: 'decay'\\."),
+        ({"name": "muon", "momentum": 0.9}, "Nearest: 'beta'\\."),
+        ({"name": "adam", "global_clipnorm": 1}, "the stage 'clip_by_global_norm'"),
+        ({"name": "adam", "params": {"lr": 1}}, "beside `name`"),
+        ({"type": "AdamW", "lr": 1}, "`name` in place of `type`"),
+        ({"_target_": "optax.adamw"}, "`name` in place of `_target_`"),
+        (SGD | {"learning_rate": {"type": "noam_schedule"}}, "`name` in place of `type`"),
+        ({"model": {}, "optimizer": SGD}, "what is under `optimizer`"),
+        ({"name": "torch.optim.AdamW"}, "Write 'adamw'. Its arguments and defaults differ"),
+        ({"name": "optax.contrib.muon"}, "Write 'muon'.$"),
+    ],
+)
+def test_other_libraries_spellings_get_the_right_hint(config, hint):
+    with pytest.raises(ValueError, match=hint):
+        from_config(config)
 
 
 @pytest.mark.parametrize(

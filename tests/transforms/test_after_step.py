@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +38,40 @@ def test_the_average_is_the_same_when_packed_grouped_or_frozen():
     assert_close(gradtx.averaged_params(tx, state, params), expected)
     with pytest.raises(ValueError, match="no average_params"):
         gradtx.averaged_params(gradtx.sgd(0.1), state, params)
+
+
+def test_one_of_two_averages_is_chosen_by_name():
+    tx = chain(gradtx.sgd(1.0), gradtx.average_params(0.5), gradtx.average_params(0.75))
+    w, state = train(tx, jnp.zeros(()), jnp.ones(2))
+    assert gradtx.averaged_params(tx, state, w, stage="average_params") == -1.5
+    assert gradtx.averaged_params(tx, state, w, stage="average_params_2") == -1.25
+    with pytest.warns(UserWarning, match="both 'average_params' and 'average_params_2'.*stage="):
+        assert gradtx.averaged_params(tx, state, w) == -1.25
+    with pytest.raises(ValueError, match="one of 'average_params', 'average_params_2'"):
+        gradtx.averaged_params(tx, state, w, stage="slow")
+    with pytest.raises(ValueError, match=r"averaged_params: .*\(tx, state, params\)"):
+        gradtx.averaged_params(tx, w, state)
+
+
+def test_averages_in_different_groups_are_read_together():
+    inner, labels = chain(gradtx.sgd(1.0), gradtx.average_params(0.5)), {"a": "a", "b": "b"}
+    tx = gradtx.partition({"a": inner, "b": inner}, labels)
+    w, state = train(tx, dict.fromkeys("ab", jnp.zeros(())), dict.fromkeys("ab", jnp.ones(2)))
+    with warnings.catch_warnings(action="error"):
+        assert gradtx.averaged_params(tx, state, w) == {"a": -1.5, "b": -1.5}
+    assert gradtx.averaged_params(tx, state, w, stage="b/average_params") == {"a": -2, "b": -1.5}
+
+
+@pytest.mark.parametrize("pass_tx", [False, True])
+def test_one_of_two_schedule_free_stages_is_chosen_by_name(pass_tx):
+    tx = gradtx.schedule_free(gradtx.schedule_free_sgd(1.0, b1=0.5), 1.0, b1=0.25)
+    w, state = train(tx, jnp.zeros(()), jnp.ones(3))
+    options = {"tx": tx} if pass_tx else {}
+    for name, b1 in ("schedule_free", 0.5), ("schedule_free_2", 0.25):
+        x = gradtx.schedule_free_eval_params(state, w, stage=name, **options)
+        assert_close(b1 * x + (1 - b1) * state[name]["z"], w)
+    with pytest.warns(UserWarning, match="both 'schedule_free' and 'schedule_free_2'"):
+        gradtx.schedule_free_eval_params(state, w, **options)
 
 
 def test_a_constraint_sees_whole_arrays_and_only_its_mask():

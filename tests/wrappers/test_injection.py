@@ -1,7 +1,13 @@
+import copy
+import warnings
+
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
 
 import gradtx
 from gradtx import inject_hyperparams, select, set_hyperparams
@@ -70,3 +76,87 @@ def test_one_group_or_all():
 def test_a_setting_that_would_do_nothing_is_an_error(tx, values, message):
     with pytest.raises(ValueError, match=message):
         set_hyperparams(tx.init(PARAMS), **values)
+
+
+def test_each_member_of_a_vmapped_state_gets_its_own_value():
+    tx, w = inject_hyperparams(gradtx.sgd)(0.1), jnp.zeros(2)
+    state = jax.vmap(tx.init)(w)
+
+    def steps(rate):
+        changed = set_hyperparams(state, learning_rate=rate)
+        return jax.vmap(tx.step)(jnp.ones(2), changed, w)[0].tolist()
+
+    assert steps(jnp.array([1.0, 2.0])) == steps([1, 2]) == [-1, -2]
+    assert steps(3.0) == [-3, -3]
+    traced = jax.jit(lambda x: set_hyperparams(state, learning_rate=x))(jnp.array([1.0, 2.0]))
+    assert traced["inject_hyperparams"]["hyperparams"]["learning_rate"].tolist() == [1, 2]
+    with pytest.raises(ValueError, match=r"shape \(3,\), but the state's has shape \(2,\)"):
+        steps(jnp.ones(3))
+    with pytest.raises(ValueError, match="`learning_rate`.*nan"):
+        steps(jnp.array([1.0, jnp.nan]))
+
+
+@pytest.mark.parametrize("outer", [gradtx.chain, optax.chain])
+def test_a_value_is_set_inside_an_optax_wrapper(outer):
+    tx, w = outer(optax.apply_if_finite(inject_hyperparams(gradtx.sgd)(0.1), 1)), jnp.ones(())
+    assert tx.update(w, set_hyperparams(tx.init(w), learning_rate=2.0), w)[0] == -2
+
+
+INJECTED = inject_hyperparams(gradtx.adam)(0.1)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(
+    "tx",
+    [
+        INJECTED,
+        inject_hyperparams(gradtx.muon)(0.1),
+        inject_hyperparams(gradtx.adam)(0.1, b1=gradtx.constant_schedule(0.9)),
+        gradtx.chain(gradtx.freeze(select("bias")), gradtx.master_weights(), INJECTED),
+        gradtx.chain(optax.trace(0.9), gradtx.compress_state("int8"), INJECTED),
+    ],
+    ids=["adam", "muon", "schedule", "empty slots", "tuples"],
+)
+def test_the_result_goes_back_into_an_nnx_optimizer(tx, assign):
+    model = nnx.Linear(2, 4, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.state(model)))
+    for rate in 0.5, 0.25:
+        changed = set_hyperparams(optimizer.opt_state, learning_rate=rate)
+        assert jax.tree.structure(copy.copy(changed)) == jax.tree.structure(optimizer.opt_state)
+        if assign:
+            optimizer.opt_state = changed
+        else:
+            nnx.update(optimizer.opt_state, changed)
+        step(model, optimizer)
+        found = gradtx.metrics(optimizer)
+        assert found.get("learning_rate", found.get("muon/learning_rate")) == rate
+    assert found["step"] == 2
+
+
+def test_what_holds_a_state_is_read_through_or_refused_with_the_fix():
+    tx, model = (
+        gradtx.chain(gradtx.static_loss_scale(8.0), INJECTED),
+        nnx.Linear(2, 2, rngs=nnx.Rngs(0)),
+    )
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    for holder in (
+        optimizer,
+        nnx.state(optimizer),
+        TrainState.create(apply_fn=None, params=PARAMS, tx=tx),
+        {"params": PARAMS, "opt_state": tx.init(PARAMS)},
+    ):
+        assert gradtx.metrics(holder)["loss_scale"] == 8
+        assert gradtx.scale_loss(2.0, holder) == 16
+        with pytest.raises(ValueError, match="pass the `opt_state`"):
+            set_hyperparams(holder, learning_rate=1.0)
+
+
+def test_metrics_of_what_is_no_state_warns():
+    for wrong in PARAMS, INJECTED, None, optax.adam(0.1).init(PARAMS):
+        with pytest.warns(UserWarning, match="metrics: .*no gradtx stage"):
+            assert gradtx.metrics(wrong) == {}
+    with warnings.catch_warnings(action="error"):
+        assert gradtx.metrics(gradtx.identity().init(PARAMS)) == {}
+        named = gradtx.named_chain(("opt_state", gradtx.sgd(0.5)))
+        assert gradtx.metrics(named.init(PARAMS))["learning_rate"] == 0.5
