@@ -9,10 +9,11 @@ import numpy as np
 
 from gradtx._core import numerics
 from gradtx._core.arguments import PyTree
-from gradtx._core.entry import check_call, enter
+from gradtx._core.entry import check_call, check_keywords, check_trainable, enter
 from gradtx._core.errors import Misuse, blaming
 from gradtx._core.flow import Leaf
 from gradtx._core.meshes import mesh_of, plan_shardings, sharding_on, with_auto_axes
+from gradtx._core.parameters import as_stages_need, beside, on_device
 from gradtx._core.plans import blank_flow, build_state, over_arrays
 from gradtx._core.program import Program, States
 from gradtx._core.rows import Rows, put
@@ -20,6 +21,7 @@ from gradtx._core.trees import Tree, dtype_of, is_array, unbox
 
 
 def init(program: Program, params: PyTree) -> States:
+    params = as_stages_need(program, params)
     tree = Tree(params)
     plan = program.plan(blank_flow(program, tree))
     mesh = mesh_of(tree.values)
@@ -28,7 +30,7 @@ def init(program: Program, params: PyTree) -> States:
         return build_state(plan, Tree(params))
 
     if mesh is None or (mesh.manual_axes and not mesh.explicit_axes):
-        return _beside(build_state(plan, tree), tree)
+        return _committed(build_state(plan, tree), tree)
     # Outside its map, a stage that averages later still keeps one replica's copy.
     alone = program.plan(blank_flow(program, tree).replace(pending=()))
     shardings = plan_shardings(alone, tree, mesh)
@@ -50,7 +52,10 @@ def update(
     check_call(program, grads, state, params)
     if apply and params is None:
         raise Misuse("`step` needs `params`.")
-    tree = Tree(grads if params is None else params)
+    check_keywords(program, extra)
+    given = Tree(grads if params is None else params)
+    params = as_stages_need(program, params)
+    tree = given if params is None or params is given.source else Tree(params)
 
     def run(args: tuple[Any, ...]) -> tuple[list[Any], States]:
         grads, state, params, extra = args
@@ -73,9 +78,11 @@ def update(
         results, state = with_auto_axes(run, args, mesh, shardings)
     else:
         results, state = run(args)
-    unchanged = (lambda x: x) if apply else _no_update
+    if apply:
+        pairs = zip(results, given.values, strict=True)
+        return given.updated([x if new is None else beside(new, x) for new, x in pairs]), state
     pairs = zip(results, tree.values, strict=True)
-    return tree.like([unchanged(x) if result is None else result for result, x in pairs]), state
+    return tree.like([_no_update(x) if update is None else update for update, x in pairs]), state
 
 
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
@@ -91,9 +98,13 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
 
     def add(position: int, update: Any) -> Any:
         param = tree.values[position]
-        dtype = dtype_of(param)
-        if update is None or dtype is None:
+        if update is None or dtype_of(param) is None:
+            check_trainable(param, update, tree, position)
             return param
+        return beside(add_to(on_device(param), update, position), param)
+
+    def add_to(param: Any, update: Any, position: int) -> Any:
+        dtype = dtype_of(param)
         if isinstance(update, Rows):
             return update.__radd__(param)
         if np.shape(update) not in ((), np.shape(param)):
@@ -106,7 +117,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
 
     with blaming("apply_updates"):
         nodes = tree.split(updates, "the updates")
-        return tree.like([add(i, unbox(node)) for i, node in enumerate(nodes)])
+        return tree.updated([add(i, unbox(node)) for i, node in enumerate(nodes)])
 
 
 def _new_param(leaf: Leaf, param: jax.Array) -> Any:
@@ -132,7 +143,7 @@ def _no_update(x: Any) -> Any:
     return jnp.zeros_like(x) if dtype_of(x) is None else jnp.full_like(x, -0.0)
 
 
-def _beside(state: States, tree: Tree) -> States:
+def _committed(state: States, tree: Tree) -> States:
     """Commits the state to the device that the parameters are committed to, if there is one."""
     concrete = [x for x in tree.values if isinstance(x, jax.Array)]
     if any(isinstance(x, jax.core.Tracer) for x in concrete + jax.tree.leaves(state)):

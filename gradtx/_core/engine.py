@@ -77,7 +77,7 @@ class Sweep:
                 for leaf in leaves
             ]
             job = jobs[0] if len(jobs) == 1 else _stack_jobs(jobs)
-            job = job._replace(leaf=job.leaf._replace(members=()))
+            job = job._replace(leaf=job.leaf._replace(members=(), weighed=None))
             queued = self.rule.elementwise and is_large(job.leaf)
             if queued:
                 job = job._replace(leaf=after(previous, job.leaf, self.count))

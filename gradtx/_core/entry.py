@@ -9,7 +9,7 @@ import numpy as np
 
 from gradtx._core import numerics
 from gradtx._core.arguments import PyTree
-from gradtx._core.errors import Misuse, listing
+from gradtx._core.errors import Misuse, called_from, listing, warn
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.layout import gather, is_bound
 from gradtx._core.plans import layout_of
@@ -42,6 +42,28 @@ def check_call(program: Program, grads: PyTree, state: Any, params: PyTree) -> N
                 )
 
 
+def check_keywords(program: Program, extra: Mapping[str, Any]) -> None:
+    """Warns of those keywords, with a meaning of gradtx's own, that no stage reads."""
+    for name, reader in ("weight", "accumulate or data_parallel"), ("rows", "lazy_rows"):
+        # Optax's wrappers hand every keyword to each of their parts.
+        unused = extra.get(name) is not None and not {name, "**"} & program.keywords
+        if unused and not called_from("optax"):
+            warn(f"`{name}=` has no effect, because the chain has no {reader}.")
+
+
+def check_trainable(param: Any, change: Any, tree: Tree, position: int) -> None:
+    """Speaks up if a gradient or an update is for a leaf that is not known to be constant."""
+    if is_array(param) or not (isinstance(change, Rows) or dtype_of(change) is not None):
+        return
+    if param is None or isinstance(param, int | str) or callable(param):
+        warn(f"The parameter {tree.paths[position]!r} is {param!r}, so it is not trained.")
+    else:
+        raise Misuse(
+            f"the parameter {tree.paths[position]!r} should be an array, but is a "
+            f"{type(param).__name__}. Register that as a pytree, or pass `None` as its gradient."
+        )
+
+
 def enter(program: Program, grads: PyTree, state: Any, params: PyTree) -> Flow:
     has_params, axes = params is not None, program.replica_axes
     tree = Tree(params if has_params else grads)
@@ -53,6 +75,7 @@ def enter(program: Program, grads: PyTree, state: Any, params: PyTree) -> Flow:
             param = jax.ShapeDtypeStruct(shape, param.values.dtype)
         layout = layout_of(param, axes)
         if layout is None:
+            check_trainable(param, grad, tree, i)
             continue
         leaf = Leaf((i,), layout, param=param if has_params else None)
         try:

@@ -39,6 +39,8 @@ class Leaf(NamedTuple):
     """For each member, whether it has a gradient, where only the run can tell."""
     touched: Any = None
     """The rows of a dense leaf that take part in this step."""
+    weighed: bool | None = None
+    """Whether the keyword `weight=` has gone into its value."""
     result: Any = None
     """The new parameter, once a stage has applied the update itself."""
 
@@ -112,7 +114,9 @@ class Flow:
     norm: jax.Array | None = None
     """The 2-norm of the leaves, if a stage has computed it."""
     is_gradient: bool = True
-    """True until a stage turns the gradient into a direction or an update."""
+    """True until a stage turns the gradient into a direction or an update. Only for `plan`."""
+    optimizer_follows: bool = False
+    """Whether a later stage may still do that. Only for `plan`."""
     accumulated: bool = False
     """Whether the leaves combine the gradients of several calls."""
     replicas: tuple[Hashable, ...] = ()
@@ -123,6 +127,8 @@ class Flow:
     """Stands in for the size of a mapped axis when the state is laid out outside the map."""
     storage: str | None = None
     """The format in which slots are kept, if not the wide one."""
+    is_rounded: bool = False
+    """Whether an earlier stage has taken over the rounding of narrow parameters."""
     may_apply: bool = False
     """Whether a stage may return new parameters, because no one above it needs the updates."""
 

@@ -13,6 +13,7 @@ from gradtx._core.driver import apply_updates
 from gradtx._core.errors import Misuse
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.layout import on_auto_mesh, sharded_like, vary
+from gradtx._core.parameters import widened_for_foreign_code
 from gradtx._core.plans import Opaque
 from gradtx._core.program import Link
 from gradtx._core.transform import Stage, Transform
@@ -29,6 +30,18 @@ class Foreign(Stage):
     counted = False
     elementwise = False
 
+    @property
+    def _keywords(self) -> tuple[str, ...]:
+        try:
+            parameters = list(inspect.signature(self.update_fn).parameters.values())
+        except ValueError:  # Some built-in callables have none.
+            return ("**",)
+        return tuple("**" if p.kind is p.VAR_KEYWORD else p.name for p in parameters)
+
+    def _has_slots(self, flow: Flow) -> bool:
+        state = Tree(self.plan(flow).shapes(flow.tree))
+        return any(at is not None for at in parameter_of(state, flow.tree))
+
     def plan(self, flow: Flow) -> Any:
         def init(tree: Tree) -> PyTree:
             def param(leaf: Leaf) -> jax.Array:
@@ -41,7 +54,8 @@ class Foreign(Stage):
                 x = jnp.array(x, x.dtype) if is_array(x) else x
                 return x if at is None else vary(x, flow.pending)
 
-            state = Tree(self.init_fn(flow.replace(tree=tree).as_tree(param)))
+            with widened_for_foreign_code(flow):
+                state = Tree(self.init_fn(flow.replace(tree=tree).as_tree(param)))
             return state.like(list(map(settled, parameter_of(state, tree), state.values)))
 
         return Opaque(init)
@@ -51,7 +65,8 @@ class Foreign(Stage):
         if not flow.has_params and _has_state_for_none(state, flow.tree):
             flow.require_params()  # Only they tell the shape of the zeros to pass instead.
         grads, params = dense_trees(flow)
-        updates, new = call_update(self.update_fn, grads, state, params, flow.extra)
+        with widened_for_foreign_code(flow):
+            updates, new = call_update(self.update_fn, grads, state, params, flow.extra)
         values = [unbox(node) for node in flow.tree.split(updates, "its updates")]
         leaves = []
         for leaf in flow.leaves:

@@ -88,6 +88,10 @@ class Program:
     def replica_axes(self) -> tuple[Hashable, ...]:
         return tuple(axis for node in self.walk() for axis in node.stage.averages_over)
 
+    @property
+    def keywords(self) -> set[str]:
+        return {name for node in self.everything() for name in node.stage._keywords}
+
     def rebuilt(self, stages: Iterator["Stage"]) -> "Program":
         """The same program with its first stages, in order, replaced."""
         return Program(
@@ -111,20 +115,22 @@ class Program:
 
     def plan(self, flow: Flow, visit: Callable[[Node, Flow], None] | None = None) -> States:
         """What the state holds, from shapes alone. `visit` is shown each stage and its leaves."""
-        plans = {}
-        for node in self.nodes:
-            stage = node.stage
+        plans, beyond = {}, flow.optimizer_follows
+        for i, node in enumerate(self.nodes):
+            stage, later = node.stage, Program(self.nodes[i + 1 :]).everything()
+            flow = flow.replace(optimizer_follows=beyond or any(map(_may_optimize, later)))
             with blaming(node.title):
                 if visit:
                     visit(node, flow)
-                own = stage.plan(flow)
+                own = stage.plan_for(flow, node.inner)
                 for label, part in stage.divide(flow).items():
                     own[label] = stage.groups()[label].plan(part, visit)
                 governed = stage.arrange(flow, node.inner)
             if not stage.stateless:
                 plans[node.name] = {"count": np.int32(0), **own} if stage.counted else own
             plans |= node.inner.plan(governed, visit)
-            flow = _past(node, flow)
+            passes = flow.is_gradient and all(_passes_gradient(x, flow) for x in node.family())
+            flow = _past(node, flow).replace(is_gradient=passes)
         return plans
 
     def run(self, flow: Flow, states: States) -> tuple[Flow, States]:
@@ -196,12 +202,18 @@ class Inner:
 def _past(node: Node, flow: Flow) -> Flow:
     stages = [member.stage for member in node.family()]
     averaged = {axis for stage in stages for axis in stage.averages_over}
-    spent = ("weight",) if any(stage.takes_weight for stage in stages) else ()
-    return flow.replace(
-        extra={key: x for key, x in flow.extra.items() if key not in spent},
-        pending=tuple(axis for axis in flow.pending if axis not in averaged),
-        is_gradient=flow.is_gradient and all(stage.passes_gradient for stage in stages),
-    )
+    return flow.replace(pending=tuple(axis for axis in flow.pending if axis not in averaged))
+
+
+def _may_optimize(node: Node) -> bool:
+    return node.stage.descends or "**" in node.stage._keywords
+
+
+def _passes_gradient(node: Node, flow: Flow) -> bool:
+    stage = node.stage
+    if stage.passes_gradient is not None:
+        return stage.passes_gradient
+    return flow.optimizer_follows and not stage.descends and not stage._has_slots(flow)
 
 
 def _names(links: Sequence[Link]) -> list[str]:

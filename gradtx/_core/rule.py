@@ -1,5 +1,7 @@
 """The class in which an optimizer's mathematics is written."""
 
+import contextlib
+import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
@@ -8,12 +10,25 @@ import jax.numpy as jnp
 
 from gradtx._core import numerics
 from gradtx._core.engine import Scalars, Sweep
-from gradtx._core.errors import Misuse
+from gradtx._core.errors import Misuse, blaming
 from gradtx._core.flow import Flow
 from gradtx._core.program import States
 from gradtx._core.slots import Slot, SlotPlan
 from gradtx._core.transform import Stage
 from gradtx._core.views import LeafView, Slots
+
+# A field of one of these names would hide a method that the engine calls.
+_RESERVED = {
+    *("slots", "carried", "scalars", "apply", "reaches", "routes", "groups", "divide", "arrange"),
+    *("plan", "run", "execute", "at", "check", "check_beyond", "fields"),
+}
+
+
+def _check_entries(names: Sequence[str]) -> None:
+    for name in names:
+        if name == "count" or names.count(name) > 1:
+            owner = "the step count" if name == "count" else "a slot and a carried scalar"
+            raise Misuse(f"{name!r} is the name of {owner} in its state. Rename it.")
 
 
 class Rule(Stage):
@@ -50,6 +65,20 @@ class Rule(Stage):
     sparse: ClassVar[bool] = True
     batched: ClassVar[bool] = False
 
+    def __init_subclass__(cls) -> None:
+        for name in inspect.get_annotations(cls):
+            if name in _RESERVED:
+                raise TypeError(
+                    f"{cls.__name__}: the field `{name}` would hide `Rule.{name}`. Rename it."
+                )
+        super().__init_subclass__()
+        # What a rule declares may depend on its fields. Then `plan` is the first to see it.
+        declared: list[str] = []
+        with contextlib.suppress(Exception):
+            declared += cls.slots(cls.__new__(cls))
+        with blaming(cls.__name__):
+            _check_entries(declared)
+
     def slots(self) -> dict[str, Slot]:
         """The arrays to keep for each parameter."""
         return {}
@@ -79,6 +108,7 @@ class Rule(Stage):
         return True
 
     def plan(self, flow: Flow) -> States:
+        _check_entries([*self.slots(), *self.carried()])
         flow = self._own_leaves(flow, self.routes(flow.tree))
         carried = {
             name: jnp.asarray(x, flow.real) if numerics.is_real(x) else jnp.asarray(x)
@@ -98,6 +128,9 @@ class Rule(Stage):
         leaves = [done.get(leaf.members, leaf) for leaf in flow.leaves]
         carried = flow.keep({name: scalars[name] for name in last}, last)
         return flow.holding(leaves), state | carried | sweep.close()
+
+    def _has_slots(self, flow: Flow) -> bool:
+        return bool(self.slots())
 
     def _own_leaves(self, flow: Flow, routes: Sequence[Hashable] | None) -> Flow:
         """The leaves that the rule reaches, once it is clear that it can take them."""

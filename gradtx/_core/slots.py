@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from gradtx._core import numerics
 from gradtx._core.arguments import PyTree
@@ -15,7 +16,7 @@ from gradtx._core.errors import Misuse
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.layout import Layout, on_auto_mesh, sharded_like, vary
 from gradtx._core.rows import put, take
-from gradtx._core.trees import Tree, rebox, unbox
+from gradtx._core.trees import Tree, partitioned_like, rebox, unbox
 
 Shape = tuple[int, ...]
 
@@ -96,25 +97,41 @@ class SlotPlan(NamedTuple):
         return SlotPlan(slot, [(leaf, store) for leaf, store in stores if store], flow.pending)
 
     def first_value(self, tree: Tree, leaf: Leaf, store: Store) -> Any:
-        layout, init = leaf.layout, self.slot.init
+        layout, init, axes = leaf.layout, self.slot.init, leaf.layout.axes + self.per_replica
         params = [tree.values[i] for i in leaf.members]
         if callable(init):
             values = [init(jnp.array(param, layout.wide)) for param in params]
             value = (layout if store.mirrors else layout.replace(shard_axis=None)).arrange(values)
-        else:
-            value = jnp.full(store.shape, init, store.dtype)
+            if isinstance(store.codec, Blocks):  # XLA takes minutes to encode a large constant.
+                value = lax.optimization_barrier(value)
+            return store.codec.encode(vary(value, axes))
+
+        def filled(element: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+            value = jnp.full(like.shape, element.reshape(()), like.dtype)
             if store.mirrors and layout.shard_axis is None and on_auto_mesh(params[0]):
-                value = sharded_like(layout.arrange(params), value)
-        return store.codec.encode(vary(value, layout.axes + self.per_replica))
+                param = layout.arrange(params)
+                if param.shape != like.shape:
+                    param = jnp.broadcast_to(param[..., :1], like.shape)
+                value = sharded_like(param, value)
+            return vary(value, axes)
+
+        # For the same reason only one element is encoded.
+        encoded = store.codec.encode(jnp.full((1, 1), init, store.dtype))
+        return jax.tree.map(filled, encoded, store.codec.shapes(store.shape))
 
     def assemble(self, tree: Tree, values: Sequence[Any]) -> PyTree:
         """The slot's tree, from one stored value for each of `stores`."""
-        nodes = [None] * len(tree.nodes)
+        nodes: list[Any] = [None] * len(tree.nodes)
         for (leaf, store), value in zip(self.stores, values, strict=True):
             at = leaf.members[0]
             # Flax applies a box's sharding to all that is in it, so other shapes go without one.
-            boxed = store.shape == leaf.layout.shape and isinstance(store.codec, Plain)
-            nodes[at] = rebox(tree.nodes[at], value) if boxed else value
+            if store.shape != leaf.layout.shape:
+                nodes[at] = value
+            elif isinstance(store.codec, Plain):
+                nodes[at] = rebox(tree.nodes[at], value)
+            else:  # A row may have fewer exponents than there are devices.
+                codes = partitioned_like(tree.nodes[at], value[0], len(store.shape))
+                nodes[at] = codes, partitioned_like(tree.nodes[at], value[1], len(store.shape) - 1)
         return tree.join(nodes)
 
 
@@ -133,6 +150,7 @@ class SlotTree:
     def get(self, leaf: Leaf, store: Store) -> Any:
         stored = unbox(self.nodes[leaf.members[0]])
         blocked = isinstance(stored, tuple | list)
+        stored = tuple(map(unbox, stored)) if blocked else stored
         found = getattr(stored[0] if blocked else stored, "shape", None)
         if found != store.shape or blocked != isinstance(store.codec, Blocks):
             path = self.flow.path(leaf)
@@ -142,11 +160,13 @@ class SlotTree:
                 f"{' in 8-bit blocks' * blocked}. Does the state come from this optimizer's "
                 f"`init` on these parameters?{' Pass `params`, too.' * (not self.flow.has_params)}"
             )
-        return tuple(stored) if blocked else stored
+        return stored
 
     def set(self, leaf: Leaf, stored: Any) -> None:
         at = leaf.members[0]
-        self.nodes[at] = rebox(self.nodes[at], stored)
+        node = self.nodes[at]
+        is_pair = isinstance(node, tuple | list)
+        self.nodes[at] = tuple(map(rebox, node, stored)) if is_pair else rebox(node, stored)
 
     def close(self) -> PyTree:
         return self.flow.tree.join(self.nodes)

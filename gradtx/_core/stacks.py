@@ -28,6 +28,7 @@ def stack(leaves: Sequence[Leaf]) -> Leaf:
     if leaves[0].param is not None:
         stacked = stacked._replace(param=jnp.stack([leaf.param for leaf in leaves]))
     moving = [leaf for leaf in leaves if not leaf.rests]
+    stacked = stacked._replace(weighed=any(leaf.weighed for leaf in moving))
     if not moving:
         return stacked
     if len({(id(leaf.factor), leaf.raw.dtype) for leaf in moving}) > 1:
@@ -53,6 +54,7 @@ def unstack(stacks: Sequence[Leaf], groups: Sequence[Sequence[Leaf]]) -> list[Le
         for i, (leaf, part) in enumerate(zip(leaves, parts, strict=True)):
             if leaf.rests and stacked.present is not None:
                 leaf = leaf._replace(present=stacked.present[i])
+            leaf = leaf._replace(weighed=leaf.weighed or stacked.weighed)
             done.append(leaf.ending_in(part, stacked.rests))
     return done
 

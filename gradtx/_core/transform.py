@@ -1,6 +1,7 @@
 """The protocol that users see, and the two ways to implement it: a stage and a wrapper."""
 
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
@@ -45,6 +46,20 @@ class Transform(Value):
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.update))
 
+    def __getitem__(self, index: int) -> Callable[..., Any]:
+        return (self.init, self.update)[index]
+
+    def __len__(self) -> int:
+        return 2
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Optax's wrappers drop the keywords of `update` unless `isinstance` finds their own class.
+        # That is a named tuple, so a true subclass would be a pytree. `isinstance` also asks here.
+        theirs = getattr(sys.modules.get("optax"), "GradientTransformationExtraArgs", None)
+        is_built_in = type(self).__module__.startswith("gradtx.")
+        return theirs if theirs and is_built_in else type(self)
+
     def _links(self) -> tuple[Link, ...]:
         raise NotImplementedError
 
@@ -69,12 +84,13 @@ class Stage(Transform):
     """The fields that may be callable without being schedules."""
     elementwise: ClassVar[bool] = True
     """Whether it works on any part of a leaf, as opposed to needing whole arrays."""
-    passes_gradient: ClassVar[bool] = False
-    """Whether what comes out is still the gradient, clipped or rescaled at most."""
+    passes_gradient: ClassVar[bool | None] = None
+    """Whether what comes out is still the gradient, clipped or rescaled at most. `None` means that
+    it is if the stage keeps no slots and an optimizer is still to come."""
     spans_tree: ClassVar[bool] = False
     """Whether it has to see all the leaves, and so cannot stand in a group."""
-    takes_weight: ClassVar[bool] = False
-    """Whether it uses up the keyword `weight=`."""
+    _rounds_params: ClassVar[bool] = False
+    """Whether it rounds parameters to their own dtypes, and so has to know those."""
     governs: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -105,6 +121,15 @@ class Stage(Transform):
         return state
 
     @property
+    def _keywords(self) -> tuple[str, ...]:
+        """The keyword arguments of `update` that it reads. "**" stands for any others."""
+        return ()
+
+    def _has_slots(self, flow: Flow) -> bool:
+        """Whether it keeps arrays for each parameter."""
+        return False
+
+    @property
     def descends(self) -> bool:
         """Whether it turns a direction of ascent into the update to add."""
         return False
@@ -121,6 +146,10 @@ class Stage(Transform):
     def divide(self, flow: Flow) -> dict[Any, Flow]:
         """The flow that each of `groups` sees."""
         return {}
+
+    def plan_for(self, flow: Flow, inner: Program) -> States:
+        """`plan`, for a stage whose state depends on those that it governs."""
+        return self.plan(flow)
 
     def arrange(self, flow: Flow, inner: Program) -> Flow:
         """The flow that the stages it governs see. `init` calls this on leaves without values."""

@@ -1,7 +1,7 @@
 """A flat view of a pytree that is the same for dicts, Flax Linen, Flax NNX and Equinox."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ import numpy as np
 from gradtx._core.arguments import PyTree
 from gradtx._core.errors import Misuse, listing
 from gradtx._core.rows import Rows
+
+_NNX_SHARDINGS = ("out_sharding", "sharding_names", "optimizer_sharding")
 
 
 class Tree:
@@ -25,8 +27,7 @@ class Tree:
     @functools.cached_property
     def keys(self) -> list[tuple[Any, ...]]:
         """For each position, the dict keys, indices and attribute names that lead to it."""
-        flat, _ = jax.tree.flatten_with_path(self.source, is_leaf=_is_position)
-        return [tuple(map(_plain_key, path)) for path, _ in flat]
+        return list(_keys(self.source))
 
     @functools.cached_property
     def paths(self) -> list[str]:
@@ -66,6 +67,16 @@ class Tree:
             [old if _is_hole(old) else new for old, new in zip(self.nodes, nodes, strict=True)]
         )
 
+    def updated(self, values: Sequence[Any]) -> PyTree:
+        """`like`, except that a `jax.Ref` stays in its place and is assigned its new value."""
+        nodes = []
+        for node, value in zip(self.nodes, values, strict=True):
+            refs = [x for x in jax.tree.leaves(node) if is_ref(x)]
+            if refs:
+                refs[0][...] = value
+            nodes.append(node if refs else rebox(node, value))
+        return self.join(nodes)
+
     def like(self, values: Sequence[Any]) -> PyTree:
         """A tree of this structure, boxes included, that holds `values`."""
         return self.join([rebox(*pair) for pair in zip(self.nodes, values, strict=True)])
@@ -87,12 +98,37 @@ def parameter_of(state: Tree, params: Tree) -> list[int | None]:
 
 
 def unbox(node: Any) -> Any:
-    return _open(node)[0][0] if _is_box(node) else node
+    if is_ref(node):
+        return node[...]
+    return unbox(_open(node)[0][0]) if _is_box(node) else node
 
 
 def rebox(node: Any, value: Any) -> Any:
     """`value` in a box like `node`, if `node` is one."""
-    return _open(node)[1].unflatten([value]) if _is_box(node) else value
+    if not _is_box(node):
+        return value
+    (content,), structure = _open(node)
+    return structure.unflatten([rebox(content, value)])
+
+
+def is_ref(x: Any) -> bool:
+    return not isinstance(x, jax.Array) and isinstance(x, jax.Ref)
+
+
+def partitioned_like(node: Any, value: Any, axes: int) -> Any:
+    """`value` in a box like `node` if that names a sharding, of which the first `axes` stay."""
+    metadata = node.get_metadata() if _is_box(node) and hasattr(node, "get_metadata") else None
+    if isinstance(metadata, Mapping):
+        names = {key: metadata[key] for key in _NNX_SHARDINGS if metadata.get(key)}
+    else:
+        names = {"names": node.names} if _is_box(node) and hasattr(node, "names") else {}
+    if not names:
+        return value
+    kept = {
+        key: tuple(a if i < axes else None for i, a in enumerate(x)) for key, x in names.items()
+    }
+    box = rebox(node, value)
+    return box if kept == names else box.replace(**kept)
 
 
 def is_array(x: Any) -> bool:
@@ -108,9 +144,32 @@ def dtype_of(x: Any) -> np.dtype | None:
     return None
 
 
+def _is_wrapping(x: Any) -> bool:
+    """Whether `x` is like Linen's `Partitioned` or NNX's `Variable`, which wrap one value."""
+    if not (hasattr(type(x), "unbox") or hasattr(type(x), "get_metadata")):
+        return False
+    content = _open(x)[0]
+    return len(content) == 1 and content[0] is not x
+
+
 def _is_box(x: Any) -> bool:
-    # Linen's `Partitioned` and NNX's `Variable`, recognised without importing Flax.
-    return hasattr(type(x), "unbox") or hasattr(type(x), "get_metadata")
+    """Whether `x` wraps one leaf. What wraps a whole tree is a container like any other."""
+    if not _is_wrapping(x):
+        return False
+    content = _open(x)[0][0]
+    return _is_position(content) or jax.tree_util.all_leaves([content])
+
+
+def _keys(tree: PyTree) -> Iterator[tuple[Any, ...]]:
+    flat, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda x: _is_position(x) or _is_wrapping(x))
+    for path, node in flat:
+        keys = tuple(map(_plain_key, path))
+        if _is_wrapping(node) and not _is_box(
+            node
+        ):  # NNX strips it for `update`, so it has no key.
+            yield from (keys + inner for inner in _keys(_open(node)[0][0]))
+        else:
+            yield keys
 
 
 def _open(box: Any) -> tuple[list[Any], Any]:

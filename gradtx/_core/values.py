@@ -91,12 +91,19 @@ class Value:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (type(self),), self.__getstate__()
+
     def __getstate__(self) -> dict[str, Any]:
         # Cached properties stay behind: a hash is only valid in the process that computed it.
         return self.fields() | {"_call": self.call}
 
     def __repr__(self) -> str:
         return repr(self.call or Call(type(self).__name__, (), self.fields()))
+
+
+def _blank(cls: type[V]) -> V:
+    return object.__new__(cls)
 
 
 CONSTRUCTORS: dict[str, Callable[..., Value]] = {}

@@ -44,6 +44,10 @@ class Polyak(DecayingRule):
 
     elementwise = True
 
+    @property
+    def _keywords(self) -> tuple[str, ...]:
+        return ("value",)
+
     def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
         return Rule.run(self.replace(loss=loss_value(flow)), flow, state)
 

@@ -31,6 +31,7 @@ from gradtx._transforms.momentum import Ema
 
 class Sign(Rule):
     elementwise = True
+    passes_gradient = False
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return jnp.sign(g)

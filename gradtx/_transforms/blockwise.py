@@ -44,6 +44,7 @@ class ScaleByParam(Rule):
     rms: bool
 
     elementwise = True
+    passes_gradient = False
     sparse = False
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
@@ -58,6 +59,7 @@ class TrustRatio(Rule):
     mask: Any = None
 
     elementwise = True
+    passes_gradient = False
     sparse = False
 
     def routes(self, tree: Tree) -> Sequence[bool]:

@@ -16,8 +16,10 @@ from gradtx._core.errors import blaming
 from gradtx._core.flow import Flow
 from gradtx._core.norms import tree_norm
 from gradtx._core.program import Program, States
+from gradtx._core.rows import Rows
 from gradtx._core.rule import Rule
 from gradtx._core.transform import Stage, Transform
+from gradtx._core.trees import is_array
 from gradtx._core.values import constructor
 from gradtx._core.views import LeafView, Slots
 
@@ -60,15 +62,16 @@ class ClipByGlobalNorm(Stage):
     passes_gradient = True
 
     def plan(self, flow: Flow) -> States:
-        return {_metric(flow): np.zeros((), flow.real)}
+        return {"grad_norm" if flow.is_gradient else "update_norm": np.zeros((), flow.real)}
 
     def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
         norm = tree_norm(flow, self.ord)
         if isinstance(self.ord, float | int) and self.ord == 2:
             flow = flow.replace(norm=norm)
         limit, eps = (numerics.cast(x, norm.dtype) for x in (self.max_norm, self.eps))
-        report = numerics.cast(flow.agreed(norm), state[_metric(flow)].dtype)
-        return flow.scaled(shrinkage(norm + eps, limit)), state | {_metric(flow): report}
+        metric = "grad_norm" if "grad_norm" in state else "update_norm"
+        report = numerics.cast(flow.agreed(norm), state[metric].dtype)
+        return flow.scaled(shrinkage(norm + eps, limit)), state | {metric: report}
 
 
 def shrinkage(norm: jax.Array, limit: Scalar) -> jax.Array:
@@ -76,10 +79,6 @@ def shrinkage(norm: jax.Array, limit: Scalar) -> jax.Array:
     within = norm <= limit
     # The division comes last because XLA would copy anything cheaper into every leaf's kernel.
     return jnp.where(within, 1, limit) / jnp.where(within, 1, norm)
-
-
-def _metric(flow: Flow) -> str:
-    return "grad_norm" if flow.is_gradient else "update_norm"
 
 
 @constructor
@@ -114,8 +113,14 @@ def clip_by_global_norm(max_norm: Limit, *, ord: Order = 2, eps: NonNegative = 0
     return ClipByGlobalNorm(max_norm, ord, eps)
 
 
+def _as_inexact(x: Any) -> Any:
+    is_whole = isinstance(x, int) or (is_array(x) and jax.dtypes.issubdtype(x.dtype, jnp.integer))
+    return jnp.asarray(x, float) if is_whole else x
+
+
 def global_norm(updates: PyTree, *, ord: Scalar = 2) -> jax.Array:
-    """The vector p-norm of all floating-point elements in a tree, computed in float32 or wider."""
+    """The vector p-norm of all the numbers in a tree, computed in float32 or wider."""
     ord = _ORDER.check(ord, "global_norm: `ord`")
+    updates = jax.tree.map(_as_inexact, updates, is_leaf=lambda x: isinstance(x, Rows))
     with blaming("global_norm"):
         return tree_norm(enter(Program(), updates, {}, None), ord)

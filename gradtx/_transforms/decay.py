@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx._core.arguments import Hyper, OneOf, Real, Scalar, is_zero
 from gradtx._core.chain import recipe
@@ -47,14 +48,22 @@ class AddDecay(Decay):
 
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         flips = [node for node in before if node.stage.descends]
-        grows = not (isinstance(self.weight_decay, float) and self.weight_decay <= 0)
-        if flips and grows and not any(node.stage.descends for node in after):
+        if flips and not any(node.stage.descends for node in after) and self._is_positive():
             warn(
                 f"add_decayed_weights stands after {flips[-1].title}, which has already turned the "
                 "gradient into a step, so the weights will grow. Put it before the learning rate, "
                 "as in chain(scale_by_adam(), add_decayed_weights(wd), "
                 "scale_by_learning_rate(lr)), or pass `weight_decay=` to the optimizer."
             )
+
+    def _is_positive(self) -> bool:
+        """Whether the coefficient is known to be above zero, at one step or another."""
+        values = [self.weight_decay]
+        if callable(self.weight_decay):
+            with jax.ensure_compile_time_eval():
+                values = [self.weight_decay(jnp.int32(step)) for step in (0, 1, 100, 10_000)]
+                values = [x if isinstance(x, jax.core.Tracer) else np.max(x) for x in values]
+        return any(not isinstance(x, jax.core.Tracer) and x > 0 for x in values)
 
 
 class Shrink(Decay):

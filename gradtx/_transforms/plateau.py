@@ -25,6 +25,10 @@ class ReduceOnPlateau(Stage):
     accumulation_size: Any
     min_scale: Hyper
 
+    @property
+    def _keywords(self) -> tuple[str, ...]:
+        return ("value",)
+
     def plan(self, flow: Flow) -> States:
         reals = {"plateau_scale": 1.0, "best_value": math.inf, "value_sum": 0.0}
         counts = dict.fromkeys(("values_seen", "plateau_count", "cooldown_count"), np.int32(0))
@@ -40,7 +44,9 @@ class ReduceOnPlateau(Stage):
         return flow.scaled(new["plateau_scale"]), flow.keep(new, state)
 
     def _judge(self, value: Any, state: Any) -> States:
-        improved = value < (1 - self.rtol) * state["best_value"] - self.atol
+        best = state["best_value"]
+        margin = jnp.where(jnp.isinf(best), 0, self.rtol * jnp.abs(best) + self.atol)
+        improved = value < best - margin
         waited = jnp.where(improved, 0, state["plateau_count"] + 1)
         cooling = state["cooldown_count"] > 0
         drop = ~cooling & (waited == self.patience)
@@ -80,7 +86,8 @@ def reduce_on_plateau(
     factor is the metric `plateau_scale`.
 
     Args:
-        rtol: With `atol`, by how much a loss must undercut the best one to count as better.
+        rtol: With `atol`, by how much a loss must undercut the best one to count as better. It is
+            relative to that one's magnitude.
         cooldown: How many checks to let pass after a reduction.
         accumulation_size: How many values are averaged for one check.
     """

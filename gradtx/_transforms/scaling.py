@@ -30,6 +30,7 @@ class LearningRate(Rule):
     flip_sign: bool = True
 
     elementwise = True
+    passes_gradient = False
 
     def carried(self) -> Scalars:
         first = self.at(jnp.int32(0))

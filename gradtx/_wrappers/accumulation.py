@@ -11,17 +11,17 @@ import numpy as np
 from gradtx._core import numerics
 from gradtx._core.arguments import DType, Flag, Function, Hyper, Number
 from gradtx._core.chain import Chain, scoped
-from gradtx._core.errors import Misuse
+from gradtx._core.errors import Misuse, warn
 from gradtx._core.flow import Flow, Leaf
 from gradtx._core.foreign import dense_trees
 from gradtx._core.norms import mean_across, sum_across
-from gradtx._core.program import Inner, States
+from gradtx._core.program import Inner, Program, States
 from gradtx._core.rounding import white_noise
 from gradtx._core.slots import Slot, SlotPlan, SlotTree
 from gradtx._core.transform import Transform, Wrapper
 from gradtx._core.trees import unbox
 from gradtx._core.values import constructor
-from gradtx._wrappers.weighting import batch_weight, weighed
+from gradtx._wrappers.weighting import batch_loss, batch_weight, marked, weighed
 
 Window = Annotated[Hyper, Number(1, math.inf, "[)", whole=True)]
 
@@ -33,7 +33,10 @@ class Accumulate(Wrapper):
     dtype: str | None = None
 
     unscheduled = ("should_skip",)
-    takes_weight = True
+
+    @property
+    def _keywords(self) -> tuple[str, ...]:
+        return ("weight",)
 
     @property
     def holds_gradients(self) -> bool:
@@ -49,6 +52,11 @@ class Accumulate(Wrapper):
             return counts
         return counts | {"weight": np.zeros((), flow.real), "sum": SlotPlan.of(self._slot, flow)}
 
+    def plan_for(self, flow: Flow, inner: Program) -> States:
+        if self.holds_gradients and "value" in inner.keywords:
+            return self.plan(flow) | {"value": np.zeros((), flow.real)}
+        return self.plan(flow)
+
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         windows, position = state["windows"], state["mini_step"]
         if self.should_skip:
@@ -63,7 +71,7 @@ class Accumulate(Wrapper):
         added = 1.0 if weight is None else mean_across(weight, flow.pending)
         if not self.holds_gradients:
             live = flow.live if weight is None else numerics.both(flow.live, jnp.greater(added, 0))
-            return [leaf.only(live) for leaf in inner(flow.replace(live=live))], new
+            return marked(leaf.only(live) for leaf in inner(flow.replace(live=live))), new
         flow.refuse_rows("the sum over a window would be a dense table")
 
         sums = SlotTree("sum", state, flow)
@@ -74,12 +82,22 @@ class Accumulate(Wrapper):
         # The total is the replicas' mean, so that the mean of their `sum / total` is the window's.
         total = flow.keep(_so_far(state["weight"], state) + added, state["weight"])
         extra = flow.extra if weight is None else {**flow.extra, "weight": total}
+        if "value" in state:
+            new["value"] = flow.keep(_loss_sum(flow, weight, state), state["value"])
+            if batch_loss(flow) is not None:
+                loss = numerics.ratio(new["value"], total) if self.mean else new["value"]
+                extra = {**extra, "value": loss}
+        elif "value" in inner.program.keywords:
+            warn(
+                "accumulate: this state from gradtx 0.1.0 cannot hold the window's loss, so later "
+                "stages see the last micro-batch's. `upgrade_state` converts it."
+            )
         live = None if weight is None else total > 0
         window = flow.holding(leaves).replace(live=live, extra=extra, accumulated=True)
         if self.mean:
             window = window.scaled(numerics.ratio(1.0, total))
         leaves = inner.when(due if flow.live is None else due & flow.live, window)
-        return leaves, new | {"sum": sums.close(), "weight": total}
+        return marked(leaves), new | {"sum": sums.close(), "weight": total}
 
     def _skips(self, flow: Flow, windows: jax.Array) -> jax.Array:
         assert self.should_skip
@@ -112,6 +130,16 @@ class Accumulate(Wrapper):
         return leaf.holding(total)._replace(present=present)
 
 
+def _loss_sum(flow: Flow, weight: jax.Array | None, state: States) -> jax.Array:
+    """The window's weighted sum of `value=`. It is NaN while the calls so far have not told it."""
+    loss = batch_loss(flow)
+    if loss is None:
+        return jnp.full_like(state["value"], jnp.nan)
+    guess = mean_across(loss, flow.pending) * state["weight"]
+    earlier = jnp.where(jnp.isnan(state["value"]), guess, state["value"])
+    return _so_far(earlier, state) + mean_across(weighed(loss, weight), flow.pending)
+
+
 def _so_far(total: jax.Array, state: States) -> jax.Array:
     """A window's first call ignores the last window's sum. Clearing it would cost a pass."""
     return jnp.where(state["mini_step"] == 0, 0, total)
@@ -134,8 +162,9 @@ def accumulate(k: Window) -> Transform:
     """Averages the gradients of `k` calls, and runs the stages after it once, on the last of them.
 
     Their schedules and the metric `step` count these windows, and so does a schedule for `k`. Pass
-    `weight=` to `update` to weight a micro-batch, by its number of tokens for instance. The calls
-    within a window are much cheaper through `step` than through `update`.
+    `weight=` to `update` to weight a micro-batch, by its number of tokens for instance. A stage
+    that takes `value=` gets the window's mean loss. The calls within a window are much cheaper
+    through `step` than through `update`.
 
     Examples:
         >>> tx, w = gradtx.chain(gradtx.accumulate(2), gradtx.sgd(1.0)), jnp.array(0.0)

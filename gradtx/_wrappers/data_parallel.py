@@ -12,13 +12,13 @@ from gradtx._core import numerics
 from gradtx._core.arguments import Flag, wrong_type
 from gradtx._core.errors import Misuse, listing
 from gradtx._core.flow import Flow, Leaf
-from gradtx._core.layout import is_bound, tracks_variation, varying_axes
+from gradtx._core.layout import is_bound, tracks_variation, vary, varying_axes
 from gradtx._core.program import Inner, Node, Program
 from gradtx._core.transform import Transform, Wrapper, refuse
 from gradtx._core.values import constructor
 from gradtx._wrappers.accumulation import Accumulate
 from gradtx._wrappers.packing import Packed
-from gradtx._wrappers.weighting import batch_weight, weighed
+from gradtx._wrappers.weighting import batch_loss, batch_weight, marked, weighed
 
 
 class DataParallel(Wrapper):
@@ -27,7 +27,10 @@ class DataParallel(Wrapper):
 
     stateless = True
     spans_tree = True
-    takes_weight = True
+
+    @property
+    def _keywords(self) -> tuple[str, ...]:
+        return ("weight",)
 
     @property
     def averages_over(self) -> tuple[Hashable, ...]:
@@ -60,7 +63,7 @@ class DataParallel(Wrapper):
         run = functools.partial(self._run, inner=inner)
         # Stacks that are about to be made anyway are made first, to travel in few collectives.
         packer = _packer(inner.program)
-        return packer.around(run, flow, inner.program) if packer else run(flow), state
+        return marked(packer.around(run, flow, inner.program) if packer else run(flow)), state
 
     def _run(self, flow: Flow, inner: Inner) -> list[Leaf]:
         axes, weight = self.averages_over, batch_weight(flow)
@@ -73,6 +76,12 @@ class DataParallel(Wrapper):
                 moves = jnp.greater(total, 0)
             governed = governed.replace(live=numerics.both(flow.live, moves))
             governed = governed.replace(extra={**flow.extra, "weight": total / replicas})
+        loss = batch_loss(flow)
+        if loss is not None:
+            loss = numerics.ratio(
+                lax.psum(vary(weighed(loss, weight), axes), axes), numerics.cast(total, flow.real)
+            )
+            governed = governed.replace(extra={**governed.extra, "value": loss})
         leaves = [self._sharded(leaf, flow) for leaf in flow.leaves]
         for i, (leaf, whole) in enumerate(zip(leaves, flow.leaves, strict=True)):
             if not leaf.rests:
@@ -129,7 +138,8 @@ def data_parallel(axis_name: Any, shard_state: Flag = False) -> Transform:
     """Averages gradients, in float32, over the replicas of a `pmap` or a `shard_map`.
 
     Wherever a guard stands in the chain, all replicas take the same decision. `update(...,
-    weight=w)` weights each replica's gradient. `Rows` are exchanged as rows.
+    weight=w)` weights each replica's gradient. Later stages get the same mean of `value=`.
+    `Rows` are exchanged as rows.
 
     Args:
         axis_name: The mapped axis, or a tuple of them.

@@ -31,11 +31,13 @@ class Guard(Wrapper):
 
     def plan(self, flow: Flow) -> States:
         counts = dict.fromkeys(("accepted", "consecutive_skips", "total_skips"), np.int32(0))
-        return counts | {"skipped": np.False_, _metric(flow): np.zeros((), flow.real)}
+        metric = "checked_norm" if flow.is_gradient else "update_norm"
+        return counts | {"skipped": np.False_, metric: np.zeros((), flow.real)}
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         flow = flow.replace(norm=(own := tree_norm(flow)))  # A clip after it reuses the norm.
-        norm = numerics.cast(flow.agreed(own), state[_metric(flow)].dtype)
+        metric = "checked_norm" if "checked_norm" in state else "update_norm"
+        norm = numerics.cast(flow.agreed(own), state[metric].dtype)
         # XLA may skip the square of a lone element, whose overflow must count all the same.
         norm = jnp.where(norm > math.sqrt(jnp.finfo(norm.dtype).max), jnp.inf, norm)
         ok, changes = self.judge(norm, state)
@@ -47,7 +49,7 @@ class Guard(Wrapper):
         }
         state = state | flow.keep(changes, {name: state[name] for name in changes})
         leaves = inner(flow.replace(live=numerics.both(flow.live, ok)))
-        return [leaf.only(ok) for leaf in leaves], state | {"skipped": ~ok, _metric(flow): norm}
+        return [leaf.only(ok) for leaf in leaves], state | {"skipped": ~ok, metric: norm}
 
     def idle(self, state: Any) -> Any:
         return state | {"skipped": jnp.zeros_like(state["skipped"])}
@@ -93,10 +95,6 @@ class SkipSpikes(Guard):
             "level": jnp.where(ok, numerics.mix(level, norm, decay), level),
             "spikes_in_a_row": jnp.where(ok, 0, jnp.where(allowed, spikes + 1, spikes)),
         }
-
-
-def _metric(flow: Flow) -> str:
-    return "checked_norm" if flow.is_gradient else "update_norm"
 
 
 @constructor

@@ -30,6 +30,10 @@ class LazyRows(Wrapper):
 
     stateless = True
 
+    @property
+    def _keywords(self) -> tuple[str, ...]:
+        return ("rows",)
+
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from gradtx._core.arguments import Flag
 from gradtx._core.chain import Chain, scoped
+from gradtx._core.errors import warn
 from gradtx._core.flow import Flow, Leaf
-from gradtx._core.program import Inner, Node, Program
-from gradtx._core.selectors import Mask, evaluate
+from gradtx._core.program import Inner, Node, Program, States
+from gradtx._core.selectors import Mask, Selector, evaluate
 from gradtx._core.transform import Transform, Wrapper
-from gradtx._core.trees import Tree
+from gradtx._core.trees import Tree, dtype_of
 from gradtx._core.values import constructor
 from gradtx._transforms.groups import narrowed, refuse_spanning
 
@@ -45,6 +46,13 @@ class Freeze(Masked):
 
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         """Any stage may follow, since the hidden leaves go nowhere."""
+
+    def plan(self, flow: Flow) -> States:
+        free = zip(self.routes(flow.tree), flow.tree.values, strict=True)
+        nothing_trains = not any(trains and dtype_of(x) is not None for trains, x in free)
+        if flow.leaves and nothing_trains and isinstance(self.mask, Selector):
+            warn(f"freeze: {self.mask!r} selects every parameter, so nothing will be trained.")
+        return {}
 
     def hidden(self, leaf: Leaf) -> Leaf:
         return leaf.holding(None)

@@ -13,7 +13,7 @@ from gradtx._core.arguments import CountOrZero, OneOf
 from gradtx._core.confinement import after, confined, is_large, turn
 from gradtx._core.errors import warn
 from gradtx._core.flow import Flow, Leaf
-from gradtx._core.program import Inner, Node, States
+from gradtx._core.program import Inner, Node, Program, States
 from gradtx._core.rows import take
 from gradtx._core.slots import Slot, SlotPlan, SlotTree, Store
 from gradtx._core.transform import Transform, Wrapper, refuse
@@ -28,10 +28,14 @@ class Rounder(Wrapper):
     """Takes over the rounding of half-precision parameters from `apply_updates`."""
 
     counted = True
+    _rounds_params = True
 
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         message = "it decides how parameters are rounded, and so does {}. Keep one of them."
         refuse(after, lambda stage: isinstance(stage, Rounder), message)
+
+    def arrange(self, flow: Flow, inner: Program) -> Flow:
+        return flow.replace(is_rounded=True, may_apply=False)
 
     def check_beyond(self, later: Sequence[Node]) -> None:
         message = "{} would change the update after it is rounded. Put this stage before the group."
@@ -99,7 +103,7 @@ class MasterWeights(Rounder):
                 residual = take(trees[leaf.layout.dtype].get(leaf, store), leaf.rows)
                 leaf = leaf._replace(param=self.master(leaf.param, residual))
             masters.append(leaf)
-        updates = inner(flow.replace(leaves=tuple(masters), may_apply=False))
+        updates = inner(self.arrange(flow, inner.program).replace(leaves=tuple(masters)))
         pairs = zip(flow.leaves, updates, strict=True)
         done = {leaf.members: update._replace(param=leaf.param) for leaf, update in pairs}
         count, previous = state["count"], None
@@ -141,7 +145,7 @@ class StochasticRounding(Rounder):
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         flow.require_params()
         leaves = []
-        for leaf in inner(flow.replace(may_apply=False)):
+        for leaf in inner(self.arrange(flow, inner.program)):
             if _is_narrow(leaf) and not leaf.rests:
                 salt = flow.salt(leaf, self.name) ^ rounding.scramble(jnp.uint32(self.seed))
                 noise = rounding.white_noise(leaf, salt, state["count"])

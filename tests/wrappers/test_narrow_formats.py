@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import gradtx
@@ -63,3 +64,19 @@ def test_float8_parameters_train_with_stochastic_rounding(start, dtype, use_step
 def test_master_weights_say_that_they_do_not_serve_float8(dtype):
     with pytest.warns(UserWarning, match=f"'w' is {dtype}.*stochastic_rounding"):
         jax.eval_shape(master_weights().init, {"w": jnp.ones(2, dtype)})
+
+
+@pytest.mark.parametrize("rounder", [master_weights(), gradtx.stochastic_rounding()])
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: optax.masked(tx, True), lambda tx: optax.MultiSteps(tx, 1), optax.chain]
+)
+def test_rounding_works_inside_a_foreign_stage(rounder, wrap):
+    tx = chain(gradtx.skip_nonfinite(), wrap(chain(rounder, gradtx.sgd(1e-3))))
+    params, _ = train(tx, {"w": jnp.ones(512, "bfloat16")}, {"w": jnp.ones((500, 512))})
+    assert np.asarray(params["w"], float).mean() == pytest.approx(0.5, abs=5e-3)
+
+
+def test_a_foreign_stage_that_hides_the_dtypes_is_said():
+    tx = chain(optax.flatten(chain(master_weights(), gradtx.sgd(1e-3))))
+    with pytest.warns(UserWarning, match="cannot find the half-precision parameters 'w'"):
+        tx.init({"w": jnp.ones(2, "bfloat16")})
