@@ -106,18 +106,16 @@ class SlotPlan(NamedTuple):
                 value = lax.optimization_barrier(value)
             return store.codec.encode(vary(value, axes))
 
-        def filled(element: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-            value = jnp.full(like.shape, element.reshape(()), like.dtype)
-            if store.mirrors and layout.shard_axis is None and on_auto_mesh(params[0]):
-                param = layout.arrange(params)
-                if param.shape != like.shape:
-                    param = jnp.broadcast_to(param[..., :1], like.shape)
-                value = sharded_like(param, value)
-            return vary(value, axes)
-
         # For the same reason only one element is encoded.
-        encoded = store.codec.encode(jnp.full((1, 1), init, store.dtype))
-        return jax.tree.map(filled, encoded, store.codec.shapes(store.shape))
+        stored = jax.tree.map(
+            lambda element, like: jnp.full(like.shape, element.reshape(()), like.dtype),
+            store.codec.encode(jnp.full((1, 1), init, store.dtype)),
+            store.codec.shapes(store.shape),
+        )
+        if store.mirrors and layout.shard_axis is None and on_auto_mesh(params[0]):
+            like = store.codec.encode(layout.arrange(params).real)
+            stored = jax.tree.map(sharded_like, like, stored)
+        return jax.tree.map(lambda x: vary(x, axes), stored)
 
     def assemble(self, tree: Tree, values: Sequence[Any]) -> PyTree:
         """The slot's tree, from one stored value for each of `stores`."""

@@ -11,6 +11,7 @@ from gradtx._core.errors import Misuse, blaming, listing
 from gradtx._core.transform import Transform
 from gradtx._core.trees import Tree, is_array
 from gradtx._state.frames import Frame, _placed
+from gradtx._state.names import is_nested_residual
 from gradtx._state.sites import plain
 
 Path = tuple[str, ...]
@@ -22,10 +23,15 @@ _BOX_KEYS = ("value", "raw_value")
 def upgrade_state(tx: Transform, stored: PyTree, params: PyTree, like: PyTree = None) -> PyTree:
     """Today's state for `tx`, from one that Orbax or Flax stored under any release of gradtx.
 
-    Those libraries store the layout in memory, which has changed in two cases since 0.1.0: for
-    `accumulate` before a stage that uses `value=`, and for 8-bit slots of a Flax parameter with
-    sharding annotations. Arrays are matched by their paths, whatever boxes and containers hold
-    them. Files of `save_state` need no upgrade.
+    Those libraries store the layout in memory. Since 0.1.0 it has changed for:
+
+    - `accumulate` before a stage that uses `value=`;
+    - 8-bit slots of a Flax parameter with sharding annotations;
+    - a global clip or a guard after a stage that hands the gradient on, such as `scale`;
+    - `master_weights` inside a foreign stage.
+
+    Arrays are matched by their paths, whatever boxes and containers hold them. Files of
+    `save_state` need no upgrade.
 
     Args:
         tx: The optimizer that the state is from.
@@ -56,7 +62,7 @@ def upgrade_state(tx: Transform, stored: PyTree, params: PyTree, like: PyTree = 
         target = Frame.like(tx, params, like).tree
         wanted = _arrays(target)
         found = _without_box_keys(_arrays(Tree(stored)), wanted)
-        found = _added_since_release(wanted) | found
+        found = _added_since_release(wanted, found) | _with_norms_renamed(found, wanted)
         _check_fit(found, wanted)
     values = []
     for keys, model in zip(target.keys, target.values, strict=True):
@@ -82,14 +88,27 @@ def _without_box_keys(stored: dict[Path, Any], wanted: dict[Path, Any]) -> dict[
     return found
 
 
-def _added_since_release(wanted: dict[Path, Any]) -> dict[Path, Any]:
-    """The loss in a window of `accumulate`, which 0.1.0 did not keep. NaN stands for unknown."""
-    return {
-        path: np.full(x.shape, np.nan, x.dtype)
-        for path, x in wanted.items()
-        if path[-1:] == ("value",)
-        and all((*path[:-1], sibling) in wanted for sibling in ("windows", "mini_step"))
-    }
+def _added_since_release(wanted: dict[Path, Any], found: dict[Path, Any]) -> dict[Path, Any]:
+    """What 0.1.0 did not keep: a window's loss, for which NaN is unknown, and some residuals."""
+    added = {}
+    has_residuals = any(map(is_nested_residual, found))
+    for path, x in wanted.items():
+        in_accumulate = all((*path[:-1], sibling) in wanted for sibling in ("windows", "mini_step"))
+        if path[-1:] == ("value",) and in_accumulate:
+            added[path] = np.full(x.shape, np.nan, x.dtype)
+        elif is_nested_residual(path) and not has_residuals:
+            added[path] = np.zeros(x.shape, x.dtype)
+    return added
+
+
+def _with_norms_renamed(found: dict[Path, Any], wanted: dict[Path, Any]) -> dict[Path, Any]:
+    """Release 0.1.0 took a gradient for an update once any stage but a clip had seen it."""
+    renamed = dict(found)
+    for path in wanted:
+        old = (*path[:-1], "update_norm")
+        if path[-1:] in (("grad_norm",), ("checked_norm",)) and old in found:
+            renamed[path] = renamed.pop(old)
+    return renamed
 
 
 def _check_fit(found: dict[Path, Any], wanted: dict[Path, Any]) -> None:

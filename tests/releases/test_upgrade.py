@@ -60,3 +60,19 @@ def test_only_the_new_entry_of_accumulate_may_be_missing():
 def test_bytes_are_refused_with_the_call_that_reads_them():
     with pytest.raises(TypeError, match="msgpack_restore"):
         gradtx.upgrade_state(ADAM, flax.serialization.to_bytes(ADAM.init(PARAMS)), PARAMS)
+
+
+def test_a_norm_that_0_1_0_named_for_the_update_is_renamed():
+    tx = gradtx.chain(gradtx.scale(2.0), gradtx.clip_by_global_norm(1.0), ADAM)
+    raw = stored(tx)
+    raw["clip_by_global_norm"] = {"count": np.int32(3), "update_norm": np.float32(7)}
+    assert gradtx.metrics(gradtx.upgrade_state(tx, raw, PARAMS))["grad_norm"] == 7
+
+
+def test_master_weights_in_a_foreign_stage_start_without_a_remainder():
+    tx = gradtx.chain(optax.masked(gradtx.chain(gradtx.master_weights(), ADAM), True))
+    half = {"w": jnp.ones(2, "bfloat16")}
+    wide = {"w": jnp.ones(2)}  # What 0.1.0 showed the inner chain.
+    assert_same_bits(gradtx.upgrade_state(tx, stored(tx, wide), half), tx.init(half))
+    arrays = gradtx.export_state(tx, tx.init(wide), wide)
+    assert_same_bits(gradtx.import_state(tx, arrays, half), tx.init(half))
