@@ -4,15 +4,16 @@
 chosen table gets a zero added to its result, and the gradient is taken with respect to the zeros.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradtx._core import numerics
+from gradtx._core import jaxprs, numerics
 from gradtx._core.arguments import Flag, PyTree, check_argument
 from gradtx._core.errors import Misuse, blaming
 from gradtx._core.layout import vary, varying_axes
@@ -20,22 +21,34 @@ from gradtx._core.rows import Rows
 from gradtx._core.selectors import Mask, evaluate
 from gradtx._core.trees import Tree, dtype_of
 
-# Primitives that only call a body, and those after which a table is still the same table.
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr"}
+# The primitives after which a table is still the same table.
 _KEEPS_ROWS = {"copy", "sharding_constraint", "reshard", "pvary"}
 
 
-class _Table(NamedTuple):
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["array"],
+    meta_fields=["position", "path", "casts"],
+)
+@dataclasses.dataclass(frozen=True)
+class _Table:
     """Marks a table while the loss is evaluated."""
 
-    path: str
     array: jax.Array
-    cast: Any = None
-    """The dtype it has been converted to. Only the rows that are looked up really are."""
+    position: int
+    path: str
+    casts: tuple[Any, ...] = ()
+    """The dtypes it has been converted to, in order. Only looked-up rows really are."""
+
+    def converted(self, rows: jax.Array) -> jax.Array:
+        """Rows of `array`, perhaps widened, as the loss would have seen them."""
+        for dtype in self.casts or (self.array.dtype,):
+            rows = rows.astype(dtype)
+        return rows
 
 
-Probe = Callable[[_Table, jax.Array, jax.Array], jax.Array]
-"""Is shown a table, the indices of a lookup and its result, and returns the result to use."""
+Probe = Callable[[_Table, jax.Array], jax.Array]
+"""Is shown a table and the rows of one lookup, in float32 or wider, and returns the rows to use."""
 
 
 def value_and_row_grad(
@@ -80,32 +93,32 @@ def _value_and_grad(fun: Callable[[PyTree], Any], tree: Tree, tables: Any, has_a
 
     traced, shapes = jax.make_jaxpr(on_arrays, return_shape=True)(arrays)
 
-    def evaluate_with(dense: dict[int, Any], probe: Probe) -> Any:
-        inputs = [dense[i] if i in dense else _Table(tree.paths[i], x) for i, x in arrays.items()]
-        outputs = _evaluate(traced, inputs, probe)
-        return jax.tree.unflatten(jax.tree.structure(shapes), map(_untagged, outputs))
+    def evaluate_with(dense: dict[int, Any], probe: Probe) -> tuple[Any, list[jax.Array]]:
+        inputs = [
+            dense[i] if i in dense else _Table(x, i, tree.paths[i]) for i, x in arrays.items()
+        ]
+        outputs, found = _evaluate(traced, inputs, probe)
+        return jax.tree.unflatten(jax.tree.structure(shapes), map(_untagged, outputs)), found
 
     lookups = []
 
-    def record(table: _Table, indices: jax.Array, rows: jax.Array) -> jax.Array:
-        lookups.append((table.path, rows.shape, numerics.wide(rows.dtype), varying_axes(rows)))
+    def record(table: _Table, rows: jax.Array) -> jax.Array:
+        lookups.append((table.position, rows.shape, rows.dtype, varying_axes(rows)))
         return rows
 
     def perturbed(dense: dict[int, Any], zeros: list[jax.Array]) -> Any:
-        found: list[jax.Array] = []
-
-        def add_zero(table: _Table, indices: jax.Array, rows: jax.Array) -> jax.Array:
-            found.append(indices)
-            return rows + zeros[len(found) - 1].astype(rows.dtype)
-
-        output = evaluate_with(dense, add_zero)
+        unused = iter(zeros)
+        output, found = evaluate_with(dense, lambda table, rows: rows + next(unused))
         return output[0] if has_aux else output, (output, found)
 
     jax.make_jaxpr(lambda dense: evaluate_with(dense, record))(dense)
-    zeros = [vary(jnp.zeros(shape, dtype), tuple(axes)) for _, shape, dtype, axes in lookups]
+    zeros = [
+        vary(jnp.full(shape, numerics.no_change(dtype)), tuple(axes))
+        for _, shape, dtype, axes in lookups
+    ]
     (grads, values), (output, found) = jax.grad(perturbed, (0, 1), has_aux=True)(dense, zeros)
     for i in arrays.keys() - dense.keys():
-        own = [n for n, lookup in enumerate(lookups) if lookup[0] == tree.paths[i]]
+        own = [n for n, lookup in enumerate(lookups) if lookup[0] == i]
         grads[i] = _joined([Rows(found[n], values[n]) for n in own], arrays[i])
     return output, tree.like([grads.get(i) for i in range(len(tree.values))])
 
@@ -117,46 +130,47 @@ def _joined(parts: list[Rows], table: jax.Array) -> Rows:
     return Rows(jnp.concatenate(indices), jnp.concatenate(values, dtype=dtype))
 
 
-def _evaluate(body: Any, inputs: Sequence[Any], probe: Probe) -> list[Any]:
-    jaxpr = getattr(body, "jaxpr", body)
-    env = dict(zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True))
-    env |= zip(jaxpr.invars, inputs, strict=True)
+def _evaluate(body: Any, inputs: list[Any], probe: Probe) -> tuple[list[Any], list[jax.Array]]:
+    """The outputs of a jaxpr, and the indices of each lookup in it, in order."""
+    found: list[jax.Array] = []
 
-    def read(atom: Any) -> Any:
-        return atom.val if hasattr(atom, "val") else env[atom]  # A literal, or a variable.
+    def handle(eqn: Any, args: list[Any]) -> list[Any]:
+        if not any(isinstance(x, _Table) for x in args):
+            return jaxprs.bind(eqn, args)
+        if jaxprs.is_call(eqn):
+            run = functools.partial(_evaluate, probe=probe)
+            outputs, indices = jaxprs.enter_call(eqn, args, run)
+        else:
+            outputs, indices = _on_table(eqn, args, probe)
+        found.extend(indices)
+        return outputs
 
-    for eqn in jaxpr.eqns:
-        args = list(map(read, eqn.invars))
-        tagged = any(isinstance(x, _Table) for x in args)
-        outputs = _on_table(eqn, args, probe) if tagged else _bind(eqn, args)
-        env |= zip(eqn.outvars, outputs, strict=True)
-    return list(map(read, jaxpr.outvars))
-
-
-def _bind(eqn: Any, args: Sequence[Any]) -> list[Any]:
-    with eqn.ctx.manager:
-        outputs = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-    return list(outputs) if eqn.primitive.multiple_results else [outputs]
+    return jaxprs.evaluate(body, inputs, handle), found
 
 
-def _on_table(eqn: Any, args: list[Any], probe: Probe) -> list[Any]:
+def _on_table(eqn: Any, args: list[Any], probe: Probe) -> tuple[list[Any], list[jax.Array]]:
+    """The outputs of an equation that reads a table, and its indices if it is a lookup."""
     name, table = eqn.primitive.name, next(x for x in args if isinstance(x, _Table))
-    if name in _CALLS:
-        return _evaluate(eqn.params[_CALLS[name]], args, probe)
     if name == "stop_gradient":
-        return [_untagged(table)]
+        return [_untagged(table)], []
     if name == "convert_element_type" and jnp.issubdtype(eqn.params["new_dtype"], jnp.inexact):
-        return [table._replace(cast=eqn.params["new_dtype"])]
+        return [dataclasses.replace(table, casts=(*table.casts, eqn.params["new_dtype"]))], []
     if name in _KEEPS_ROWS:
-        return [table._replace(array=_bind(eqn, [table.array])[0])]
-    indices = _looked_up(eqn, table.array.shape, args[1:]) if args[0] is table else None
+        return [dataclasses.replace(table, array=jaxprs.bind(eqn, [table.array])[0])], []
+    shape = table.array.shape
+    indices = _looked_up(eqn, shape, args[1:]) if args[0] is table else None
     if indices is None:
         raise Misuse(
             f"the table {table.path!r} goes into `{name}`, which is not a lookup of whole rows, so "
             "its gradient is not row-sparse. Leave it out of `tables`, or look the rows up first."
         )
-    rows = _bind(eqn, [table.array, *args[1:]])[0]
-    return [probe(table, indices, rows.astype(table.cast or rows.dtype))]
+    rows = jaxprs.bind(eqn, [table.array, *args[1:]])[0]
+    rows = table.converted(probe(table, rows.astype(numerics.wide(rows.dtype))))
+    if table.casts and eqn.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:
+        # The fill value is not part of the table, so the conversions must not round it.
+        missing = (indices == shape[0]).reshape(indices.shape + (1,) * (len(shape) - 1))
+        rows = jnp.where(missing, jnp.asarray(eqn.params["fill_value"], rows.dtype), rows)
+    return [rows], [indices]
 
 
 def _looked_up(eqn: Any, shape: tuple[int, ...], args: list[Any]) -> jax.Array | None:
@@ -169,9 +183,8 @@ def _looked_up(eqn: Any, shape: tuple[int, ...], args: list[Any]) -> jax.Array |
         step = (params["strides"] or [1])[0]
         return jnp.arange(params["start_indices"][0], params["limit_indices"][0], step)
     if name == "dynamic_slice":
-        return jnp.clip(args[0], 0, shape[0] - result[0]) + jnp.arange(
-            result[0], dtype=args[0].dtype
-        )
+        start = jnp.clip(_widened(args[0]), 0, shape[0] - result[0]).astype(jnp.int32)
+        return start + jnp.arange(result[0], dtype=jnp.int32)
     if name != "gather":
         return None
     numbers = params["dimension_numbers"]
@@ -185,11 +198,17 @@ def _looked_up(eqn: Any, shape: tuple[int, ...], args: list[Any]) -> jax.Array |
         or offsets != tuple(range(leading, len(result)))
     ):
         return None
-    indices = jnp.asarray(args[0])[..., 0].reshape(result[:leading])
+    indices = _widened(args[0])[..., 0].reshape(result[:leading])
     if params["mode"] == lax.GatherScatterMode.CLIP:
         return jnp.clip(indices, 0, shape[0] - 1)
     return jnp.where((indices < 0) | (indices >= shape[0]), shape[0], indices.astype(jnp.int32))
 
 
+def _widened(indices: Any) -> jax.Array:
+    """The indices in a dtype that can also hold the table's height."""
+    indices = jnp.asarray(indices)
+    return indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
+
+
 def _untagged(x: Any) -> Any:
-    return x.array.astype(x.cast or x.array.dtype) if isinstance(x, _Table) else x
+    return x.converted(x.array) if isinstance(x, _Table) else x
