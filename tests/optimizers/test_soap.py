@@ -1,67 +1,150 @@
-"""SOAP against a float64 transcription of the paper's algorithms 3 and 4."""
+"""SOAP against the traces of a published implementation, and the size of its steps."""
+
+import functools
+from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import gradtx
-from tests.helpers import abstract, assert_close, gradients, random_tree, train
+from tests.helpers import abstract, assert_close, at, gradients, random_tree
 
-RATE, B1, B2, B3, EPS, DECAY, EVERY, LONGEST = 0.05, 0.9, 0.95, 0.8, 1e-3, 0.1, 3, 6
-# Sides differ by one at most. Otherwise the first gradient leaves some eigenvectors undetermined.
-SHAPES = {"square": (4, 4), "stack": (2, 3, 4), "one_sided": (9, 3), "vector": (5,)}
-
-
-def paper(w, grads):
-    if w.ndim == 3:
-        return np.stack([paper(w[i], grads[:, i]) for i in range(len(w))])
-    rotates = [w.ndim == 2 and n <= LONGEST for n in (w.shape[0], w.shape[-1])]
-    shape, w, grads = w.shape, w.reshape(len(w), -1), grads.reshape(len(grads), len(w), -1)
-    m, v, left, right = 0, 0, 0, 0
-    q_left, q_right = map(np.eye, w.shape)
-    for t, g in enumerate(grads, 1):
-        m = B1 * m + (1 - B1) * g
-        v = B2 * v + (1 - B2) * abs(q_left.conj().T @ g @ q_right) ** 2
-        n = q_left.conj().T @ m @ q_right / (1 - B1**t) / (np.sqrt(v / (1 - B2**t)) + EPS)
-        w = w - RATE * (q_left @ n @ q_right.conj().T + DECAY * w)
-        left = B3 * left + (1 - B3) * g @ g.conj().T
-        right = B3 * right + (1 - B3) * g.conj().T @ g
-        q_left = eigenvectors(left, q_left, t) if rotates[0] else q_left
-        q_right = eigenvectors(right, q_right, t) if rotates[1] else q_right
-    return w.reshape(shape)
+TRACES = np.load(Path(__file__).parents[1] / "references" / "soap.npz")
+DENSE = ("square", "wide", "one_sided")
 
 
-def eigenvectors(matrix, estimate, t):
-    if t == 1:
-        return np.linalg.eigh(matrix)[1][:, ::-1]
-    return np.linalg.qr(matrix @ estimate)[0] if t % EVERY == 0 else estimate
+def recorded(part, leaves):
+    return {leaf: TRACES[f"{part}/{leaf}"] for leaf in leaves}
 
 
-@pytest.mark.parametrize(
-    ("dtype", "shapes", "tol"),
-    [("float64", SHAPES, 1e-10), ("float32", SHAPES, 2e-5), ("complex64", {"w": (3, 4)}, 2e-5)],
+def recorded_eps(count):
+    """The reference adds its ε before it corrects the second moment, and gradtx after."""
+    return 1e-2 / jnp.sqrt(1 - 0.95 ** jnp.maximum(count, 1))
+
+
+AS_RECORDED = gradtx.soap(
+    0.05, 0.9, 0.95, recorded_eps, shampoo_beta=0.8, precondition_frequency=3, max_precond_dim=12
 )
-def test_equals_the_paper(dtype, shapes, tol):
-    tx = gradtx.soap(
-        RATE,
-        B1,
-        B2,
-        EPS,
-        shampoo_beta=B3,
-        precondition_frequency=EVERY,
-        max_precond_dim=LONGEST,
-        weight_decay=DECAY,
-    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def run(tx, grads, state=None):
+    """The last state, and the updates of every step."""
+
+    def step(state, g):
+        updates, state = tx.update(g, state, jax.tree.map(jnp.zeros_like, g))
+        return state, updates
+
+    return jax.lax.scan(step, tx.init(at(grads, 0)) if state is None else state, grads)
+
+
+def weights(updates):
+    return jax.tree.map(lambda x: np.asarray(x).cumsum(0), updates)
+
+
+def few_rows(steps, shape, batch):
+    """Gradients like an embedding's."""
+    rng, grads = np.random.default_rng(0), np.zeros((steps, *shape), np.float32)
+    for grad in grads:
+        grad[rng.choice(shape[0], batch, replace=False)] = rng.normal(size=(batch, shape[1]))
+    return grads
+
+
+# The reference takes its QR decomposition in float32, whatever the weights' dtype.
+@pytest.mark.parametrize(("dtype", "tol"), [("float64", 5e-6), ("float32", 2e-5)])
+def test_equals_the_reference_on_dense_gradients(dtype, tol):
+    grads, expected = recorded("grads", DENSE), recorded("weights", DENSE)
+    for tree, part in ((grads, "grads"), (expected, "weights")):
+        tree["stack"] = np.stack([TRACES[f"{part}/wide"], TRACES[f"{part}/wide_too"]], axis=1)
     with jax.enable_x64(dtype == "float64"):
-        params, grads = random_tree(0, shapes, dtype), gradients(20, shapes, dtype)
-        actual = train(tx, params, grads)[0]
-    wide = jax.tree.map(lambda x: np.asarray(x, np.promote_types(dtype, "f8")), (params, grads))
-    assert_close(actual, jax.tree.map(paper, *wide), tol)
+        _, updates = run(AS_RECORDED, jax.tree.map(lambda g: g.astype(dtype), grads))
+    assert_close(weights(updates), expected, tol)
+
+
+def test_equals_the_reference_on_embeddings():
+    grads, expected = (recorded(part, ("table", "long_table")) for part in ("grads", "weights"))
+    with jax.enable_x64():
+        grads = jax.tree.map(lambda g: g.astype("float64"), grads)
+        state, _ = run(AS_RECORDED, at(grads, slice(1)))
+        # The first gradient has rank 4. Any basis of the other directions is right, so take theirs.
+        ours, theirs = state["soap"]["left_basis"]["table"], TRACES["left_basis/table"]
+        assert_close(abs(ours[:, :4]), abs(theirs[:, :4]))
+        state["soap"]["left_basis"]["table"] = theirs
+        _, updates = run(AS_RECORDED, at(grads, slice(1, None)), state)
+    assert_close(weights(updates), at(expected, slice(1, None)), 5e-6)
+
+
+def test_leaves_without_a_basis_get_adam():
+    grads = gradients(4, {"vector": (5,), "too_long": (3, 3)})
+    soap, adam = gradtx.soap(0.1, max_precond_dim=2), gradtx.adam(0.1, 0.95, 0.95)
+    assert_close(run(soap, grads)[1], run(adam, grads)[1])
+
+
+def test_complex_gradients_equal_the_reference_in_a_complex_basis():
+    left, right = (np.linalg.qr(random_tree(n, (n, n), "complex64"))[0] for n in (3, 4))
+    _, updates = run(AS_RECORDED, left @ TRACES["grads/wide"] @ right)
+    assert_close(weights(updates), left @ TRACES["weights/wide"] @ right, 2e-5)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_matrix_starts_at_its_own_first_gradient(packed):
+    """Without momentum there is no bias to correct, so a late start only delays the steps."""
+    tx = gradtx.scale_by_soap(0.0, 0.0, 0.5, shampoo_beta=0.8, precondition_frequency=3)
+    early = np.asarray(gradients(10, (4, 4)))
+    late = np.concatenate([np.zeros((3, 4, 4), np.float32), early[:-3]])
+    grads = {"early": early, "late": late, "stack": np.stack([early, late], axis=1)}
+    _, updates = run(gradtx.chain(gradtx.packed(), tx) if packed else tx, grads)
+    assert not updates["late"][:4].any() and updates["late"][4].all()
+    assert_close(updates["late"][3:], updates["early"][:-3])
+    assert_close(updates["stack"], np.stack([updates["early"], updates["late"]], axis=1))
+
+
+def test_a_first_gradient_after_none_enters_no_moment():
+    tx, g = gradtx.scale_by_soap(eps=0.0), random_tree(0, {"early": (3, 3), "late": (3, 3)})
+    state, _ = run(tx, {"early": gradients(3, (3, 3)), "late": np.zeros((3, 3, 3), np.float32)})
+    update = jax.jit(tx.update)
+    _, state = update(g | {"late": None}, state, g)
+    updates, state = update(g, state, g)
+    own = {name: slot["late"] for name, slot in state["soap"].items() if isinstance(slot, dict)}
+    assert not updates["late"].any() and not own["mu"].any() and not own["nu"].any()
+    singular = np.linalg.svd(g["late"], compute_uv=False)
+    assert_close(abs(own["left_basis"].T @ g["late"] @ own["right_basis"]), np.diag(singular))
+
+
+def test_steps_stay_near_the_rate_on_gradients_of_low_rank():
+    steps, shape = 40, (64, 16)
+    rows, dense = few_rows(steps, shape, 2), np.asarray(gradients(steps, shape))
+    when = np.arange(steps)[:, None, None]
+    grads = {
+        "rows": rows,
+        "late": rows * (when >= 9),
+        "mostly_idle": rows * (when % 9 < 2),
+        "constant": 1e3 * dense[:1].repeat(steps, 0),
+        "rank_one": 1e3 * dense[:, :, :1] * dense[0, 0],
+    }
+    _, updates = run(gradtx.scale_by_soap(), np.stack(list(grads.values()), axis=1))
+    largest = dict(zip(grads, abs(updates).max((0, 2, 3)).tolist(), strict=True))
+    assert all(1 < step < 20 for step in largest.values()), largest
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_state_whose_moments_predate_its_bases_continues(count):
+    """Release 0.1.0 stored the first gradient's moments in the identity basis."""
+    tx, grads = gradtx.scale_by_soap(), few_rows(8, (32, 8), 4)
+    state, _ = run(tx, grads[:1])
+    stale = {"mu": 0.05 * grads[0], "nu": 0.05 * grads[0] ** 2, "count": np.int32(count)}
+    _, updates = run(tx, grads[1:], {"soap": state["soap"] | stale})
+    assert abs(updates).max() < 20
+    if count == 1:
+        assert_close(updates, run(tx, grads[1:], state)[1])
 
 
 def test_long_axes_have_no_basis_and_the_others_are_never_compressed():
-    tx = gradtx.chain(gradtx.compress_state("bfloat16"), gradtx.soap(0.1, max_precond_dim=LONGEST))
-    state = jax.eval_shape(tx.init, abstract(SHAPES))["soap"]
+    shapes = {"square": (4, 4), "stack": (2, 3, 4), "one_sided": (9, 3), "vector": (5,)}
+    tx = gradtx.chain(gradtx.compress_state("bfloat16"), gradtx.soap(0.1, max_precond_dim=6))
+    state = jax.eval_shape(tx.init, abstract(shapes))["soap"]
     left = abstract({"square": (4, 4), "stack": (2, 3, 3)}) | {"one_sided": None, "vector": None}
     assert state["left"] == state["left_basis"] == left
     assert state["right_basis"]["one_sided"].shape == (3, 3)
