@@ -1,5 +1,6 @@
 """Muon: momentum, orthogonalised, for matrices, and AdamW for all else."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -35,6 +36,7 @@ from gradtx._core.values import constructor
 from gradtx._core.views import LeafView, Slots
 from gradtx._optimizers.adam import Adam
 from gradtx._optimizers.matrices import MatrixAxes, MuonLabels, matrix_axes
+from gradtx._optimizers.missed_weights import warn_of_missed_weights
 from gradtx._optimizers.orthogonal import Quintic, orthogonalize
 from gradtx._transforms.decay import (
     DecayMode,
@@ -132,6 +134,29 @@ class ScaleByShape(Rule):
         return self.consistent_rms * math.sqrt(max(inputs, outputs)) * g
 
 
+class MuonGroups(Partition):
+    """Muon's leaves and AdamW's."""
+
+    name = "partition"
+
+    def plan(self, flow: Flow) -> States:
+        if self.labels.dimension_numbers is None:
+            trained = [i for leaf in flow.leaves for i in leaf.members]
+            warn_of_missed_weights(flow.tree, trained, self.labels.mask)
+        return super().plan(flow)
+
+    # Release 0.1.0 pickled `muon` as a plain partition, which takes the same steps.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Partition) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(Partition(**self.fields()))
+
+
 class CoefficientsKind(Kind):
     def check(self, value: Any, where: str) -> Any:
         if isinstance(value, str):
@@ -212,7 +237,7 @@ def muon(
         preconditioning: The bound on the singular values by which the momentum is first divided.
         muon_weight_dimension_numbers: A `MuonDimensionNumbers`, or a tree of them with `None` for
             AdamW's leaves, or a function that makes one. The default takes all leaves with two
-            axes, as (inputs, outputs).
+            axes, as (inputs, outputs), and warns if that misses stacked layers or attention.
         consistent_rms: `None` multiplies the rate by `sqrt(max(1, outputs / inputs))`. A number
             multiplies it by `consistent_rms * sqrt(max(inputs, outputs))`, and 0.2 suits a rate
             that was tuned for AdamW.
@@ -247,7 +272,7 @@ def muon(
         "adam": optimizer(adam, adam_rate, adam_weight_decay, None, decay_mode),
     }
     titled = tuple((label, _titled(tx)) for label, tx in groups.items())
-    return Partition(titled, MuonLabels(axes, muon_mask), may_be_empty=True)
+    return MuonGroups(titled, MuonLabels(axes, muon_mask), may_be_empty=True)
 
 
 def _titled(tx: Transform) -> Transform:

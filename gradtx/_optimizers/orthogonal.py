@@ -1,5 +1,6 @@
 """The Newton-Schulz iteration, which pushes all singular values of a matrix towards one."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -26,23 +27,39 @@ def orthogonalize(x: jax.Array, steps: Sequence[Quintic], bound: str, eps: Scala
     if x.shape[-2] > x.shape[-1]:
         return orthogonalize(x.mT, steps, bound, eps).mT
     x = x * _contraction(x, bound, eps)
-    # A step multiplies x by a polynomial in its Gram matrix, so the next Gram matrix follows from
-    # this one. That trades two products with x for three small ones. It also magnifies rounding
-    # errors, so every other step starts again from x.
-    stride = 2 if 2 * x.shape[-1] > 3 * x.shape[-2] else 1
+    singly = functools.partial(_iterate, steps=steps, stride=1)
+    if 2 * x.shape[-1] <= 3 * x.shape[-2]:
+        return singly(x)
+    # Taking steps in pairs is faster for an oblong matrix, but doubles the rounding error. That is
+    # harmless only on the CPU: accelerators round a product's operands to as few as 8 bits.
+    in_pairs = functools.partial(_iterate, steps=steps, stride=2)
+    return lax.platform_dependent(x, cpu=in_pairs, default=singly)
+
+
+def _iterate(x: jax.Array, steps: Sequence[Quintic], stride: int) -> jax.Array:
+    """Takes the steps, and goes back to `x` for a new Gram matrix after every `stride` of them.
+
+    A step multiplies `x` by `aI + P`, where `P` is a polynomial in the Gram matrix. The two terms
+    stay apart. If their sum went through a product, rounding would put noise into directions in
+    which `x` is zero, and the later steps would raise that noise to one.
+    """
     for start in range(0, len(steps), stride):
         gram = x @ adjoint(x)
-        factor = _polynomial(gram, steps[start])
+        a, p = _step(gram, steps[start])
         for step in steps[start + 1 : start + stride]:
-            factor = _polynomial(factor @ gram @ factor, step) @ factor
-        x = factor @ x
+            # The next Gram matrix follows from this one, which trades two products with x for
+            # three small ones.
+            half = a * gram + p @ gram
+            next_a, next_p = _step(a * half + half @ p, step)
+            a, p = next_a * a, next_a * p + a * next_p + next_p @ p
+        x = a * x + p @ x
     return x
 
 
-def _polynomial(gram: jax.Array, step: Quintic) -> jax.Array:
+def _step(gram: jax.Array, step: Quintic) -> tuple[float, jax.Array]:
+    """The `a` and `P` of one step."""
     a, b, c = step
-    identity = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), gram.shape)
-    return a * identity + b * gram + c * (gram @ gram)
+    return a, b * gram + c * (gram @ gram)
 
 
 def _contraction(x: jax.Array, bound: str, eps: Scalar) -> jax.Array:
