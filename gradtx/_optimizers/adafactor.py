@@ -38,7 +38,8 @@ from gradtx._transforms.scaling import Scale, scale_by_learning_rate
 
 
 def _power_decay(count: jax.Array, exponent: Scalar) -> jax.Array:
-    return 1 - (jnp.maximum(count, 0) + 1.0) ** -exponent
+    step = jnp.maximum(count, 0).astype(jnp.result_type(exponent, 1.0)) + 1
+    return 1 - step**-exponent
 
 
 class Adafactor(Rule):

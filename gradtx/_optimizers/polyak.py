@@ -57,13 +57,15 @@ class Polyak(DecayingRule):
     def conclude(self, scalars: Scalars, totals: Scalars) -> Scalars:
         gap, square = self.loss - self.f_min, totals["square"] + self.eps
         gap = jnp.maximum(gap, 0) if self.variant == "sps+" else gap
-        flat = square <= jnp.finfo(float).eps
+        flat = square <= float(jnp.finfo(float).eps)
         rate = jnp.minimum(gap / jnp.where(flat, 1, square), self.max_learning_rate)
         return {"rate": jnp.where(flat, 0, rate)}
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         rate = scalars["rate"]
-        return self.decayed(rate * g, self.scaling * jnp.maximum(rate, 0), self.decay_mode, leaf)
+        # Unlike `maximum`, this keeps the whole derivative by a rate of zero.
+        decay_rate = self.scaling * jnp.where(rate < 0, 0, rate)
+        return self.decayed(rate * g, decay_rate, self.decay_mode, leaf)
 
 
 @constructor

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from gradtx._core.arguments import Beta, Flag, Fraction, Hyper, NonNegative, Start
 from gradtx._core.chain import recipe
@@ -39,8 +40,10 @@ class Rmsprop(Rule):
         spread = scalars["gain"] * slots["nu"]
         if self.centered:
             slots["mu"] = mix(slots["mu"], g, self.decay)
-            # Rounding takes the variance below zero when the gradient is constant.
-            spread = jnp.maximum(spread - abs_sq(scalars["gain"] * slots["mu"]), 0)
+            spread -= abs_sq(scalars["gain"] * slots["mu"])
+            # Rounding takes the variance below zero when the gradient is constant. That error is
+            # removed from the value alone, because it is no part of the derivative.
+            spread -= lax.stop_gradient(jnp.minimum(spread, 0))
         return g / (sqrt(spread + self.eps) if self.eps_in_sqrt else sqrt(spread) + self.eps)
 
 
