@@ -4,13 +4,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ACCELERATORS := .venv-accelerators
 
-.PHONY: demo test sweep lint docs bench bench-accelerators
+.PHONY: demo test test-optimized sweep lint docs bench bench-accelerators
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 -m "not sweep" $(ARGS)
+
+# The other targets compile without optimisation, which is quicker. But the rounding code has to
+# withstand the optimiser, so these tests run again with XLA's defaults, as users have them.
+OPTIMIZED := tests/test_rounding.py tests/test_thresholds.py \
+	tests/wrappers/test_precision.py tests/wrappers/test_compression.py
+
+test-optimized: $(VENV)/.test
+	GRADTX_TEST_OPTIMIZED=1 $(BIN)/python -m pytest -n 2 -m "not sweep" $(OPTIMIZED) $(ARGS)
 
 sweep: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 -m sweep $(ARGS)

@@ -2,9 +2,12 @@ import os
 from importlib.metadata import version
 
 # Before JAX starts. Compiling is most of the suite, and it is much faster for unoptimised code,
-# and with the older code generator that JAX 0.10 still has. The examples run without either.
-FLAGS = ["--xla_force_host_platform_device_count=8", "--xla_backend_optimization_level=0"]
-if version("jaxlib").startswith("0.10."):
-    FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+# and with the older code generator that JAX 0.10 still has. The examples run without either, and
+# so does `make test-optimized`.
+FLAGS = ["--xla_force_host_platform_device_count=8"]
+if not os.environ.get("GRADTX_TEST_OPTIMIZED"):
+    FLAGS.append("--xla_backend_optimization_level=0")
+    if version("jaxlib").startswith("0.10."):
+        FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = " ".join(FLAGS)
