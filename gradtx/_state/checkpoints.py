@@ -1,15 +1,21 @@
 """Saving a state to one file, and loading it again."""
 
 import os
+import re
 from pathlib import Path
 
 from gradtx._core.arguments import Flag, PyTree, check_argument, wrong_type
 from gradtx._core.chain import as_transform
-from gradtx._core.errors import blaming
+from gradtx._core.errors import blaming, warn
 from gradtx._core.transform import Transform
-from gradtx._state import files
+from gradtx._core.trees import Tree
+from gradtx._state import files, roles
 from gradtx._state.exchange import exported, imported
 from gradtx._state.frames import Frame
+from gradtx._state.reprs import rebuilt
+from gradtx._state.sites import Survey
+
+_REMOTE = re.compile(r"(gs|gcs|s3a?|r2|az|abfss?|wasbs?|adl|oss|hdfs|hf|s?ftp|https?|file):", re.I)
 
 
 def save_state(path: str | os.PathLike[str], tx: Transform, state: PyTree, params: PyTree) -> None:
@@ -23,7 +29,9 @@ def save_state(path: str | os.PathLike[str], tx: Transform, state: PyTree, param
     """
     file, tx = _as_path(path, "save_state"), as_transform(tx, "save_state")
     with blaming("save_state"):
-        files.write(file, exported(tx, state, params), repr(tx))
+        frame = Frame.of(tx, state, params)
+        stages = roles.encode(roles.describe(frame.survey, frame.replicas), frame.survey.trained)
+        files.write(file, exported(frame), {"optimizer": repr(tx), "stages": stages})
 
 
 def load_state(
@@ -32,6 +40,8 @@ def load_state(
     params: PyTree,
     like: PyTree = None,
     partial: bool = False,
+    *,
+    weighted: bool | None = None,
 ) -> PyTree:
     """The state of `tx` from a file of `save_state`. The other arguments are `import_state`'s.
 
@@ -41,16 +51,49 @@ def load_state(
     """
     file, tx = _as_path(path, "load_state"), as_transform(tx, "load_state")
     partial = check_argument(Flag, partial, "load_state: `partial`")
+    weighted = check_argument(Flag | None, weighted, "load_state: `weighted`")
     with blaming("load_state"):
         frame = Frame.like(tx, params, like)
     with blaming(f"load_state: cannot load {str(file)!r}"):
-        arrays, optimizer = files.read(file)
-        return imported(frame, arrays, partial, f"\nIt was saved from {optimizer[:500]}.")
+        arrays, metadata = files.read(file)
+        origin = f"\nIt was saved from {metadata.get('optimizer', '')[:500]}."
+        stages = _saved_stages(metadata, frame, params)
+        return imported(frame, dict(sorted(arrays.items())), stages, partial, weighted, origin)
+
+
+def _saved_stages(
+    metadata: dict[str, str], frame: Frame, params: PyTree
+) -> list[roles.Role] | None:
+    """The chain that wrote a file, as far as the file tells."""
+    if "stages" in metadata:
+        return roles.decode(metadata["stages"], frame.survey.trained)
+    # Release 0.1.0 recorded only the `repr`.
+    text, survey = metadata.get("optimizer", ""), frame.survey
+    if _without_addresses(text) != _without_addresses(repr(survey.tx)):
+        tx = rebuilt(text)
+        if tx is None:
+            return None
+        try:
+            survey = Survey(tx, Tree(params))
+        except (TypeError, ValueError):  # Its masks may not fit today's parameters.
+            return None
+    return roles.describe(survey, None if survey.program.replica_axes else 1)
+
+
+def _without_addresses(text: str) -> str:
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
 
 
 def _as_path(path: str | os.PathLike[str], caller: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise wrong_type(f"{caller}: the first argument", "a path", path)
-    if "://" in os.fspath(path):
+    # `Path` has turned "gs://bucket" into "gs:/bucket", and `absolute` may have put more in front.
+    file = Path(path).expanduser()
+    is_remote = any(_REMOTE.fullmatch(part) for part in file.parts[:-1])
+    if caller == "load_state" and is_remote and file.is_file():
+        warn(f"load_state: {str(file)!r} is read from a local folder, not from a bucket.")
+    elif is_remote or "://" in os.fspath(path):
         raise ValueError(f"{caller}: {path!r} is not a local path. For a bucket, use Orbax.")
-    return Path(path).expanduser()
+    elif len(file.parts) > 1 and re.fullmatch(r"[a-z][a-z0-9+.-]+:", file.parts[0]):
+        warn(f"{caller}: {file.parts[0]!r} is taken as a local folder. For a bucket, use Orbax.")
+    return file

@@ -11,6 +11,7 @@ from gradtx._core.errors import Misuse
 from gradtx._core.program import Node
 from gradtx._state.exchange import imported
 from gradtx._state.frames import Frame
+from gradtx._state.roles import LOSS_SCALES, describe
 from gradtx._state.sites import plain
 
 
@@ -24,6 +25,7 @@ class Draft:
         self.step = check_argument(CountOrZero | None, step, f"{caller}: `step`")
         self.frame = Frame.like(as_transform(tx, caller), params, like)
         self.survey, self.arrays = self.frame.survey, dict[str, np.ndarray]()
+        self.roles = describe(self.survey, self.frame.replicas)
         self.sites = {x: (site, i) for site in self.survey.sites for i, x in enumerate(site.names)}
 
     def put(self, name: str, value: Any) -> None:
@@ -55,7 +57,9 @@ class Draft:
             self.put(f"{stage}/learning_rate", last.learning_rate)
 
     def finish(self) -> PyTree:
-        return imported(self.frame, self.arrays, self.partial)
+        # The other library had this chain, except that its state holds no scaled gradients.
+        theirs = [role for role in self.roles if role.kind not in LOSS_SCALES]
+        return imported(self.frame, self.arrays, theirs, self.partial, weighted=False)
 
 
 def has_schedule(node: Node) -> bool:

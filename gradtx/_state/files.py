@@ -1,6 +1,8 @@
 """The checkpoint file: safetensors with a version and a checksum, replaced atomically."""
 
 import concurrent.futures
+import contextlib
+import errno
 import json
 import math
 import os
@@ -16,7 +18,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._core.errors import Misuse
+from gradtx._core.errors import Misuse, warn
 
 FORMAT, VERSION = "gradtx-state", 1
 
@@ -28,16 +30,17 @@ _DTYPES = {
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+# How a file system says that it does not have a call, or not for this kind of file.
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EBADF}
 _MAX_HEADER = 100_000_000  # The limit of safetensors itself.
 _ALIGNMENT = 64  # At which JAX takes over host memory without copying it.
 _BATCHES = 64
 _CHUNK = 2**20  # Still in the cache when its checksum is taken.
 
 
-def write(path: Path, arrays: dict[str, np.ndarray], optimizer: str) -> None:
+def write(path: Path, arrays: dict[str, np.ndarray], notes: dict[str, str]) -> None:
     """Replaces `path` in one step, once the new file is whole and on the disk."""
-    import safetensors.numpy
-
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise Misuse(f"{str(path)!r} exists and is not a regular file.")
@@ -45,7 +48,7 @@ def write(path: Path, arrays: dict[str, np.ndarray], optimizer: str) -> None:
     arrays = arrays | {
         k: _bytes(arrays[k]).reshape(*arrays[k].shape, arrays[k].itemsize) for k in raw
     }
-    metadata = {"format": FORMAT, "version": str(VERSION), "optimizer": optimizer}
+    metadata = {"format": FORMAT, "version": str(VERSION), **notes}
     metadata |= {"dtypes": json.dumps(raw)} if raw else {}
     sums = _in_parallel(lambda name: zlib.crc32(_bytes(arrays[name])), arrays)
     metadata["checksum"] = _checksum(metadata, arrays, sums)
@@ -53,22 +56,49 @@ def write(path: Path, arrays: dict[str, np.ndarray], optimizer: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name[:64]}.{uuid.uuid4().hex[:12]}.tmp")
     try:
-        draft.touch(exist_ok=False)
-        mode = stat.S_IMODE((path if path.exists() else draft).stat().st_mode)
-        safetensors.numpy.save_file(arrays, draft, metadata)
-        _flush(draft)
-        draft.chmod(mode)
+        _write_new(draft, arrays, metadata, path.stat().st_mode if path.exists() else None)
         draft.replace(path)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"Could not write {str(path)!r}, which is unchanged: {error}") from None
+    except OSError as error:
+        message = f"Could not write {str(path)!r}, which is unchanged: {error.strerror or error}"
+        raise OSError(error.errno, message) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
     if os.name == "posix":
-        _flush(path.parent)
+        _flush_folder(path)
 
 
-def read(path: Path) -> tuple[dict[str, np.ndarray], str]:
-    """The arrays of an intact file, and its description of the optimizer."""
+def _write_new(
+    path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str], mode: int | None
+) -> None:
+    """Writes the format itself, as the library goes through a temporary file of its own naming."""
+    # With the widest elements first, every array is aligned.
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
+    header, end = dict[str, Any](__metadata__=metadata), 0
+    for name in names:
+        x, start = arrays[name], end
+        end += x.nbytes
+        header[name] = {"dtype": _CODES[x.dtype], "shape": x.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER:
+        raise Misuse(f"the names of {len(names):,} entries do not fit in one file. Use Orbax.")
+
+    permissions = 0o666 if mode is None else stat.S_IMODE(mode)
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, permissions)) as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for name in names:
+            file.write(_bytes(arrays[name]))
+        file.flush()
+        _flush(file.fileno())
+    if mode is not None:
+        # This adds what the umask took away. Some file systems have no modes, and refuse.
+        with contextlib.suppress(OSError):
+            path.chmod(permissions)
+
+
+def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The arrays of an intact file, and its metadata."""
     import safetensors
 
     if not stat.S_ISREG(path.stat().st_mode):
@@ -102,7 +132,7 @@ def read(path: Path) -> tuple[dict[str, np.ndarray], str]:
             arrays[name] = arrays[name].view(jnp.dtype(dtype)).squeeze(-1)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise Misuse(f"it is altered: its list of dtypes is not valid ({error}).") from None
-    return arrays, metadata.get("optimizer", "")
+    return arrays, metadata
 
 
 def _header(file: Any, size: int) -> dict[str, Any]:
@@ -178,9 +208,23 @@ def _in_parallel(f: Callable[[str], int], names: Iterable[str]) -> dict[str, int
         return {name: result for batch in done for name, result in batch.items()}
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+def _flush(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def _flush_folder(path: Path) -> None:
+    """Makes the renaming last. The file is in place by now, so a failure here is no error."""
+    try:
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        try:
+            _flush(descriptor)
+        finally:
+            os.close(descriptor)
+    except PermissionError:
+        pass  # A folder may be writable without being readable.
+    except OSError as error:
+        warn(f"{str(path)!r} is saved, but may not outlast a power cut: {error}.")

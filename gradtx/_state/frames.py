@@ -42,6 +42,24 @@ class Frame:
         survey = Survey(tx, Tree(params))
         return Frame(survey, _blank_state(survey) if like is None else like, "`like`")
 
+    @staticmethod
+    def of(tx: Transform, state: PyTree, params: PyTree) -> "Frame":
+        return Frame(Survey(tx, Tree(params)), state, "`state`")
+
+    @property
+    def replicas(self) -> int | None:
+        """How many replicas `data_parallel` averages over. `None` if the state does not show it."""
+        axes = self.survey.program.replica_axes
+        if not axes:
+            return 1
+        if len(self.lead) >= len(axes):
+            return math.prod(self.lead[-len(axes) :])
+        mesh = mesh_of(self.arrays.values()) or mesh_of(self.survey.tree.values)
+        if mesh and set(axes) <= set(mesh.shape):
+            return math.prod(mesh.shape[axis] for axis in axes)
+        pieces = max(map(self._pieces, self.survey.sites), default=1)
+        return pieces if pieces > 1 and len(axes) == 1 else None
+
     def dtype(self, site: Site) -> np.dtype:
         return site.layout.dtype if site.blocks else self.arrays[site.keys].dtype
 

@@ -6,6 +6,9 @@ import urllib.parse
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+STAGES = "#stages"
+"""The entry of an exported state that describes the chain. No stage's name starts with "#"."""
+
 _RESERVED = re.compile(r"[%/:@#'\x00-\x1f\ud800-\udfff]")
 _AMBIGUOUS = re.compile(r"|\.|-?[0-9]+")
 _REPLICA = re.compile(r"(.*)@(0|[1-9][0-9]{0,8})")
@@ -38,6 +41,17 @@ def is_nested_residual(parts: Sequence[str]) -> bool:
     """Whether a path leads into a slot of `master_weights` in a foreign stage. 0.1.0 had none."""
     is_foreign = any(re.search(r"(^|:)foreign(_[0-9]+)?$", part) for part in parts)
     return is_foreign and not {"bfloat16_residual", "float16_residual"}.isdisjoint(parts)
+
+
+def family(stage: str) -> str:
+    """A stage's name without the numbers that it, and the partitions round it, have by position."""
+    parts = stage.split("/")  # Stages and the labels of their groups take turns.
+    parts[::2] = [x if ":" in x else re.sub(r"_[0-9]+$", "", x) for x in parts[::2]]
+    return "/".join(parts)
+
+
+def kind_of(stage: str) -> str:
+    return re.split("[/:]", family(stage))[-1]
 
 
 def _escaped(text: str) -> str:

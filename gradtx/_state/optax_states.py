@@ -13,7 +13,9 @@ from gradtx._core.foreign import Foreign
 from gradtx._core.transform import Transform
 from gradtx._core.trees import Tree, is_array, unbox
 from gradtx._state.conversion import Draft, has_schedule
+from gradtx._state.matching import Pair, best_pairs, overlap
 from gradtx._state.names import spell, spell_path
+from gradtx._state.optax_order import Place, check_order
 from gradtx._state.sites import plain
 
 # For each of our stages, the classes that Optax keeps its state in. Most fields share a name.
@@ -60,6 +62,9 @@ class _Piece:
     kind: str
     labels: tuple[Any, ...]
     fields: dict[str, Any]
+    place: Place
+    inner: Any
+    """The states that it wraps."""
 
     @property
     def count(self) -> int | None:
@@ -97,19 +102,17 @@ def from_optax(
     """
     with blaming("from_optax"):
         draft = Draft("from_optax", tx, params, like, partial, step)
-        foreign = [x for x, node in draft.survey.stages.items() if isinstance(node.stage, Foreign)]
-        pieces = list(_pieces(optax_state, (), draft, foreign))
-        unused = list(pieces)
-        for stage, node in draft.survey.stages.items():
-            scope, kind = stage[: stage.rfind("/") + 1], node.stage.name
-            labels = draft.survey.scopes[scope]
-            classes = _CLASSES.get(kind) or (_COUNTERS if has_schedule(node) else ())
-            piece = next((x for x in unused if x.kind in classes and x.labels == labels), None)
-            if piece:
-                unused.remove(piece)
+        pieces = list(_pieces(optax_state, (), Place(), draft, _foreign_stages(draft)))
+        sources = _match(draft, pieces)
+        check_order(draft, {stage: piece.place for stage, piece in sources.items()})
+        for stage in draft.survey.stages:
+            count = None
+            if piece := sources.get(stage):
                 _convert(draft, stage, piece)
-            count = piece.count if piece else None
-            draft.put_count(stage, _steps(pieces, labels) if count is None else count)
+                count = piece.count
+            steps = _steps(pieces, _labels(draft, stage))
+            draft.put_count(stage, steps if count is None else count)
+        unused = [piece for piece in pieces if piece not in sources.values()]
         left = [
             x.kind + "".join(f" in {y!r}" for y in x.labels) for x in unused if x.kind not in _LIGHT
         ]
@@ -124,30 +127,131 @@ def from_optax(
         return draft.finish()
 
 
-def _pieces(x: Any, labels: tuple[Any, ...], draft: Draft, foreign: list[str]) -> Iterator[_Piece]:
+def _match(draft: Draft, pieces: list[_Piece]) -> dict[str, _Piece]:
+    """For each of our stages, the piece of its class that has the most in common with it."""
+    survey, roles = draft.survey, {role.name: role for role in draft.roles}
+    entries: dict[str, set[str]] = {stage: set() for stage in survey.stages}
+    for name, (site, _) in draft.sites.items():
+        entries[site.stage].add(name.removeprefix(f"{site.stage}/"))
+
+    def fit(piece: _Piece, stage: str) -> tuple[float, ...] | None:
+        node, role = survey.stages[stage], roles[stage]
+        classes = _CLASSES.get(role.kind) or (_COUNTERS if has_schedule(node) else ())
+        if piece.kind not in classes or piece.labels != _labels(draft, stage):
+            return None
+        shared = 0.0
+        if role.builds:
+            shared = overlap(set(_hyperparams(piece)), entries[stage] - {"count"})
+            theirs = {x for x in _classes(piece.inner) if x in _KNOWN and x not in _LIGHT}
+            ours = {x for kind in role.builds for x in _CLASSES.get(kind, ())}
+            if not shared or (theirs and "foreign" not in role.builds and theirs.isdisjoint(ours)):
+                return None
+        leaves = _leaves([piece.fields, piece.inner], survey.trained)
+        return overlap(leaves, role.leaves), shared, piece.place.windows == role.windows
+
+    sources = {}
+    for pair in best_pairs(pieces, list(survey.stages), fit):
+        sources[pair.new] = pair.old
+        if roles[pair.new].builds and _is_a_guess(draft, pair):
+            warn(
+                f"Optax's state does not show which `inject_hyperparams` is {pair.new!r}, so they "
+                "are taken in order. Check the values in the result if the chain has been edited."
+            )
+    return sources
+
+
+def _is_a_guess(draft: Draft, pair: Pair) -> bool:
+    """Whether another pairing fits as well, and this one changes an injected value."""
+    if not (pair.old_rivals or pair.new_rivals):
+        return False
+    for field, value in _hyperparams(pair.old).items():
+        if found := draft.sites.get(f"{pair.new}/{field}"):
+            site, i = found
+            others = [_hyperparams(rival).get(field) for rival in pair.old_rivals]
+            matters = len(others) < len(pair.new_rivals) or any(np.any(x != value) for x in others)
+            if matters and np.any(site.first(i) != value):
+                return True
+    return False
+
+
+def _labels(draft: Draft, stage: str) -> tuple[Any, ...]:
+    return draft.survey.scopes[stage[: stage.rfind("/") + 1]]
+
+
+def _hyperparams(piece: _Piece) -> dict[str, Any]:
+    return {f"hyperparams.{spell(k)}": unbox(v) for k, v in piece.fields["hyperparams"].items()}
+
+
+def _classes(x: Any) -> Iterator[str]:
+    """The names of the classes of all the states in `x`."""
+    if isinstance(x, tuple | list | Mapping):
+        yield type(x).__name__
+        for inner in x.values() if isinstance(x, Mapping) else x:
+            yield from _classes(inner)
+
+
+def _leaves(x: PyTree, paths: frozenset[str]) -> set[str]:
+    """The parameters for which `x` has a slot. Under `masked`, only the chosen ones have any."""
+    parts = [name.split("/") for name in _arrays(x)]
+    return {"/".join(keys[i:]) for keys in parts for i in range(len(keys))} & paths
+
+
+def _pieces(
+    x: Any, labels: tuple[Any, ...], place: Place, draft: Draft, foreign: dict[str, list[str]]
+) -> Iterator[_Piece]:
     """The states in `x`, outside in. What a foreign stage of ours keeps goes straight to it."""
     kind, fields = type(x).__name__, x._asdict() if hasattr(x, "_asdict") else {}
     if not jax.tree.leaves(x):
         return
-    if foreign and _is_state_of(foreign[0], x, draft):
-        _put_tree(draft, foreign.pop(0), x)
+    if stage := _claimant(x, draft, foreign):
+        _put_tree(draft, stage, x)
     elif kind in ("PartitionState", "MultiTransformState"):
         for label, inner in x.inner_states.items():
-            yield from _pieces(inner, (*labels, label), draft, foreign)
+            yield from _pieces(inner, (*labels, label), place, draft, foreign)
     elif fields:
+        own = {k: unbox(v) for k, v in fields.items() if k not in _INNER}
+        wrapped = [fields[name] for name in _INNER if name in fields]
         if kind != "MaskedState":
-            yield _Piece(kind, labels, {k: unbox(v) for k, v in fields.items() if k not in _INNER})
-        for name in (name for name in _INNER if name in fields):
-            yield from _pieces(fields[name], labels, draft, foreign)
-    elif isinstance(x, tuple | list | Mapping):
-        for inner in x.values() if isinstance(x, Mapping) else x:
-            yield from _pieces(inner, labels, draft, foreign)
+            yield _Piece(kind, labels, own, place, wrapped)
+        if kind == "MultiStepsState":
+            place = place._replace(windows=place.windows + 1)
+        for inner in wrapped:
+            yield from _pieces(inner, labels, place, draft, foreign)
+    elif isinstance(x, Mapping):  # JAX sorts a dict, so its order says nothing.
+        for inner in x.values():
+            yield from _pieces(inner, labels, place.inside(x, None), draft, foreign)
+    elif isinstance(x, tuple | list):
+        for i, inner in enumerate(x):
+            yield from _pieces(inner, labels, place.inside(x, i), draft, foreign)
     else:
         raise Misuse(
             f"expected an Optax state, which is made of named tuples, but found a bare {kind} in "
             "it. Restore a saved one into its optimizer's `init(params)` first. The order of the "
             "arguments is (tx, optax_state, params)."
         )
+
+
+def _foreign_stages(draft: Draft) -> dict[str, list[str]]:
+    """Our foreign stages, each with the classes of the states that belong to stages before it."""
+    found = {}
+    for i, role in enumerate(draft.roles):
+        if role.name and isinstance(draft.survey.stages[role.name].stage, Foreign):
+            earlier = [x for x in draft.roles[:i] if x.leaves == role.leaves]
+            found[role.name] = [name for x in earlier for name in _CLASSES.get(x.kind, ())]
+    return found
+
+
+def _claimant(x: Any, draft: Draft, foreign: dict[str, list[str]]) -> str | None:
+    """The foreign stage whose state `x` is, which is then taken out of `foreign`."""
+    fitting = [stage for stage in foreign if _is_state_of(stage, x, draft)]
+    kind = type(x).__name__
+    if fitting and kind not in foreign[fitting[0]]:
+        del foreign[fitting[0]]
+        return fitting[0]
+    for stage in fitting:
+        if kind in foreign[stage]:
+            foreign[stage].remove(kind)
+    return None
 
 
 def _is_state_of(stage: str, x: Any, draft: Draft) -> bool:
@@ -200,7 +304,7 @@ def _renamed(piece: _Piece, own: Any) -> tuple[dict[str, Any], dict[str, Any]]:
                 "value_sum": total,
             }, {}
         case "InjectStatefulHyperparamsState" | "InjectHyperparamsState":
-            return {f"hyperparams.{spell(k)}": unbox(v) for k, v in x["hyperparams"].items()}, {}
+            return _hyperparams(piece), {}
     slots = {*own.slots(), "mu"} if piece.kind in _CLASSES["rmsprop"] else own.slots()
     return {k: v for k, v in x.items() if k not in slots}, {k: x[k] for k in slots if k in x}
 

@@ -91,12 +91,16 @@ class Survey:
         self.scopes: dict[str, Keys] = {"": ()}
         """What the names in the chain and in each of its groups start with, and their labels."""
         self.stages: dict[str, Node] = {}
-        self._pending: dict[int, tuple[Hashable, ...]] = {}
+        self.places: list[tuple[str, Node, list[int]]] = []
+        """Every stage in order: its name if it has state, and the positions of its parameters."""
+        # Groups may share one transform, whose stages are then visited once for each.
+        self._flows: dict[int, list[Flow]] = collections.defaultdict(list)
         self.flow = blank_flow(self.program, tree, replicas)
         self.plan: Any = self.program.plan(self.flow, self._note)
         if isinstance(tx, GradientTransformation):  # On its own, it has no dict round its state.
             self.plan = Opaque(lambda tree: tx.init(tree.source))
             self.stages = {"foreign": self.program.nodes[0]}
+            self.places = [("foreign", self.program.nodes[0], _members(self.flow))]
             self.sites = list(self._of_foreign("foreign", (), self.plan, ()))
         else:
             self.sites = list(self._of_program(self.program, self.plan, "", ()))
@@ -112,19 +116,25 @@ class Survey:
         return Survey(self.tx, self.tree, replicas)
 
     def _note(self, node: Node, flow: Flow) -> None:
-        self._pending[id(node)] = flow.pending
+        self._flows[id(node)].append(flow)
 
     @functools.cached_property
-    def _paths(self) -> list[str]:
+    def paths(self) -> list[str]:
         return [spell_path(keys) for keys in self.tree.keys]
+
+    @functools.cached_property
+    def trained(self) -> frozenset[str]:
+        """The paths of all the leaves that enter the chain."""
+        return frozenset(self.paths[i] for i in _members(self.flow))
 
     def _of_program(self, program: Program, plan: States, scope: str, at: Keys) -> Iterator[Site]:
         seen = collections.Counter[str]()
         for node in program.walk():
-            if node.stage.stateless:
-                continue
-            kind, own, keys = node.stage.name, plan[node.name], (*at, node.name)
-            if isinstance(own, Opaque) and not jax.tree.leaves(own.shapes(self.tree)):
+            flow = self._flows[id(node)].pop(0)
+            kind, own, keys = node.stage.name, plan.get(node.name, {}), (*at, node.name)
+            is_empty = isinstance(own, Opaque) and not jax.tree.leaves(own.shapes(self.tree))
+            if node.stage.stateless or is_empty:
+                self.places.append(("", node, _members(flow)))
                 continue  # It takes no number, so that a foreign clip renames nothing.
             if re.fullmatch(re.escape(kind) + r"(_[0-9]+)?", node.name):
                 seen[kind] += 1
@@ -132,13 +142,14 @@ class Survey:
             else:
                 stage = f"{scope}{spell(node.name)}:{spell(kind)}"
             self.stages[stage] = node
+            self.places.append((stage, node, _members(flow)))
             if groups := node.stage.groups():
                 for label, inner in groups.items():
                     group = f"{stage}/{spell(label)}/"
                     self.scopes[group] = (*self.scopes[scope], label)
                     yield from self._of_program(inner, own[label], group, (*keys, label))
             elif isinstance(own, Opaque):
-                yield from self._of_foreign(stage, keys, own, self._pending[id(node)])
+                yield from self._of_foreign(stage, keys, own, flow.pending)
             else:
                 yield from self._of_fields(stage, keys, own, f"{stage}/")
 
@@ -160,7 +171,7 @@ class Survey:
             yield Site(
                 stage,
                 at + self.tree.keys[leaf.members[0]],
-                tuple(f"{name}/{self._paths[i]}" for i in leaf.members),
+                tuple(f"{name}/{self.paths[i]}" for i in leaf.members),
                 layout_of(leaf.layout, store),
                 start,
                 leaf.members,
@@ -197,6 +208,10 @@ def plain(x: Any) -> Any:
         if isinstance(x, int | float | complex) and not is_array(x)
         else x
     )
+
+
+def _members(flow: Flow) -> list[int]:
+    return [i for leaf in flow.leaves for i in leaf.members]
 
 
 def _slot_layout(of_leaf: Layout, store: Store) -> Layout:

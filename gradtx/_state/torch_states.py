@@ -13,6 +13,8 @@ from gradtx._core.transform import Transform
 from gradtx._core.trees import is_array
 from gradtx._state.conversion import Draft
 from gradtx._state.names import spell_path
+from gradtx._state.roles import around
+from gradtx._state.sources import depends_on_count, late_start
 
 # A `state_dict` does not name its optimizer. The first setting in this table that it has does.
 _OPTIMIZERS = {
@@ -28,8 +30,14 @@ _OPTIMIZERS = {
     "lambd": "ASGD",
     "history_size": "LBFGS",
     "decoupled_weight_decay": "RAdam",
-    "weight_decay": "Adamax",
-    "betas": "SparseAdam",
+}
+# Adamax and SparseAdam have no setting of their own, nor have other packages' versions of Adam,
+# such as Apex's. The first key in this table that their state has tells them apart.
+_BY_STATE = {
+    "exp_inf": "Adamax",
+    "max_exp_avg_sq": "AMSGrad",
+    "exp_avg_sq": "Adam",
+    "sum": "Adagrad",
 }
 # For each optimizer, where each key of its state goes: our stage and its field.
 _FIELDS = {
@@ -52,7 +60,6 @@ _FIELDS = {
         "momentum_buffer": "trace/trace",
     },
     "SGD": {"momentum_buffer": "trace/trace"},
-    "SparseAdam": {"exp_avg": "adam/mu", "exp_avg_sq": "adam/nu"},
 }
 _SCALARS = ("step", "mu_product")  # PyTorch repeats them for each parameter.
 
@@ -97,9 +104,11 @@ def from_torch(
     convert = check_argument(Function | None, convert, "from_torch: `convert`")
     with blaming("from_torch"):
         draft = Draft("from_torch", tx, params, like, partial, step)
-        tree, found = draft.survey.tree, _parameters(state_dict)
+        tree, found = draft.survey.tree, _parameters(state_dict, draft)
         flips = evaluate(False if transpose is None else transpose, tree)
         steps: dict[str, set[int]] = collections.defaultdict(set)
+        waiting: dict[str, list[str]] = collections.defaultdict(list)
+        started: set[str] = set()
         for parameter, at in zip(found, _positions(found, names, draft), strict=True):
             if at is None:
                 continue
@@ -109,6 +118,10 @@ def from_torch(
                 return convert(tree.paths[at], x) if convert else x
 
             for stage in _put(draft, parameter, at, flips[at], arrange):
+                if parameter.state:
+                    started.add(stage)
+                else:
+                    waiting[stage].append(tree.paths[at])
                 if "step" in parameter.state:
                     steps[stage].add(int(parameter.state["step"]))
         if uneven := [stage for stage, counts in steps.items() if len(counts) > 1]:
@@ -116,15 +129,25 @@ def from_torch(
                 f"PyTorch has stepped some parameters less often than others. {listing(uneven)} "
                 "has one count for all, and takes the largest."
             )
-        overall = max(set().union(*steps.values()), default=None)
-        # With a momentum buffer, the first step, which is not dampened, is over.
-        started = any(parameter.state for parameter in found)
-        for stage in draft.survey.stages:
-            draft.put_count(stage, max(steps[stage], default=overall), otherwise=int(started))
+        overall = max((int(x.state["step"]) for x in found if "step" in x.state), default=None)
+        for stage, node in draft.survey.stages.items():
+            count = max(steps[stage], default=overall)
+            if stage in started and depends_on_count(node.stage):
+                if count is None and step is None and node.stage.name != "muon":
+                    raise Misuse(
+                        f"{node.title} corrects its moments by the number of steps, but the state "
+                        "does not say how many have been taken. Pass `step=`."
+                    )
+                if waiting[stage]:
+                    warn(late_start(stage, waiting[stage]))
+            elif waiting[stage] and depends_on_count(node.stage):
+                count = 0  # None of its parameters has had a gradient.
+            # With a momentum buffer, the first step, which is not dampened, is over.
+            draft.put_count(stage, count, otherwise=int(bool(started)))
         return draft.finish()
 
 
-def _parameters(state_dict: Any) -> list[_Parameter]:
+def _parameters(state_dict: Any, draft: Draft) -> list[_Parameter]:
     found = []
     for part in state_dict if isinstance(state_dict, list | tuple) else [state_dict]:
         if not (isinstance(part, Mapping) and {"state", "param_groups"} <= set(part)):
@@ -133,20 +156,40 @@ def _parameters(state_dict: Any) -> list[_Parameter]:
                 "expected an optimizer's `state_dict()`, with the keys 'state' and 'param_groups', "
                 f"but found {has}."
             )
+        states = {
+            str(i): {key: x for key, x in state.items() if x is not None}
+            for i, state in part["state"].items()
+        }
+        keys = {key for state in states.values() for key in state}
         for group in part["param_groups"]:
-            optimizer = next((x for key, x in _OPTIMIZERS.items() if key in group), "optimizer")
-            optimizer = "AMSGrad" if group.get("amsgrad") else optimizer
+            optimizer = _optimizer(group, keys, draft)
             if optimizer not in _FIELDS:
                 raise Misuse(
                     f"gradtx has no counterpart of PyTorch's {optimizer}. It converts "
-                    f"{', '.join(sorted(_FIELDS))} and AdamW."
+                    f"{', '.join(sorted(_FIELDS))}, SparseAdam and AdamW."
                 )
             ids = group["params"]
             for i, name in zip(ids, group.get("param_names", ids), strict=True):
-                state = part["state"].get(i) or part["state"].get(str(i), {})
-                state = {key: x for key, x in state.items() if x is not None}
+                state = states.get(str(i), {})
+                if state and "step" in group:  # Apex counts by group.
+                    state = {"step": group["step"]} | state
                 found.append(_Parameter(name, optimizer, state))
     return found
+
+
+def _optimizer(group: Mapping[str, Any], keys: set[str], draft: Draft) -> str:
+    """The optimizer that has these settings, and these keys in its state."""
+    if group.get("amsgrad"):
+        return "AMSGrad"
+    if named := [x for key, x in _OPTIMIZERS.items() if key in group]:
+        return named[0]
+    found = [x for key, x in _BY_STATE.items() if key in keys]
+    kinds = {node.stage.name for node in draft.survey.stages.values()}
+    if not keys and "betas" in group:  # It has taken no step, so nothing can be misread.
+        found = ["Adamax" if "adamax" in kinds else "Adam"]
+    if found == ["Adam"] and "radam" in kinds and "adam" not in kinds and "foreach" in group:
+        return "RAdam"  # Before it had `decoupled_weight_decay`.
+    return found[0] if found else f"optimizer whose state has {listing(sorted(keys)) or 'nothing'}"
 
 
 def _positions(found: list[_Parameter], names: Any, draft: Draft) -> list[int | None]:
@@ -219,7 +262,7 @@ def _factor(key: str, flipped: bool, shape: tuple[int, ...]) -> str:
 
 def _check_convention(draft: Draft, stage: str, optimizer: str) -> None:
     """Refuses a stage whose slots have PyTorch's shapes, but another meaning."""
-    stages, scope = draft.survey.stages, stage[: stage.rfind("/") + 1]
+    stages = draft.survey.stages
     own: Any = stages[stage].stage
     keyword = None
     if own.name == "amsgrad" and not own.max_raw:
@@ -227,8 +270,8 @@ def _check_convention(draft: Draft, stage: str, optimizer: str) -> None:
     elif optimizer == "NAdam" and own.momentum_decay is None:
         keyword = "momentum_decay=0.004"
     elif own.name == "trace":
-        earlier = [x for x in list(stages)[: list(stages).index(stage)] if x.startswith(scope)]
-        keyword = "lr_in_momentum=False" if any(stages[x].stage.descends for x in earlier) else None
+        before, _ = around(draft.roles, next(role for role in draft.roles if role.name == stage))
+        keyword = "lr_in_momentum=False" if any(role.negates for role in before) else None
     if keyword:
         raise Misuse(f"{stages[stage].title} needs `{keyword}` to follow PyTorch's {optimizer}.")
 

@@ -186,6 +186,7 @@ def test_partial_starts_afresh_and_warns(saved):
     with pytest.warns(UserWarning, match="afresh: 'adam/mu/new'.*Dropped: 'adam/mu/gain'") as seen:
         state = import_state(tx, saved, params, partial=True)
     assert seen[0].filename == __file__
+    assert "'adam/nu/new' start from nothing, but share the count" in str(seen[-1].message)
     fresh = tx.init(params)
     for stage in "average_params", "foreign":
         assert_same_bits(state[stage], fresh[stage])

@@ -1,13 +1,17 @@
 """The checkpoint file: its format, damage to it, and failures while it is written."""
 
+import errno
 import json
 import os
+import re
 import signal
+import stat
 import struct
 import subprocess
 import sys
 import tracemalloc
 import zlib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +52,10 @@ def test_it_is_safetensors_with_the_documented_metadata(path, state):
     with safetensors.safe_open(path, "numpy") as file:
         metadata = file.metadata()
     checksum = metadata.pop("checksum")
-    assert metadata == {"format": "gradtx-state", "version": "1", "optimizer": repr(TX)}
+    stages = metadata["stages"]
+    assert [stage["name"] for stage in json.loads(stages)["stages"]] == ["adam", "learning_rate"]
+    expected = {"format": "gradtx-state", "version": "1", "optimizer": repr(TX), "stages": stages}
+    assert metadata == expected
     entries = {k: [x.dtype.name, x.shape, zlib.crc32(x.tobytes())] for k, x in arrays.items()}
     text = json.dumps([metadata, entries], sort_keys=True, separators=(",", ":"))
     assert int(checksum, 16) == zlib.crc32(text.encode())
@@ -163,6 +170,8 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file(path):
     assert "which is unchanged" in done.stdout and done.stdout.endswith(f" {[path]}\n"), done.stderr
     assert done.returncode == -signal.SIGXFSZ
     assert path.read_bytes() == before
+    (litter,) = set(path.parent.iterdir()) - {path}
+    assert re.fullmatch(r"\.state\.safetensors\.\w+\.tmp", litter.name)
 
 
 def test_an_interrupt_leaves_nothing_behind(path, state, monkeypatch):
@@ -199,3 +208,63 @@ def test_paths(path, state):
 def test_an_optimizer_without_state(tmp_path):
     save_state(tmp_path / "state", gradtx.identity(), {}, PARAMS)
     assert load_state(tmp_path / "state", gradtx.identity(), PARAMS) == {}
+
+
+@pytest.mark.parametrize(
+    "remote", ["gs://bucket/run/s", Path("gs://bucket/run") / "s", Path("s3://b/s").absolute]
+)
+def test_a_bucket_is_refused(remote, state, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    remote = remote() if callable(remote) else remote
+    with pytest.raises(ValueError, match="not a local path.*Orbax"):
+        save_state(remote, TX, state, PARAMS)
+    with pytest.raises(ValueError, match="not a local path.*Orbax"):
+        load_state(remote, TX, PARAMS)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_local_folder_that_is_named_like_a_bucket_can_be_read(path, state, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    Path("gs:").mkdir()
+    path.rename("gs:/s")
+    with pytest.warns(UserWarning, match="local folder"):
+        assert_same_bits(load_state(Path("gs://s"), TX, PARAMS), state)
+    with pytest.warns(UserWarning, match="'store:' is taken as a local folder"):
+        save_state(Path("store://s"), TX, state, PARAMS)
+
+
+def failing(code, only_folders=False):
+    def call(target, *args, **kwargs):
+        if not only_folders or stat.S_ISDIR(os.fstat(target).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    return call
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "name, call",
+    [
+        ("chmod", failing(errno.EPERM)),
+        ("chmod", failing(errno.ENOTSUP)),
+        ("fsync", failing(errno.EINVAL, only_folders=True)),
+        ("fsync", failing(errno.ENOSYS)),
+    ],
+)
+def test_a_file_system_may_lack_a_call(path, name, call, monkeypatch):
+    path.chmod(0o600)
+    monkeypatch.setattr(os, name, call)
+    save_state(path, TX, TX.init(PARAMS), PARAMS)
+    assert_same_bits(load_state(path, TX, PARAMS), TX.init(PARAMS))
+    assert list(path.parent.iterdir()) == [path] and path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_failed_flush_is_said(path, state, monkeypatch):
+    monkeypatch.setattr(os, "fsync", failing(errno.EIO))
+    with pytest.raises(OSError, match="which is unchanged"):
+        save_state(path, TX, TX.init(PARAMS), PARAMS)
+    assert_same_bits(load_state(path, TX, PARAMS), state)
+    monkeypatch.setattr(os, "fsync", failing(errno.EIO, only_folders=True))
+    with pytest.warns(UserWarning, match="is saved, but"):
+        save_state(path, TX, TX.init(PARAMS), PARAMS)
+    assert_same_bits(load_state(path, TX, PARAMS), TX.init(PARAMS))

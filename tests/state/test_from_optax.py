@@ -41,6 +41,7 @@ BUILDERS = {name: lambda x, name=name: getattr(x, name)(0.05) for name in PLAIN.
         ("main", x.sgd(0.05, 0.9)),
         ("a", x.reduce_on_plateau(0.5, patience=1, accumulation_size=2)),
     ),
+    "own and foreign": lambda x: x.chain(x.trace(0.5), optax.trace(0.9), x.sgd(0.05)),
     "foreign": lambda x: x.chain(optax.scale_by_optimistic_gradient(), x.adam(RATE)),
 }
 
@@ -62,6 +63,7 @@ def stepper(tx):
     return run
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", BUILDERS)
 def test_training_continues_as_in_optax(name):
     theirs, ours = BUILDERS[name](OPTAX), BUILDERS[name](gradtx)
@@ -137,3 +139,82 @@ def test_partial(adam_state):
     messages = [str(x.message) for x in seen]
     assert messages == ["Dropped: Optax's TraceState.", "Dropped: 'adam/mu/b', 'adam/nu/b'."]
     assert_same_bits(state["adam"]["nu"]["w"], adam_state[0].nu["w"])
+
+
+W, B = {"w": True, "b": False}, {"w": False, "b": True}
+ONES = jax.tree.map(jnp.ones_like, PARAMS)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_repeated_stages_are_matched_by_what_they_hold():
+    def parts(x):
+        inject = x.inject_hyperparams
+        return x.masked(inject(x.adam)(0.1), W), x.masked(inject(x.adam)(0.1, b1=0.5), B)
+
+    theirs = optax.chain(*parts(optax))
+    state = theirs.init(PARAMS)
+    state[0].inner_state.hyperparams["learning_rate"] = jnp.float32(0.001)
+    state = theirs.update(PARAMS, state)[1]
+    clip = gradtx.inject_hyperparams(gradtx.clip_by_global_norm)(100.0)
+    ours = gradtx.chain(clip, *parts(gradtx)[::-1])
+    updates, _ = ours.update(ONES, from_optax(ours, state, PARAMS), PARAMS)
+    assert_close(updates, theirs.update(ONES, state)[0])
+
+
+def test_a_guess_among_injected_stages_is_said():
+    def build(x, rates):
+        pairs = zip(rates, (W, B), strict=True)
+        return x.chain(*(x.masked(x.inject_hyperparams(x.sgd)(r), mask) for r, mask in pairs))
+
+    with pytest.warns(UserWarning, match="taken in order"):
+        from_optax(build(gradtx, (0.1, 0.2)), build(optax, (0.2, 0.1)).init(PARAMS), PARAMS)
+
+
+def test_a_schedules_count_stays_on_its_side_of_an_accumulator():
+    theirs = optax.MultiSteps(optax.sgd(RATE), 2)
+    state = stepper(theirs)(range(6), PARAMS, theirs.init(PARAMS))[1]
+    state = optax.ScaleByScheduleState(jnp.int32(6)), state
+    ours = gradtx.chain(gradtx.accumulate(2), gradtx.sgd(RATE))
+    assert from_optax(ours, state, PARAMS)["learning_rate"]["count"] == 3
+
+
+@pytest.mark.parametrize(
+    "theirs, ours",
+    [
+        (optax.sgd(0.01, 0.9), gradtx.sgd(0.01, 0.9, lr_in_momentum=True)),
+        (
+            optax.chain(optax.clip(1.0), optax.sgd(RATE, 0.9)),
+            gradtx.sgd(0.01, 0.9, lr_in_momentum=True),
+        ),
+        (
+            optax.rmsprop(0.01, momentum=0.9),
+            gradtx.rmsprop(0.01, momentum=0.9, lr_in_momentum=False),
+        ),
+        (optax.adam(0.1), gradtx.chain(gradtx.scale(-0.1), gradtx.scale_by_adam())),
+        (
+            optax.chain(optax.trace(0.9), optax.adam(0.1)),
+            gradtx.chain(gradtx.scale_by_adam(), gradtx.sgd(0.1, 0.9)),
+        ),
+    ],
+)
+def test_slots_in_other_units_are_refused(theirs, ours):
+    with pytest.raises(ValueError, match="in other units"):
+        from_optax(ours, theirs.init(PARAMS), PARAMS)
+
+
+def test_an_open_window_is_scaled_for_a_loss_scale_after_it():
+    theirs = optax.MultiSteps(optax.sgd(0.1), 2)
+    state = theirs.update(ONES, theirs.init(PARAMS))[1]
+    ours = gradtx.chain(gradtx.accumulate(2), gradtx.static_loss_scale(1024), gradtx.sgd(0.1))
+    scaled = jax.tree.map(lambda x: 1024 * x, ONES)
+    updates, _ = ours.update(scaled, from_optax(ours, state, PARAMS), PARAMS)
+    assert_close(updates, jax.tree.map(lambda x: -0.1 * x, ONES))
+
+
+def test_fresh_moments_start_their_own_count():
+    state = optax.sgd(RATE).init(PARAMS)
+    state = optax.tree_utils.tree_set(state, count=jnp.int32(10_000))
+    with pytest.warns(UserWarning, match="Started afresh"):
+        state = from_optax(gradtx.adam(0.1), state, PARAMS, partial=True)
+    assert gradtx.metrics(state)["step"] == 10_000
+    assert_close(gradtx.adam(0.1).update(ONES, state)[0], jax.tree.map(lambda x: -0.1 * x, ONES))

@@ -101,7 +101,10 @@ def test_parameters_that_lag_behind():
     source = state_dict("NAdam")
     del source["state"]["3"]
     source["state"]["0"] |= {"step": 2, "mu_product": 0.2}
-    with pytest.warns(UserWarning, match="less often than others"):
+    with (
+        pytest.warns(UserWarning, match="less often than others"),
+        pytest.warns(UserWarning, match="'tall/bias' start from nothing"),
+    ):
         state = from_torch(OURS["NAdam"], source, PARAMS, **FLAX)["adam"]
     assert state["count"] == 7 and not state["nu"]["tall"]["bias"].any()
     assert state["momentum_product"] == source["state"]["1"]["mu_product"]
@@ -141,3 +144,41 @@ def test_refusals(tx, source, options, message):
 def test_a_models_state_dict_is_refused():
     with pytest.raises(ValueError, match="an optimizer's `state_dict.*the keys 'tall.weight'"):
         from_torch(ADAM, RECORDS["SGD"]["params"], PARAMS)
+
+
+def as_apex(source):
+    """The same state as Apex's FusedAdam has it."""
+    (group,) = source["param_groups"]
+    kept = {key: group[key] for key in ("params", "param_names")}
+    settings = {"lr": 0.05, "betas": (0.9, 0.999), "weight_decay": 0.1, "bias_correction": True}
+    (step,) = {state.pop("step") for state in source["state"].values()}
+    return source | {"param_groups": [kept | settings | {"step": step}]}
+
+
+def test_another_packages_adam():
+    expected = from_torch(ADAM, state_dict("AdamW"), PARAMS, **FLAX)
+    source = as_apex(state_dict("AdamW"))
+    assert_same_bits(from_torch(ADAM, source, PARAMS, **FLAX), expected)
+    del source["param_groups"][0]["step"]
+    with pytest.raises(ValueError, match="Pass `step=`"):
+        from_torch(ADAM, source, PARAMS, **FLAX)
+    assert_same_bits(from_torch(ADAM, source, PARAMS, step=7, **FLAX), expected)
+    for state in source["state"].values():
+        del state["exp_avg_sq"]  # As in Lion.
+    with pytest.raises(ValueError, match="no counterpart .* whose state has 'exp_avg'"):
+        from_torch(ADAM, source, PARAMS, **FLAX)
+
+
+@pytest.mark.parametrize("source", ["RAdam", "nothing yet"])
+def test_fresh_moments_start_their_own_count(source):
+    old = state_dict("RAdam")
+    for state in old["state"].values():
+        state["step"] = 10_000
+    if source == "RAdam":
+        with pytest.warns(UserWarning, match="Started afresh"):
+            state = from_torch(ADAM, old, PARAMS, partial=True, **FLAX)
+    else:
+        state = from_torch(ADAM, state_dict("AdamW") | {"state": {}}, PARAMS, step=10_000, **FLAX)
+    assert gradtx.metrics(state)["step"] == 10_000
+    after, _ = train(ADAM, PARAMS, jax.tree.map(lambda x: np.ones((12, *x.shape)), PARAMS), state)
+    assert_close(after, jax.tree.map(lambda x: x - 12 * 0.05, PARAMS))
