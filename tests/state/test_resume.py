@@ -105,7 +105,7 @@ def test_resuming_mid_window_on_any_number_of_replicas(name, first, second, tmp_
     old, new, path = job(name, *first), job(name, *second), tmp_path / "state"
     params, state = old.run(range(3), old.params, old.fresh)
     save_state(path, old.tx, state, params)
-    loaded = load_state(path, new.tx, params, like=new.fresh)
+    loaded = load_state(path, new.tx, params, like=new.fresh, weighted=False)
     assert types(loaded) == types(new.fresh)
     assert jax.tree.all(jax.tree.map(lambda a, b: a.sharding == b.sharding, loaded, new.fresh))
     resumed, unbroken = new.run(range(3, 8), params, loaded), old.run(range(3, 8), params, state)
@@ -124,7 +124,7 @@ def test_sums_are_stored_for_each_replica_and_load_without_data_parallel():
     grads = jax.tree.map(
         lambda g: g.mean(0), random_tree(4, jax.tree.map(np.shape, params), lead=(24,))
     )
-    alone, _ = jax.jit(tx.step)(grads, import_state(tx, arrays, params), params)
+    alone, _ = jax.jit(tx.step)(grads, import_state(tx, arrays, params, weighted=False), params)
     assert_close(alone, old.run([3], params, state)[0], 1e-6)
 
 
