@@ -31,10 +31,12 @@ class Frame:
         self.tree, self.survey = Tree(state), survey
         pairs = zip(self.tree.keys, map(plain, self.tree.values), strict=True)
         self.arrays = {keys: x for keys, x in pairs if is_array(x)}
+        self._allow_for_first_release()
         self._check_positions(what)
         self.lead = self._leading_axes()
         if self.survey.is_sharded:
             self.survey = survey.over(self._shards())
+            self._allow_for_first_release()
         self._check_shapes(what)
 
     @staticmethod
@@ -141,6 +143,16 @@ class Frame:
                 )
         mesh = mesh_of(self.arrays.values()) or mesh_of(self.survey.tree.values)
         return mesh.shape.get(axis, 1) if mesh else 1
+
+    def _allow_for_first_release(self) -> None:
+        """A state from 0.1.0 still trains, though its `accumulate` has no `value`."""
+
+        def is_absent(site: Site) -> bool:
+            is_window = self.survey.stages[site.stage].stage.name == "accumulate"
+            is_value = is_window and site.is_scalar and site.keys[-1] == "value"
+            return is_value and site.keys not in self.arrays
+
+        self.survey.sites = [site for site in self.survey.sites if not is_absent(site)]
 
     def _check_positions(self, what: str) -> None:
         expected = dict.fromkeys(keys for site in self.survey.sites for keys in site.parts)

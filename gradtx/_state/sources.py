@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -25,6 +26,7 @@ from gradtx._state.roles import (
     loss_scale_after,
 )
 from gradtx._state.sites import Site
+from gradtx._state.upgrade import _added_since_release, _with_norms_renamed
 
 MOST = 20  # Entries named for each kind of problem. The rest are counted.
 
@@ -56,7 +58,7 @@ class Source:
         matching = Matching(self.saved, fields, roles, self.roles)
         self.source, self.doubts = matching.source, matching.doubts
         self.entries = {stage: dict(self.saved[old]) for stage, old in self.source.items()}
-        self._complete_windows()
+        self._bring_up_to_date()
         # A stage that has only scalars, on both sides, may come, go or change its fields.
         self.ours = {site.stage for site in self.survey.sites if not site.is_scalar}
         self.theirs = {stage for stage, entries in self.saved.items() if _has_slots(entries)}
@@ -140,16 +142,24 @@ class Source:
         rows = range(max(map(len, columns)))
         return np.array([[column[row % len(column)] for column in columns] for row in rows], dtype)
 
-    def _complete_windows(self) -> None:
-        """`accumulate` sums `value=` only for stages that use it, and those may come and go."""
+    def _bring_up_to_date(self) -> None:
+        """Adds what release 0.1.0 did not keep, also for a chain that a foreign stage holds."""
         for stage, entries in self.entries.items():
-            if self.survey.stages[stage].stage.name != "accumulate":
+            kind = self.survey.stages[stage].stage.name
+            if kind not in ("accumulate", "foreign"):
                 continue
-            if "value" not in self.needed[stage]:
+            # A window sums `value=` only for stages that use it, and those may come and go.
+            if kind == "accumulate" and "value" not in self.needed[stage]:
                 entries.pop("value", None)
-            elif "value" not in entries:
-                site, _ = self.needed[stage]["value"]
-                entries["value"] = [np.array(np.nan, self.frame.dtype(site))]  # For "unknown".
+            wanted = {
+                (kind, *field.split("/")): jax.ShapeDtypeStruct(x.layout.shape, self.frame.dtype(x))
+                for field, (x, _) in self.needed[stage].items()
+            }
+            found = {(kind, *field.split("/")): values for field, values in entries.items()}
+            added = {path: [x] for path, x in _added_since_release(wanted, found).items()}
+            found = _with_norms_renamed(found, wanted)
+            found |= {path: x for path, x in added.items() if path not in found}
+            self.entries[stage] = {"/".join(path[1:]): values for path, values in found.items()}
 
     def _unexpected(self) -> list[str]:
         targets, names = {old: stage for stage, old in self.source.items()}, []

@@ -254,7 +254,32 @@ def test_a_windows_loss_may_be_there_or_not():
     arrays = export_state(tx, state := after(tx, full(1)), PARAMS)
     assert_same_bits(import_state(tx, arrays | {"accumulate/value": np.float32(1)}, PARAMS), state)
     new = chain(tx, gradtx.reduce_on_plateau())
-    assert np.isnan(import_state(new, arrays, PARAMS)["accumulate"].get("value", np.nan))
+    loaded = import_state(new, arrays, PARAMS)
+    assert np.isnan(loaded["accumulate"].pop("value"))
+    assert "accumulate/value" not in export_state(new, loaded, PARAMS)
+
+
+def test_a_windows_loss_follows_its_weight():
+    tx = chain(accumulate(2), gradtx.data_parallel("i"), gradtx.polyak_sgd(1.0))
+
+    def call(_):
+        return tx.update(full(1), tx.init(PARAMS), PARAMS, weight=3.0, value=5.0)[1]
+
+    state = jax.jit(jax.vmap(call, axis_name="i"))(jnp.arange(4))
+    like = jax.tree.map(lambda x: x[:2], state)
+    window = import_state(tx, export_state(tx, state, PARAMS), PARAMS, like)["accumulate"]
+    assert (window["weight"].tolist(), window["value"].tolist()) == ([6, 6], [30, 30])
+
+
+def test_a_foreign_stage_gains_what_the_first_release_did_not_keep():
+    inner = chain(gradtx.master_weights(), accumulate(2), gradtx.polyak_sgd(1.0))
+    tx, params = chain(optax.masked(inner, True)), {"a": jnp.ones(2, jnp.bfloat16)}
+    arrays = export_state(tx, tx.init(params), params)
+    old = {name: x for name, x in arrays.items() if "residual" not in name and "value" not in name}
+    assert len(old) == len(arrays) - 2
+    state = import_state(tx, old, params)["foreign"].inner_state
+    assert np.isnan(state["accumulate"]["value"])
+    assert not state["master_weights"]["bfloat16_residual"]["a"].any()
 
 
 def test_fresh_moments_start_their_own_count():
