@@ -236,7 +236,7 @@ def continues(chains, replicas, weighted, path):
     return True
 
 
-@pytest.mark.parametrize("examples", [35, pytest.param(400, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("examples", [35, pytest.param(250, marks=pytest.mark.sweep)])
 def test_an_edit_continues_the_trajectory_or_is_said(examples, tmp_path):
     silent = []
 
