@@ -14,7 +14,7 @@ test: $(VENV)/.test
 
 # The other targets compile without optimisation, which is quicker. But the rounding code has to
 # withstand the optimiser, so these tests run again with XLA's defaults, as users have them.
-OPTIMIZED := tests/test_rounding.py tests/test_thresholds.py \
+OPTIMIZED := tests/storage/test_rounding.py tests/backends/test_thresholds.py \
 	tests/wrappers/test_precision.py tests/wrappers/test_compression.py
 
 test-optimized: $(VENV)/.test

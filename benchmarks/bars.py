@@ -89,7 +89,9 @@ BARS = {
     ],
     "scaling": _SCALING,
     "scaling_packed": _SCALING,
-    "eager": [_faster(f"gradtx, {x}", f"Optax, {x}", 1) for x in ("mlp", "gpt30", "deep")],
+    "eager": [_faster(f"gradtx, {x}", f"Optax, {x}", 1) for x in ("mlp", "gpt30")]
+    + [_faster("gradtx, deep", "Optax, deep", 4)],
+    "precision": [_faster("gradtx, master 32", "Optax, float32", 1)],
     "accumulate": [
         _faster("gradtx, update", "Optax, MultiSteps", 1),
         _faster("gradtx, step", "Optax, MultiSteps", 2.5),

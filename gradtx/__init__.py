@@ -1,14 +1,24 @@
 """Optimizers for JAX with Optax's names: right in half precision, fast and lean."""
 
-from gradtx import schedules
-from gradtx._core.chain import chain, identity, named_chain
-from gradtx._core.driver import apply_updates
-from gradtx._core.foreign import GradientTransformation
-from gradtx._core.rows import Rows
-from gradtx._core.rule import Rule
-from gradtx._core.selectors import select
-from gradtx._core.slots import Slot
-from gradtx._core.transform import Transform
+from gradtx import _legacy, schedules
+from gradtx._autodiff.row_grad import value_and_row_grad
+from gradtx._chain.chain import chain, identity, named_chain
+from gradtx._chain.driver import apply_updates
+from gradtx._chain.foreign import GradientTransformation
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Transform
+from gradtx._checkpoint.checkpoints import load_state, save_state
+from gradtx._checkpoint.exchange import export_state, import_state
+from gradtx._checkpoint.upgrade import upgrade_state
+from gradtx._config.reader import from_config
+from gradtx._config.writer import to_config
+from gradtx._convert.optax_states import from_optax
+from gradtx._convert.torch_states import from_torch
+from gradtx._inspect.evaluation import schedule_free_eval_params
+from gradtx._inspect.metrics import metrics, scale_loss, set_hyperparams
+from gradtx._inspect.shardings import state_shardings
+from gradtx._inspect.summary import summary
+from gradtx._inspect.weights import averaged_params, master_params, with_master_params
 from gradtx._optimizers.adabelief import adabelief, scale_by_belief
 from gradtx._optimizers.adadelta import adadelta, scale_by_adadelta
 from gradtx._optimizers.adafactor import adafactor, scale_by_factored_rms
@@ -34,19 +44,27 @@ from gradtx._optimizers.sign import lion, scale_by_lion, scale_by_sign, sign_sgd
 from gradtx._optimizers.sm3 import scale_by_sm3, sm3
 from gradtx._optimizers.soap import scale_by_soap, soap
 from gradtx._optimizers.yogi import scale_by_yogi, yogi
-from gradtx._row_grad import value_and_row_grad
-from gradtx._state.checkpoints import load_state, save_state
-from gradtx._state.config_reader import from_config
-from gradtx._state.config_writer import to_config
-from gradtx._state.evaluation import schedule_free_eval_params
-from gradtx._state.exchange import export_state, import_state
-from gradtx._state.metrics import metrics, scale_loss, set_hyperparams
-from gradtx._state.optax_states import from_optax
-from gradtx._state.shardings import state_shardings
-from gradtx._state.summary import summary
-from gradtx._state.torch_states import from_torch
-from gradtx._state.upgrade import upgrade_state
-from gradtx._state.weights import averaged_params, master_params, with_master_params
+from gradtx._schedules.constructors import (
+    constant_schedule,
+    cosine_decay_schedule,
+    cosine_onecycle_schedule,
+    exponential_decay,
+    join_schedules,
+    linear_onecycle_schedule,
+    linear_schedule,
+    noam_schedule,
+    piecewise_constant_schedule,
+    piecewise_interpolate_schedule,
+    polynomial_schedule,
+    sgdr_schedule,
+    warmup_constant_schedule,
+    warmup_cosine_decay_schedule,
+    warmup_exponential_decay_schedule,
+    warmup_stable_decay_schedule,
+)
+from gradtx._spec.rows import Rows
+from gradtx._spec.selectors import select
+from gradtx._storage.slots import Slot
 from gradtx._transforms.averaging import average_params
 from gradtx._transforms.blockwise import (
     clip_by_block_rms,
@@ -75,24 +93,8 @@ from gradtx._wrappers.loss_scaling import dynamic_loss_scale, static_loss_scale
 from gradtx._wrappers.masking import freeze, masked
 from gradtx._wrappers.packing import packed
 from gradtx._wrappers.precision import master_weights, stochastic_rounding
-from gradtx.schedules import (
-    constant_schedule,
-    cosine_decay_schedule,
-    cosine_onecycle_schedule,
-    exponential_decay,
-    join_schedules,
-    linear_onecycle_schedule,
-    linear_schedule,
-    noam_schedule,
-    piecewise_constant_schedule,
-    piecewise_interpolate_schedule,
-    polynomial_schedule,
-    sgdr_schedule,
-    warmup_constant_schedule,
-    warmup_cosine_decay_schedule,
-    warmup_exponential_decay_schedule,
-    warmup_stable_decay_schedule,
-)
+
+_legacy.register_old_names()
 
 __version__ = "0.1.0"
 

@@ -1,13 +1,49 @@
+"""The package's structure: who may import whom, and who may steer a compiler."""
+
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import gradtx
 
+PACKAGE = Path(gradtx.__file__).parent
+CORE = ["_spec", "_backends", "_storage", "_chain"]
 # Each layer may import from itself and from those before it.
-LAYERS = ["_core", "_curves", "_schedule", "schedules", "_row_grad"]
-LAYERS += ["_transforms", "_optimizers", "_wrappers", "_state", "__init__"]
+LAYERS = [*CORE, "_schedules", "_transforms", "_optimizers", "_wrappers", "_autodiff"]
+LAYERS += ["_inspect", "_checkpoint", "_convert", "_config", "_legacy", "schedules", "__init__"]
+
+
+def name_of(file):
+    return ".".join(file.relative_to(PACKAGE).with_suffix("").parts)
+
+
+TREES = {name_of(file): ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
+
+
+def imports_of(tree):
+    """The package's modules that a module imports, wherever in it the statement stands."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "gradtx":
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}".removeprefix("gradtx.")
+                yield name if name in TREES else name.rpartition(".")[0] or "__init__"
+        elif isinstance(node, ast.Import):
+            assert not any(alias.name.startswith("gradtx") for alias in node.names)
+
+
+IMPORTS = {name: set(imports_of(tree)) for name, tree in TREES.items()}
+
+
+def code_of(name):
+    """A module without its comments and docstrings."""
+    tree = ast.parse(ast.unparse(TREES[name]))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = None
+    return ast.unparse(tree)
 
 
 def test_importing_starts_no_back_end_and_loads_no_framework():
@@ -20,14 +56,38 @@ jax.config.update("jax_num_cpu_devices", 3)  # Raises once a back end has starte
 
 
 def test_imports_point_one_way():
-    package = Path(gradtx.__file__).parent
-    for file in package.rglob("*.py"):
-        own = LAYERS.index(file.relative_to(package).with_suffix("").parts[0])
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("gradtx"):
-                for alias in node.names:
-                    layer = f"{node.module}.{alias.name}".split(".")[1]
-                    assert LAYERS.index(layer) <= own, f"{file.name} imports {node.module}"
+    for name, imported in IMPORTS.items():
+        own = LAYERS.index(name.split(".")[0])
+        assert [x for x in imported if LAYERS.index(x.split(".")[0]) > own] == [], name
+
+
+def test_there_is_no_import_cycle():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) >= len(TREES)
+
+
+def test_no_wrapper_imports_another_feature():
+    for name in (name for name in TREES if name.startswith("_wrappers.")):
+        others = [x for x in IMPORTS[name] if x.split(".")[0] not in CORE]
+        assert [x for x in others if not x.startswith("_wrappers.shared.")] == [], name
+
+
+def test_the_core_names_no_feature():
+    features = [
+        name
+        for name in gradtx.__all__
+        if getattr(getattr(gradtx, name), "__module__", "").startswith("gradtx._wrappers")
+    ]
+    # Messages may send the user to these two, and `masked` is also a method of a leaf.
+    features = [x for x in features if x not in ("lazy_rows", "data_parallel", "masked")]
+    pattern = re.compile(rf"\b({'|'.join(features)}|weight|accumulated)\b")
+    assert len(features) > 10
+    for name in (name for name in TREES if name.split(".")[0] in CORE):
+        assert pattern.findall(code_of(name)) == [], name
+
+
+def test_only_back_ends_steer_a_compiler():
+    pattern = re.compile(r"optimization_barrier|platform_dependent|default_backend|jax\.ffi|pallas")
+    assert {name.split(".")[0] for name in TREES if pattern.search(code_of(name))} == {"_backends"}
 
 
 def test_every_public_name_is_documented():

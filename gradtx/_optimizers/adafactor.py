@@ -8,7 +8,12 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import (
+from gradtx._chain.chain import recipe
+from gradtx._chain.engine import Scalars
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec.arguments import (
     Beta,
     DType,
     Flag,
@@ -19,15 +24,11 @@ from gradtx._core.arguments import (
     Number,
     Scalar,
 )
-from gradtx._core.chain import recipe
-from gradtx._core.engine import Scalars
-from gradtx._core.numerics import abs_sq, mix, sqrt
-from gradtx._core.rule import Rule
-from gradtx._core.selectors import Mask
-from gradtx._core.slots import Shape, Slot
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._spec.numerics import abs_sq, mix, sqrt
+from gradtx._spec.selectors import Mask
+from gradtx._spec.values import constructor
+from gradtx._storage.formats import Shape
+from gradtx._storage.slots import Slot
 from gradtx._transforms.blockwise import ClipByBlockRms, scale_by_param_block_rms
 from gradtx._transforms.decay import (
     DecayMode,

@@ -3,21 +3,21 @@
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import (
+from gradtx._chain.chain import recipe
+from gradtx._chain.engine import Scalars
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._optimizers.adam import Adam
+from gradtx._spec.arguments import (
     Beta,
     Flag,
     Fraction,
     Hyper,
     NonNegative,
 )
-from gradtx._core.chain import recipe
-from gradtx._core.engine import Scalars
-from gradtx._core.rule import Rule
-from gradtx._core.selectors import Mask
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
-from gradtx._optimizers.adam import Adam
+from gradtx._spec.selectors import Mask
+from gradtx._spec.values import constructor
 from gradtx._transforms.blockwise import TrustRatio
 from gradtx._transforms.decay import (
     AddDecay,

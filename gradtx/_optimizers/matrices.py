@@ -7,14 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradtx._core.arguments import (
+from gradtx._chain.flow import Flow
+from gradtx._optimizers.missed_weights import warn_of_missed_weights
+from gradtx._spec.arguments import (
     PyTree,
 )
-from gradtx._core.errors import Misuse
-from gradtx._core.selectors import evaluate, is_function, per_position, select
-from gradtx._core.slots import Shape
-from gradtx._core.trees import Tree
-from gradtx._core.values import Value, constructor
+from gradtx._spec.errors import Misuse
+from gradtx._spec.selectors import evaluate, is_function, per_position, select
+from gradtx._spec.trees import Tree
+from gradtx._spec.values import Value, constructor
+from gradtx._storage.formats import Shape
+from gradtx._transforms.groups import Labeller
 from gradtx._transforms.unitwise import Axes, resolve_axes
 
 
@@ -74,11 +77,16 @@ def _own_axes(x: Any) -> MatrixAxes:
     return MuonDimensionNumbers(x.reduction_axis, x.output_axis)
 
 
-class MuonLabels(Value):
+class MuonLabels(Labeller):
     """The function from parameters to the labels "muon" and "adam"."""
 
     dimension_numbers: Any
     mask: Any
+
+    def review(self, flow: Flow) -> None:
+        if self.dimension_numbers is None:
+            trained = [i for leaf in flow.leaves for i in leaf.members]
+            warn_of_missed_weights(flow.tree, trained, self.mask)
 
     def __call__(self, params: PyTree) -> PyTree:
         tree = Tree(params)

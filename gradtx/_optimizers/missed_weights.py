@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gradtx._core.errors import listing, warn
-from gradtx._core.selectors import evaluate
-from gradtx._core.trees import Tree
+from gradtx._spec.errors import listing, warn
+from gradtx._spec.selectors import evaluate
+from gradtx._spec.trees import Tree
 
 _BIAS_NAMES = ("bias", "b")
 

@@ -1,6 +1,5 @@
 """Muon: momentum, orthogonalised, for matrices, and AdamW for all else."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -9,7 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._core.arguments import (
+from gradtx._chain.chain import Chain, recipe
+from gradtx._chain.engine import Scalars
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import States
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._optimizers.adam import Adam
+from gradtx._optimizers.matrices import MatrixAxes, MuonLabels, matrix_axes
+from gradtx._optimizers.orthogonal import Quintic, orthogonalize
+from gradtx._spec.arguments import (
     Beta,
     DType,
     Flag,
@@ -21,23 +30,12 @@ from gradtx._core.arguments import (
     Positive,
     Size,
 )
-from gradtx._core.chain import Chain, recipe
-from gradtx._core.engine import Scalars
-from gradtx._core.errors import Misuse
-from gradtx._core.flow import Flow
-from gradtx._core.numerics import debias, mix
-from gradtx._core.program import States
-from gradtx._core.rule import Rule
-from gradtx._core.selectors import Mask
-from gradtx._core.slots import Slot
-from gradtx._core.transform import Transform
-from gradtx._core.trees import Tree
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
-from gradtx._optimizers.adam import Adam
-from gradtx._optimizers.matrices import MatrixAxes, MuonLabels, matrix_axes
-from gradtx._optimizers.missed_weights import warn_of_missed_weights
-from gradtx._optimizers.orthogonal import Quintic, orthogonalize
+from gradtx._spec.errors import Misuse
+from gradtx._spec.numerics import debias, mix
+from gradtx._spec.selectors import Mask
+from gradtx._spec.trees import Tree
+from gradtx._spec.values import constructor
+from gradtx._storage.slots import Slot
 from gradtx._transforms.decay import (
     DecayMode,
     optimizer,
@@ -132,29 +130,6 @@ class ScaleByShape(Rule):
         if self.consistent_rms is None:
             return math.sqrt(max(1, outputs / inputs)) * g
         return self.consistent_rms * math.sqrt(max(inputs, outputs)) * g
-
-
-class MuonGroups(Partition):
-    """Muon's leaves and AdamW's."""
-
-    name = "partition"
-
-    def plan(self, flow: Flow) -> States:
-        if self.labels.dimension_numbers is None:
-            trained = [i for leaf in flow.leaves for i in leaf.members]
-            warn_of_missed_weights(flow.tree, trained, self.labels.mask)
-        return super().plan(flow)
-
-    # Release 0.1.0 pickled `muon` as a plain partition, which takes the same steps.
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Partition) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash(Partition(**self.fields()))
 
 
 class CoefficientsKind(Kind):
@@ -272,7 +247,7 @@ def muon(
         "adam": optimizer(adam, adam_rate, adam_weight_decay, None, decay_mode),
     }
     titled = tuple((label, _titled(tx)) for label, tx in groups.items())
-    return MuonGroups(titled, MuonLabels(axes, muon_mask), may_be_empty=True)
+    return Partition(titled, MuonLabels(axes, muon_mask), may_be_empty=True)
 
 
 def _titled(tx: Transform) -> Transform:

@@ -1,11 +1,11 @@
 """Gradient descent with annealed noise."""
 
-from gradtx._core.arguments import (
+from gradtx._chain.transform import Transform
+from gradtx._spec.arguments import (
     NonNegative,
 )
-from gradtx._core.selectors import Mask
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
+from gradtx._spec.selectors import Mask
+from gradtx._spec.values import constructor
 from gradtx._transforms.decay import (
     DecayMode,
     optimizer,

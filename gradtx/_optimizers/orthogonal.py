@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradtx._core.arguments import (
+from gradtx._backends import hints
+from gradtx._spec.arguments import (
     Scalar,
 )
-from gradtx._core.numerics import abs_sq, ratio, sqrt
+from gradtx._spec.numerics import abs_sq, ratio, sqrt
 
 Quintic = tuple[float, ...]
 """The `(a, b, c)` of one step, which maps each singular value `s` to `as + bs³ + cs⁵`."""
 
 _GRAM_FLOOR = 1e-8
+_LARGE = 128
 
 
 def adjoint(x: jax.Array) -> jax.Array:
@@ -28,12 +30,12 @@ def orthogonalize(x: jax.Array, steps: Sequence[Quintic], bound: str, eps: Scala
         return orthogonalize(x.mT, steps, bound, eps).mT
     x = x * _contraction(x, bound, eps)
     singly = functools.partial(_iterate, steps=steps, stride=1)
-    if 2 * x.shape[-1] <= 3 * x.shape[-2]:
+    if 2 * x.shape[-1] <= 3 * x.shape[-2] or x.shape[-2] < _LARGE:
         return singly(x)
-    # Taking steps in pairs is faster for an oblong matrix, but doubles the rounding error. That is
-    # harmless only on the CPU: accelerators round a product's operands to as few as 8 bits.
+    # Taking steps in pairs is faster for a large, oblong matrix, but doubles the rounding error.
+    # That is harmless only on the CPU: accelerators round a product's operands to 8 bits.
     in_pairs = functools.partial(_iterate, steps=steps, stride=2)
-    return lax.platform_dependent(x, cpu=in_pairs, default=singly)
+    return hints.by_precision_of_products(x, exact=in_pairs, rounded=singly)
 
 
 def _iterate(x: jax.Array, steps: Sequence[Quintic], stride: int) -> jax.Array:

@@ -5,22 +5,22 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import (
+from gradtx._chain.chain import recipe
+from gradtx._chain.engine import Scalars
+from gradtx._chain.flow import Flow
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec.arguments import (
     Hyper,
     Limit,
     NonNegative,
     OneOf,
     Real,
 )
-from gradtx._core.chain import recipe
-from gradtx._core.engine import Scalars
-from gradtx._core.flow import Flow
-from gradtx._core.numerics import abs_sq
-from gradtx._core.rule import Rule
-from gradtx._core.selectors import Mask
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._spec.numerics import abs_sq
+from gradtx._spec.selectors import Mask
+from gradtx._spec.values import constructor
 from gradtx._transforms.decay import (
     DecayingRule,
     DecayMode,
@@ -43,10 +43,7 @@ class Polyak(DecayingRule):
     loss: Any = None
 
     elementwise = True
-
-    @property
-    def _keywords(self) -> tuple[str, ...]:
-        return ("value",)
+    _keywords = frozenset({"value"})
 
     def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
         return Rule.run(self.replace(loss=loss_value(flow)), flow, state)

@@ -3,19 +3,19 @@
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import (
+from gradtx._chain.engine import Scalars
+from gradtx._chain.transform import Transform
+from gradtx._optimizers.adam import Adam
+from gradtx._spec.arguments import (
     Beta,
     Flag,
     Hyper,
     Limit,
     NonNegative,
 )
-from gradtx._core.engine import Scalars
-from gradtx._core.numerics import ratio, sqrt
-from gradtx._core.selectors import Mask
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._optimizers.adam import Adam
+from gradtx._spec.numerics import ratio, sqrt
+from gradtx._spec.selectors import Mask
+from gradtx._spec.values import constructor
 from gradtx._transforms.decay import (
     DecayMode,
     optimizer,

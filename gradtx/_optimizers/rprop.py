@@ -3,7 +3,14 @@
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import (
+from gradtx._chain.chain import recipe
+from gradtx._chain.engine import Scalars
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import States
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec.arguments import (
     Fraction,
     Hyper,
     Limit,
@@ -11,17 +18,10 @@ from gradtx._core.arguments import (
     Positive,
     Start,
 )
-from gradtx._core.chain import recipe
-from gradtx._core.engine import Scalars
-from gradtx._core.errors import Misuse
-from gradtx._core.flow import Flow
-from gradtx._core.program import States
-from gradtx._core.rule import Rule
-from gradtx._core.selectors import Mask
-from gradtx._core.slots import Slot
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._spec.errors import Misuse
+from gradtx._spec.selectors import Mask
+from gradtx._spec.values import constructor
+from gradtx._storage.slots import Slot
 from gradtx._transforms.decay import (
     DecayMode,
     with_decay,

@@ -5,7 +5,13 @@ from typing import Annotated, Any, Self
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import (
+from gradtx._chain.chain import checked, links_of, recipe
+from gradtx._chain.engine import Scalars
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._optimizers.rmsprop import scale_by_rms
+from gradtx._schedules.constructors import warmup_constant_schedule
+from gradtx._spec.arguments import (
     Beta,
     Count,
     DType,
@@ -13,21 +19,15 @@ from gradtx._core.arguments import (
     NonNegative,
     Number,
 )
-from gradtx._core.chain import checked, links_of, recipe
-from gradtx._core.engine import Scalars
-from gradtx._core.numerics import increment, ratio
-from gradtx._core.selectors import Mask
-from gradtx._core.slots import Slot
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
-from gradtx._optimizers.rmsprop import scale_by_rms
+from gradtx._spec.numerics import increment, ratio
+from gradtx._spec.selectors import Mask
+from gradtx._spec.values import constructor
+from gradtx._storage.slots import Slot
 from gradtx._transforms.constraints import AfterStep
 from gradtx._transforms.decay import (
     DecayMode,
     optimizer,
 )
-from gradtx.schedules import warmup_constant_schedule
 
 Interpolation = Annotated[Hyper, Number(0, 1, "(]", schedulable=False)]
 

@@ -1,9 +1,9 @@
 """Gradient descent, with or without momentum."""
 
-from gradtx._core.arguments import DType, Flag, Fraction, NonNegative
-from gradtx._core.selectors import Mask
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
+from gradtx._chain.transform import Transform
+from gradtx._spec.arguments import DType, Flag, Fraction, NonNegative
+from gradtx._spec.selectors import Mask
+from gradtx._spec.values import constructor
 from gradtx._transforms.decay import DecayMode, optimizer
 from gradtx._transforms.momentum import Trace
 

@@ -5,7 +5,12 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import (
+from gradtx._chain.chain import recipe
+from gradtx._chain.engine import Scalars
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec.arguments import (
     Beta,
     DType,
     Fraction,
@@ -13,15 +18,10 @@ from gradtx._core.arguments import (
     NonNegative,
     OneOf,
 )
-from gradtx._core.chain import recipe
-from gradtx._core.engine import Scalars
-from gradtx._core.numerics import mix
-from gradtx._core.rule import Rule
-from gradtx._core.selectors import Mask
-from gradtx._core.slots import Slot
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._spec.numerics import mix
+from gradtx._spec.selectors import Mask
+from gradtx._spec.values import constructor
+from gradtx._storage.slots import Slot
 from gradtx._transforms.decay import (
     DecayMode,
     optimizer,

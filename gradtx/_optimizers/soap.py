@@ -7,22 +7,23 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradtx._core.arguments import (
+from gradtx._chain.engine import Scalars
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._optimizers.adam import Adam
+from gradtx._optimizers.orthogonal import adjoint
+from gradtx._spec.arguments import (
     Beta,
     Count,
     Hyper,
     NonNegative,
     Size,
 )
-from gradtx._core.engine import Scalars
-from gradtx._core.numerics import abs_sq, mix, ratio, sqrt
-from gradtx._core.selectors import Mask
-from gradtx._core.slots import Shape, Slot
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
-from gradtx._optimizers.adam import Adam
-from gradtx._optimizers.orthogonal import adjoint
+from gradtx._spec.numerics import abs_sq, mix, ratio, sqrt
+from gradtx._spec.selectors import Mask
+from gradtx._spec.values import constructor
+from gradtx._storage.formats import Shape
+from gradtx._storage.slots import Slot
 from gradtx._transforms.decay import (
     DecayMode,
     optimizer,
@@ -80,7 +81,10 @@ class Soap(Adam):
         counted = jnp.where(waiting, 0, g)
 
         mu_gain, nu_gain = scalars["rotated"]["mu_gain"], scalars["rotated"]["nu_gain"]
-        slots["mu"] = mix(mu, counted, self.b1)
+        slots["mu"] = exact = mix(mu, counted, self.b1)
+        # Compression adds noise to the momentum, also in directions that no gradient has. Counted
+        # as part of the gradient, that noise raises the second moment there too.
+        counted += (slots["mu"] - exact) / (1 - self.b1)
         mean = mu_gain * _into_bases(slots["mu"], slots)
         nu = mix(nu, abs_sq(_into_bases(counted, slots)), self.b2)
         # The momentum follows a new basis exactly, but the second moment can only be permuted.

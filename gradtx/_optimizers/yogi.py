@@ -3,20 +3,20 @@
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import (
+from gradtx._chain.engine import Scalars
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import Slots
+from gradtx._optimizers.adam import Adam
+from gradtx._spec.arguments import (
     Beta,
     Hyper,
     NonNegative,
     Start,
 )
-from gradtx._core.engine import Scalars
-from gradtx._core.numerics import abs_sq
-from gradtx._core.selectors import Mask
-from gradtx._core.slots import Slot
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import Slots
-from gradtx._optimizers.adam import Adam
+from gradtx._spec.numerics import abs_sq
+from gradtx._spec.selectors import Mask
+from gradtx._spec.values import constructor
+from gradtx._storage.slots import Slot
 from gradtx._transforms.decay import (
     DecayMode,
     optimizer,

@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import Count, Fraction, Hyper
-from gradtx._core.engine import Scalars
-from gradtx._core.numerics import mix
-from gradtx._core.slots import Slot
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._chain.engine import Scalars
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec.arguments import Count, Fraction, Hyper
+from gradtx._spec.numerics import mix
+from gradtx._spec.values import constructor
+from gradtx._storage.slots import Slot
 from gradtx._transforms.constraints import AfterStep
 
 

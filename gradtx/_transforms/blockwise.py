@@ -7,20 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import (
+from gradtx._chain.engine import Scalars
+from gradtx._chain.flow import Flow
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec.arguments import (
     Hyper,
     Limit,
     NonNegative,
 )
-from gradtx._core.engine import Scalars
-from gradtx._core.flow import Flow
-from gradtx._core.numerics import ratio
-from gradtx._core.rule import Rule
-from gradtx._core.selectors import evaluate
-from gradtx._core.transform import Transform
-from gradtx._core.trees import Tree
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._spec.numerics import ratio
+from gradtx._spec.selectors import evaluate
+from gradtx._spec.trees import Tree
+from gradtx._spec.values import constructor
 from gradtx._transforms.clipping import shrinkage
 
 

@@ -8,20 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx._core import numerics
-from gradtx._core.arguments import Hyper, Limit, NonNegative, Number, PyTree, Scalar
-from gradtx._core.engine import Scalars
-from gradtx._core.entry import enter
-from gradtx._core.errors import blaming
-from gradtx._core.flow import Flow
-from gradtx._core.norms import tree_norm
-from gradtx._core.program import Program, States
-from gradtx._core.rows import Rows
-from gradtx._core.rule import Rule
-from gradtx._core.transform import Stage, Transform
-from gradtx._core.trees import is_array
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._chain.engine import Scalars
+from gradtx._chain.entry import enter
+from gradtx._chain.flow import Flow
+from gradtx._chain.norms import tree_norm
+from gradtx._chain.program import Program, States
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Stage, Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec import numerics
+from gradtx._spec.arguments import Hyper, Limit, NonNegative, Number, PyTree, Scalar
+from gradtx._spec.errors import blaming
+from gradtx._spec.rows import Rows
+from gradtx._spec.trees import is_array
+from gradtx._spec.values import constructor
 
 _ORDER = Number(0, math.inf, "(]", schedulable=False)
 Order = Annotated[Any, _ORDER]
@@ -62,7 +62,7 @@ class ClipByGlobalNorm(Stage):
     passes_gradient = True
 
     def plan(self, flow: Flow) -> States:
-        return {"grad_norm" if flow.is_gradient else "update_norm": np.zeros((), flow.real)}
+        return {"grad_norm" if flow.is_gradient else "update_norm": np.zeros((), flow.scalar_dtype)}
 
     def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
         norm = tree_norm(flow, self.ord)
@@ -70,7 +70,7 @@ class ClipByGlobalNorm(Stage):
             flow = flow.replace(norm=norm)
         limit, eps = (numerics.cast(x, norm.dtype) for x in (self.max_norm, self.eps))
         metric = "grad_norm" if "grad_norm" in state else "update_norm"
-        report = numerics.cast(flow.agreed(norm), state[metric].dtype)
+        report = numerics.cast(flow.replica_rms(norm), state[metric].dtype)
         return flow.scaled(shrinkage(norm + eps, limit)), state | {metric: report}
 
 

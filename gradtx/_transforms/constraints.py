@@ -6,34 +6,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import Function
-from gradtx._core.engine import Scalars
-from gradtx._core.errors import Misuse, warn
-from gradtx._core.foreign import Foreign
-from gradtx._core.program import Node
-from gradtx._core.rule import Rule
-from gradtx._core.selectors import Mask, evaluate
-from gradtx._core.transform import Stage, Transform, refuse
-from gradtx._core.trees import Tree
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._chain.engine import Scalars
+from gradtx._chain.program import Node
+from gradtx._chain.rule import Rule
+from gradtx._chain.traits import Trait
+from gradtx._chain.transform import Transform, refuse, reshapes_update
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec.arguments import Function
+from gradtx._spec.errors import Misuse, warn
+from gradtx._spec.selectors import Mask, evaluate
+from gradtx._spec.trees import Tree
+from gradtx._spec.values import constructor
 
 
 class AfterStep(Rule):
     """A rule that takes `param + g` for the new parameter."""
 
+    _traits = Trait.AFTER_STEP
+
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         message = "it acts on the finished update, so it must come after {}."
         refuse(after, lambda stage: stage.descends, message)
         for node in after:
-            if reshapes_update(node.stage) and not isinstance(node.stage, Foreign):
+            if reshapes_update(node.stage) and not node.has(Trait.FOREIGN):
                 warn(f"{node.title} changes the update that {self.name} has taken to be final.")
                 return
-
-
-def reshapes_update(stage: Stage) -> bool:
-    """Whether a stage may clip or rescale an update that was meant to be finished."""
-    return not (stage.governs or stage.groups() or isinstance(stage, AfterStep))
 
 
 class Constrain(AfterStep):

@@ -7,17 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._core.arguments import Hyper, OneOf, Real, Scalar, is_zero
-from gradtx._core.chain import recipe
-from gradtx._core.engine import Scalars
-from gradtx._core.errors import warn
-from gradtx._core.program import Node
-from gradtx._core.rule import Rule
-from gradtx._core.selectors import Mask, evaluate
-from gradtx._core.transform import Transform
-from gradtx._core.trees import Tree
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._chain.chain import recipe
+from gradtx._chain.engine import Scalars
+from gradtx._chain.program import Node
+from gradtx._chain.rule import Rule
+from gradtx._chain.traits import Trait
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec.arguments import Hyper, OneOf, Real, Scalar, is_zero
+from gradtx._spec.errors import warn
+from gradtx._spec.selectors import Mask, evaluate
+from gradtx._spec.trees import Tree
+from gradtx._spec.values import constructor
 from gradtx._transforms.scaling import LearningRate
 
 DecayMode = Annotated[str, OneOf("decoupled", "l2", "proximal", "cautious")]
@@ -30,6 +31,7 @@ class Decay(Rule):
     mask: Any
 
     elementwise = True
+    _traits = Trait.DECAYS
 
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)
@@ -66,7 +68,7 @@ class AddDecay(Decay):
         return any(not isinstance(x, jax.core.Tracer) and x > 0 for x in values)
 
 
-class Shrink(Decay):
+class DecoupledDecay(Decay):
     """Decays the weights in a finished update, so that it never enters any momentum."""
 
     learning_rate: Hyper
@@ -91,7 +93,7 @@ class DecayingRule(Rule):
         return route and self.weight_decay is not None and not is_zero(self.weight_decay)
 
     def decayed(self, update: jax.Array, rate: Scalar, mode: str, leaf: LeafView) -> jax.Array:
-        """A finished update with the decay that `Shrink` would give it."""
+        """A finished update with the decay that `DecoupledDecay` would give it."""
         if not self.decays(leaf.route):
             return update
         return _shrunk(update, leaf.param, rate * self.weight_decay, mode)
@@ -140,7 +142,7 @@ def with_decay(
         return recipe(tx)
     if decay_mode == "l2":
         return recipe(AddDecay(weight_decay, mask), tx)
-    return recipe(tx, Shrink(weight_decay, mask, learning_rate, decay_mode))
+    return recipe(tx, DecoupledDecay(weight_decay, mask, learning_rate, decay_mode))
 
 
 def split_decay(weight_decay: Hyper, mask: Any, decay_mode: str) -> tuple[Transform | None, Hyper]:

@@ -6,18 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradtx._core.arguments import (
+from gradtx._chain.foreign import Foreign
+from gradtx._chain.transform import Transform
+from gradtx._spec.arguments import (
     Function,
     Number,
     PyTree,
     Scalar,
 )
-from gradtx._core.errors import Misuse, blaming
-from gradtx._core.foreign import Foreign
-from gradtx._core.numerics import cast, mix, wide
-from gradtx._core.transform import Transform
-from gradtx._core.trees import Tree, dtype_of, unbox
-from gradtx._core.values import Value, constructor
+from gradtx._spec.errors import Misuse, blaming
+from gradtx._spec.numerics import cast, mix, wide
+from gradtx._spec.trees import Tree, dtype_of, unbox
+from gradtx._spec.values import Value, constructor
 
 
 class Stateless(Foreign):

@@ -6,19 +6,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core import numerics
-from gradtx._core.arguments import Flag, wrong_type
-from gradtx._core.chain import as_transform
-from gradtx._core.engine import Scalars
-from gradtx._core.errors import Misuse, listing, nearest
-from gradtx._core.flow import Flow, Leaf
-from gradtx._core.program import Node, Program
-from gradtx._core.rule import Rule
-from gradtx._core.selectors import Selector, evaluate, per_position
-from gradtx._core.transform import Stage, Transform, refuse
-from gradtx._core.trees import Tree
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._chain.chain import as_transform
+from gradtx._chain.engine import Scalars
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import Node, Program
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Stage, Transform, refuse_spanning
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec import numerics
+from gradtx._spec.arguments import Flag, wrong_type
+from gradtx._spec.errors import Misuse, listing, nearest
+from gradtx._spec.selectors import Selector, evaluate, per_position
+from gradtx._spec.trees import Tree
+from gradtx._spec.values import Value, constructor
+from gradtx._storage.leaf import Leaf
+
+
+class Labeller(Value):
+    """A function from parameters to labels, which may have doubts about its own result."""
+
+    def review(self, flow: Flow) -> None:
+        """Warns at `init` if the labels of these leaves are unlikely to be what was meant."""
 
 
 class Partition(Stage):
@@ -54,12 +62,14 @@ class Partition(Stage):
                 raise Misuse(f"no group takes {paths}. Select them, or name a `default` group.")
             raise Misuse(f"the label {label!r} of {paths} is none of the groups {listing(known)}.")
         return {
-            label: narrowed(flow, [found == label for found in labels], self.narrow_extra)
+            label: flow.narrowed([found == label for found in labels], self.narrow_extra)
             for label, _ in self.transforms
         }
 
     def plan(self, flow: Flow) -> Any:
         self.divide(flow)  # A leaf without a group is the more telling error, so it comes first.
+        if isinstance(self.labels, Labeller):
+            self.labels.review(flow)
         labels, paths = self.routes(flow.tree), flow.tree.paths
         unused = [label for label, _ in self.transforms if label not in (*labels, self.default)]
         if unused and flow.leaves and not self.may_be_empty:
@@ -74,7 +84,7 @@ class Partition(Stage):
         for label, part in self.divide(flow).items():
             part, new[label] = programs[label].run(part, state[label])
             done |= {leaf.members: leaf for leaf in part.leaves}
-        return flow.holding(done[leaf.members] for leaf in flow.leaves), new
+        return flow.with_leaves(done[leaf.members] for leaf in flow.leaves), new
 
     def idle(self, state: Any) -> Any:
         return {label: program.idle(state[label]) for label, program in self.groups().items()}
@@ -95,24 +105,6 @@ class SetToZero(Rule):
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return jnp.full_like(g, numerics.no_change(g.dtype))
-
-
-def narrowed(flow: Flow, chosen: Sequence[bool], extra_too: bool = False) -> Flow:
-    """The flow with only the leaves at the chosen positions."""
-    flow = flow.holding(leaf for leaf in flow.leaves if chosen[leaf.members[0]])
-
-    def narrow(argument: Any) -> Any:
-        tree = Tree(argument)
-        if tree.structure != flow.tree.structure:
-            return argument
-        return flow.as_tree(lambda leaf: tree.values[leaf.members[0]])
-
-    return flow.replace(extra={k: narrow(x) for k, x in flow.extra.items()}) if extra_too else flow
-
-
-def refuse_spanning(nodes: Sequence[Node]) -> None:
-    message = "{} acts on the whole tree, so it cannot be in a group. Put it earlier in the chain."
-    refuse(nodes, lambda stage: stage.spans_tree, message)
 
 
 def _is_selector_table(labels: Any) -> bool:
@@ -153,7 +145,7 @@ def partition(
     """
     if not isinstance(transforms, Mapping) or not transforms:
         raise wrong_type("partition: `transforms`", "a dict from labels to transforms", transforms)
-    named = [default] * (default is not None)
+    named = [] if default is None else [default]
     if _is_selector_table(param_labels):
         for label, selector in param_labels.items():
             if not isinstance(selector, Selector):

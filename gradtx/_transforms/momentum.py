@@ -5,14 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import Beta, DType, Flag, Fraction, Hyper, is_zero
-from gradtx._core.engine import Scalars
-from gradtx._core.numerics import debias, mix
-from gradtx._core.rule import Rule
-from gradtx._core.slots import Slot
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._chain.engine import Scalars
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec.arguments import Beta, DType, Flag, Fraction, Hyper, is_zero
+from gradtx._spec.numerics import debias, mix
+from gradtx._spec.values import constructor
+from gradtx._storage.slots import Slot
 
 
 class Trace(Rule):

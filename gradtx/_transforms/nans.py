@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.engine import Scalars
-from gradtx._core.rule import Rule
-from gradtx._core.slots import Slot
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._chain.engine import Scalars
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec.values import constructor
+from gradtx._storage.slots import Slot
 
 
 class ZeroNans(Rule):

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._core.arguments import (
+from gradtx._chain.engine import Scalars
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec.arguments import (
     Hyper,
     Kind,
     NonNegative,
     wrong_type,
 )
-from gradtx._core.engine import Scalars
-from gradtx._core.numerics import sqrt
-from gradtx._core.rule import Rule
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._spec.numerics import sqrt
+from gradtx._spec.values import constructor
 
 
 class KeyKind(Kind):

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._core import numerics
-from gradtx._core.arguments import Count, CountOrZero, Fraction, Hyper, NonNegative, Number, is_zero
-from gradtx._core.errors import Misuse
-from gradtx._core.flow import Flow
-from gradtx._core.norms import mean_across
-from gradtx._core.program import States
-from gradtx._core.transform import Stage, Transform
-from gradtx._core.values import constructor
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import States
+from gradtx._chain.transform import Stage, Transform
+from gradtx._spec import numerics
+from gradtx._spec.arguments import Count, CountOrZero, Fraction, Hyper, NonNegative, Number, is_zero
+from gradtx._spec.axes import mean_across
+from gradtx._spec.errors import Misuse
+from gradtx._spec.values import constructor
 
 
 class ReduceOnPlateau(Stage):
@@ -25,14 +25,12 @@ class ReduceOnPlateau(Stage):
     accumulation_size: Any
     min_scale: Hyper
 
-    @property
-    def _keywords(self) -> tuple[str, ...]:
-        return ("value",)
+    _keywords = frozenset({"value"})
 
     def plan(self, flow: Flow) -> States:
         reals = {"plateau_scale": 1.0, "best_value": math.inf, "value_sum": 0.0}
         counts = dict.fromkeys(("values_seen", "plateau_count", "cooldown_count"), np.int32(0))
-        return counts | {name: np.array(x, flow.real) for name, x in reals.items()}
+        return counts | {name: np.array(x, flow.scalar_dtype) for name, x in reals.items()}
 
     def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
         total, seen = state["value_sum"], state["values_seen"] + 1
@@ -41,7 +39,7 @@ class ReduceOnPlateau(Stage):
         judged = self._judge(total / seen.astype(total.dtype), state)
         new = state | {name: jnp.where(due, x, state[name]) for name, x in judged.items()}
         new |= {"value_sum": jnp.where(due, 0, total), "values_seen": jnp.where(due, 0, seen)}
-        return flow.scaled(new["plateau_scale"]), flow.keep(new, state)
+        return flow.scaled(new["plateau_scale"]), flow.commit(new, state)
 
     def _judge(self, value: Any, state: Any) -> States:
         best = state["best_value"]
@@ -67,7 +65,7 @@ def loss_value(flow: Flow) -> Any:
     if value is None or jnp.shape(value) != ():
         found = "none was passed" if value is None else f"it has shape {jnp.shape(value)}"
         raise Misuse(f"it needs a scalar loss, as in `update(..., value=loss)`, but {found}.")
-    return mean_across(numerics.cast(value, flow.real), flow.replicas)
+    return mean_across(numerics.cast(value, flow.scalar_dtype), flow.replicas)
 
 
 @constructor

@@ -5,23 +5,23 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import (
+from gradtx._chain.engine import Scalars
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import States
+from gradtx._chain.rule import Rule
+from gradtx._chain.transform import Transform
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec.arguments import (
     Hyper,
     Kind,
     Limit,
     NonNegative,
     Number,
 )
-from gradtx._core.engine import Scalars
-from gradtx._core.errors import Misuse
-from gradtx._core.flow import Flow
-from gradtx._core.numerics import abs_sq, sqrt
-from gradtx._core.program import States
-from gradtx._core.rule import Rule
-from gradtx._core.slots import Shape
-from gradtx._core.transform import Transform
-from gradtx._core.values import constructor
-from gradtx._core.views import LeafView, Slots
+from gradtx._spec.errors import Misuse
+from gradtx._spec.numerics import abs_sq, sqrt
+from gradtx._spec.values import constructor
+from gradtx._storage.formats import Shape
 
 
 class AxesKind(Kind):

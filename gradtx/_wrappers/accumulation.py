@@ -8,20 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._core import numerics
-from gradtx._core.arguments import DType, Flag, Function, Hyper, Number
-from gradtx._core.chain import Chain, scoped
-from gradtx._core.errors import Misuse, warn
-from gradtx._core.flow import Flow, Leaf
-from gradtx._core.foreign import dense_trees
-from gradtx._core.norms import mean_across, sum_across
-from gradtx._core.program import Inner, Program, States
-from gradtx._core.rounding import white_noise
-from gradtx._core.slots import Slot, SlotPlan, SlotTree
-from gradtx._core.transform import Transform, Wrapper
-from gradtx._core.trees import unbox
-from gradtx._core.values import constructor
-from gradtx._wrappers.weighting import batch_loss, batch_weight, marked, weighed
+from gradtx._chain.chain import Chain, scoped
+from gradtx._chain.flow import Flow
+from gradtx._chain.foreign import dense_trees
+from gradtx._chain.program import Inner, Program, States
+from gradtx._chain.traits import Trait
+from gradtx._chain.transform import Transform, Wrapper
+from gradtx._spec import numerics
+from gradtx._spec.arguments import DType, Flag, Function, Hyper, Number
+from gradtx._spec.axes import mean_across, sum_across
+from gradtx._spec.errors import Misuse, warn
+from gradtx._spec.trees import unbox
+from gradtx._spec.values import constructor
+from gradtx._storage.leaf import Leaf, Operation, compute
+from gradtx._storage.noise import white_noise
+from gradtx._storage.slots import Slot, SlotTree, Store
+from gradtx._wrappers.shared.weighting import WEIGHT, batch_loss, batch_weight, marked, weighed
 
 Window = Annotated[Hyper, Number(1, math.inf, "[)", whole=True)]
 
@@ -33,14 +35,16 @@ class Accumulate(Wrapper):
     dtype: str | None = None
 
     unscheduled = ("should_skip",)
-
-    @property
-    def _keywords(self) -> tuple[str, ...]:
-        return ("weight",)
+    _keywords = frozenset({WEIGHT})
+    reads_updates = False
 
     @property
     def holds_gradients(self) -> bool:
         return not (isinstance(self.k, int) and self.k == 1)
+
+    @property
+    def _traits(self) -> Trait:  # type: ignore[override]
+        return Trait.COMBINES_CALLS if self.holds_gradients else Trait.NONE
 
     @property
     def _slot(self) -> Slot:
@@ -50,54 +54,59 @@ class Accumulate(Wrapper):
         counts = {"windows": np.int32(0), "mini_step": np.int32(0)}
         if not self.holds_gradients:
             return counts
-        return counts | {"weight": np.zeros((), flow.real), "sum": SlotPlan.of(self._slot, flow)}
+        return counts | {
+            "weight": np.zeros((), flow.scalar_dtype),
+            "sum": flow.slot_plan(self._slot),
+        }
 
     def plan_for(self, flow: Flow, inner: Program) -> States:
-        if self.holds_gradients and "value" in inner.keywords:
-            return self.plan(flow) | {"value": np.zeros((), flow.real)}
+        if self.holds_gradients and inner.requires("value", flow):
+            return self.plan(flow) | {"value": np.zeros((), flow.scalar_dtype)}
         return self.plan(flow)
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         windows, position = state["windows"], state["mini_step"]
         if self.should_skip:
-            flow = flow.replace(live=numerics.both(flow.live, ~self._skips(flow, windows)))
+            flow = flow.computed()
+            flow = flow.only_if(~self._skips(flow, windows))
         due = position + 1 >= self.at(windows).k
         counts = {
             "windows": jnp.where(due, numerics.increment(windows), windows),
             "mini_step": jnp.where(due, 0, position + 1),
         }
-        new = state | flow.keep(counts, {name: state[name] for name in counts})
-        weight = batch_weight(flow)
-        added = 1.0 if weight is None else mean_across(weight, flow.pending)
+        new = state | flow.commit(counts, {name: state[name] for name in counts})
+        weight = batch_weight(flow, inner)
+        added = 1.0 if weight is None else mean_across(weight, flow.unreduced_axes)
         if not self.holds_gradients:
-            live = flow.live if weight is None else numerics.both(flow.live, jnp.greater(added, 0))
-            return marked(leaf.only(live) for leaf in inner(flow.replace(live=live))), new
+            flow = flow.only_if(None if weight is None else jnp.greater(added, 0))
+            return marked(leaf.masked(flow.take_step) for leaf in inner(flow)), new
         flow.refuse_rows("the sum over a window would be a dense table")
 
-        sums = SlotTree("sum", state, flow)
+        new["sum"] = sums = SlotTree("sum", state, flow.tree)
         pairs = zip(flow.tree.values, sums.nodes, strict=True)
         if any(grad is None and unbox(node) is not None for grad, node in pairs):
             flow.require_params()  # Only they tell the flow of a leaf whose gradient is `None`.
-        leaves = [self._add(leaf, sums, weight, state) for leaf in flow.leaves]
+        window = flow.with_leaves(self._add(flow, sums, weight, state)).replace(take_step=None)
         # The total is the replicas' mean, so that the mean of their `sum / total` is the window's.
-        total = flow.keep(_so_far(state["weight"], state) + added, state["weight"])
-        extra = flow.extra if weight is None else {**flow.extra, "weight": total}
+        total = _so_far(_total_weight(state), state) + added
+        stored = total if weight is None else _marked_as_weighted(total, position + 1)
+        new["weight"] = flow.commit(stored, state["weight"])
+        if weight is not None:
+            window = window.only_if(total > 0).replace(extra={**flow.extra, WEIGHT: total})
+        share = numerics.ratio(1.0, total) if self.mean else 1.0
         if "value" in state:
-            new["value"] = flow.keep(_loss_sum(flow, weight, state), state["value"])
+            new["value"] = flow.commit(_loss_sum(flow, weight, state), state["value"])
             if batch_loss(flow) is not None:
-                loss = numerics.ratio(new["value"], total) if self.mean else new["value"]
-                extra = {**extra, "value": loss}
+                loss = jnp.where(new["value"] == jnp.inf, jnp.nan, share * new["value"])
+                window = window.replace(extra={**window.extra, "value": loss})
         elif "value" in inner.program.keywords:
             warn(
                 "accumulate: this state from gradtx 0.1.0 cannot hold the window's loss, so later "
                 "stages see the last micro-batch's. `upgrade_state` converts it."
             )
-        live = None if weight is None else total > 0
-        window = flow.holding(leaves).replace(live=live, extra=extra, accumulated=True)
         if self.mean:
-            window = window.scaled(numerics.ratio(1.0, total))
-        leaves = inner.when(due if flow.live is None else due & flow.live, window)
-        return marked(leaves), new | {"sum": sums.close(), "weight": total}
+            window = window.scaled(share)
+        return marked(inner.when(numerics.both(due, flow.take_step), window)), new
 
     def _skips(self, flow: Flow, windows: jax.Array) -> jax.Array:
         assert self.should_skip
@@ -105,39 +114,74 @@ class Accumulate(Wrapper):
             raise Misuse("`should_skip_update_fn` cannot follow `packed` or `shard_state=True`.")
         grads, params = dense_trees(flow)
         skips = jnp.asarray(self.should_skip(grads, windows, params)[0], jnp.int32)
-        return sum_across(skips, flow.pending) > 0
+        return sum_across(skips, flow.unreduced_axes) > 0
 
-    def _add(self, leaf: Leaf, sums: SlotTree, weight: Any, state: States) -> Leaf:
-        """Adds the leaf's gradient to its sum, and returns the leaf holding that sum."""
-        flow, store = sums.flow, self._slot.store(leaf.layout, None)
-        assert store
-        stored, noise = sums.get(leaf, store), None
-        old = store.decode(stored)
-        new = _so_far(old, state) + (0 if leaf.rests else weighed(leaf.value, weight))
-        if store.codec.lossy:
-            call = state["windows"] * 4099 + state["mini_step"]
-            noise = white_noise(leaf, flow.salt(leaf, self.name), call)
-        total = store.write(
-            stored, leaf, store.codec.encode(numerics.select(flow.live, new, old), noise)
-        )
-        sums.set(leaf, total)
-        if not leaf.rests and leaf.present is None:
-            return leaf.holding(total)
-        # With no gradient in the whole window, the leaf still rests.
-        nonzero = jnp.any(total != 0, tuple(range(len(leaf.layout.lead), total.ndim)))
-        present = sum_across(nonzero.astype(jnp.int32), leaf.layout.axes + flow.pending) > 0
-        present = present if leaf.rests else present | leaf.present
-        return leaf.holding(total)._replace(present=present)
+    def _add(self, flow: Flow, sums: SlotTree, weight: Any, state: States) -> list[Leaf]:
+        """Adds each leaf's gradient to its sum, and returns the leaves holding those sums."""
+        counts = {name: state[name] for name in ("windows", "mini_step")}
+        added = []
+        for leaf in flow.leaves:
+            store = self._slot.store(leaf.layout, None)
+            assert store
+            stored = {"sum": sums.get(leaf, store)}
+            inputs = counts, weight, flow.take_step, flow.salt(leaf, self.name)
+            if not leaf.active:
+                leaf = leaf.with_value(jnp.zeros_like(stored["sum"]))
+            added.append(leaf.defer(_Add(store), inputs, stored))
+            sums.written_by(added[-1])
+        pairs = zip(compute(added), flow.leaves, strict=True)
+        return [total._replace(present=_present(total, leaf, flow)) for total, leaf in pairs]
+
+
+class _Add(Operation):
+    store: Store
+
+    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+        counts, weight, take_step, salt = inputs
+        old, noise = self.store.decode(stored["sum"]), None
+        new = _so_far(old, counts) + weighed(leaf.value, weight)
+        if self.store.format.lossy:
+            noise = white_noise(leaf, salt, counts["windows"] * 4099 + counts["mini_step"])
+        encoded = self.store.format.encode(numerics.select(take_step, new, old), noise)
+        total = self.store.write(stored["sum"], leaf, encoded)
+        return total, {"sum": total}
+
+
+def _present(total: Leaf, last: Leaf, flow: Flow) -> jax.Array | None:
+    """With no gradient in the whole window, a leaf stays absent."""
+    if last.active and last.present is None:
+        return None
+    layout, sums = total.layout, total.array
+    nonzero = jnp.any(sums != 0, tuple(range(len(layout.lead), sums.ndim)))
+    present = sum_across(nonzero.astype(jnp.int32), layout.axes + flow.unreduced_axes) > 0
+    return present | last.present if last.active else present
+
+
+def _marked_as_weighted(total: jax.Array, calls: jax.Array) -> jax.Array:
+    """The total to store, which under `weight=` never equals the number of calls.
+
+    A checkpoint that moves to other replicas has to rescale weights but not a count of calls, and
+    this is how it tells them apart. `_total_weight` takes the one changed bit back.
+    """
+    calls = calls.astype(total.dtype)
+    return total + jnp.where(total == calls, jnp.nextafter(calls, jnp.inf) - calls, 0)
+
+
+def _total_weight(state: States) -> jax.Array:
+    total = state["weight"]
+    calls = state["mini_step"].astype(total.dtype)
+    return total - jnp.where(total == jnp.nextafter(calls, jnp.inf), total - calls, 0)
 
 
 def _loss_sum(flow: Flow, weight: jax.Array | None, state: States) -> jax.Array:
-    """The window's weighted sum of `value=`. It is NaN while the calls so far have not told it."""
+    """The window's weighted sum of `value=`. NaN means unknown, and infinity not finite."""
     loss = batch_loss(flow)
     if loss is None:
         return jnp.full_like(state["value"], jnp.nan)
-    guess = mean_across(loss, flow.pending) * state["weight"]
+    guess = mean_across(loss, flow.unreduced_axes) * state["weight"]
     earlier = jnp.where(jnp.isnan(state["value"]), guess, state["value"])
-    return _so_far(earlier, state) + mean_across(weighed(loss, weight), flow.pending)
+    total = _so_far(earlier, state) + mean_across(weighed(loss, weight), flow.unreduced_axes)
+    return jnp.where(jnp.isfinite(total), total, jnp.inf)
 
 
 def _so_far(total: jax.Array, state: States) -> jax.Array:

@@ -4,29 +4,38 @@ from typing import Annotated, Any
 
 import jax.numpy as jnp
 
-from gradtx._core.arguments import OneOf
-from gradtx._core.flow import Flow
-from gradtx._core.program import Program
-from gradtx._core.transform import Transform, Wrapper
-from gradtx._core.values import constructor
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import Program
+from gradtx._chain.transform import Transform, Wrapper
+from gradtx._spec.arguments import OneOf
+from gradtx._spec.values import constructor
+from gradtx._storage.formats import FORMATS
 
 
 class CompressState(Wrapper):
     storage: str
 
     stateless = True
+    reads_updates = False
 
     def arrange(self, flow: Flow, inner: Program) -> Flow:
         return flow.replace(storage=self.storage)
 
 
-class Format(OneOf):
+class FormatName(OneOf):
+    def __init__(self) -> None:
+        """The options are whatever formats have been registered by the time of the check."""
+
+    @property
+    def options(self) -> tuple[Any, ...]:  # type: ignore[override]
+        return tuple(FORMATS)
+
     def check(self, value: Any, where: str) -> Any:
         return super().check(jnp.dtype(value).name if isinstance(value, type) else value, where)
 
 
 @constructor
-def compress_state(dtype: Annotated[Any, Format("bfloat16", "int8")]) -> Transform:
+def compress_state(dtype: Annotated[Any, FormatName()]) -> Transform:
     """Stores the slots of the rules after it in two bytes or in one. Arithmetic stays float32.
 
     Rounding is stochastic, so that slow averages keep decaying. "int8" adds one byte for every 32

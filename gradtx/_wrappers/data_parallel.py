@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradtx._core import numerics
-from gradtx._core.arguments import Flag, wrong_type
-from gradtx._core.errors import Misuse, listing
-from gradtx._core.flow import Flow, Leaf
-from gradtx._core.layout import is_bound, tracks_variation, vary, varying_axes
-from gradtx._core.program import Inner, Node, Program
-from gradtx._core.transform import Transform, Wrapper, refuse
-from gradtx._core.values import constructor
-from gradtx._wrappers.accumulation import Accumulate
-from gradtx._wrappers.packing import Packed
-from gradtx._wrappers.weighting import batch_loss, batch_weight, marked, weighed
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import Inner, Node, Program
+from gradtx._chain.traits import Trait
+from gradtx._chain.transform import Transform, Wrapper, refuse
+from gradtx._spec import numerics
+from gradtx._spec.arguments import Flag, wrong_type
+from gradtx._spec.axes import is_bound, tracks_variation, vary, varying_axes
+from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.values import constructor
+from gradtx._storage.leaf import Leaf, compute
+from gradtx._wrappers.shared.weighting import WEIGHT, batch_loss, batch_weight, marked, weighed
 
 
 class DataParallel(Wrapper):
@@ -26,11 +26,12 @@ class DataParallel(Wrapper):
     shard_state: bool
 
     stateless = True
-    spans_tree = True
+    _keywords = frozenset({WEIGHT})
+    reads_updates = False
 
     @property
-    def _keywords(self) -> tuple[str, ...]:
-        return ("weight",)
+    def _traits(self) -> Trait:  # type: ignore[override]
+        return Trait.SPANS_TREE | (Trait.CUTS_LEAVES if self.shard_state else Trait.NONE)
 
     @property
     def averages_over(self) -> tuple[Hashable, ...]:
@@ -54,11 +55,12 @@ class DataParallel(Wrapper):
     def arrange(self, flow: Flow, inner: Program) -> Flow:
         if packer := _packer(inner):
             flow = packer.arrange(flow, inner)
-        return self._averaged(flow).holding(self._sharded(leaf, flow) for leaf in flow.leaves)
+        return self._averaged(flow).with_leaves(self._sharded(leaf, flow) for leaf in flow.leaves)
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         if self.shard_state:
             flow.refuse_rows("`shard_state=True` cuts across rows")
+        flow = flow.computed()
         self._refuse_reduced(flow)
         run = functools.partial(self._run, inner=inner)
         # Stacks that are about to be made anyway are made first, to travel in few collectives.
@@ -66,29 +68,32 @@ class DataParallel(Wrapper):
         return marked(packer.around(run, flow, inner.program) if packer else run(flow)), state
 
     def _run(self, flow: Flow, inner: Inner) -> list[Leaf]:
-        axes, weight = self.averages_over, batch_weight(flow)
+        axes, weight = self.averages_over, batch_weight(flow, inner)
         replicas, governed = lax.axis_size(axes), self._averaged(flow)
         total = replicas if weight is None else lax.psum(weight, axes)
         moves = None
         if weight is not None:
             # A step of no weight is not taken, but a micro-batch of no weight still counts as one.
-            if not any(isinstance(node.stage, Accumulate) for node in inner.program.everything()):
+            if not inner.program.has(Trait.COMBINES_CALLS):
                 moves = jnp.greater(total, 0)
-            governed = governed.replace(live=numerics.both(flow.live, moves))
+            governed = governed.only_if(moves)
             governed = governed.replace(extra={**flow.extra, "weight": total / replicas})
         loss = batch_loss(flow)
         if loss is not None:
             loss = numerics.ratio(
-                lax.psum(vary(weighed(loss, weight), axes), axes), numerics.cast(total, flow.real)
+                lax.psum(vary(weighed(loss, weight), axes), axes),
+                numerics.cast(total, flow.scalar_dtype),
             )
             governed = governed.replace(extra={**governed.extra, "value": loss})
         leaves = [self._sharded(leaf, flow) for leaf in flow.leaves]
         for i, (leaf, whole) in enumerate(zip(leaves, flow.leaves, strict=True)):
-            if not leaf.rests:
-                leaves[i] = leaf.holding(self._sum(weighed(whole.value, weight), leaf))
-        mean = governed.holding(leaves).scaled(numerics.ratio(1.0, numerics.cast(total, flow.real)))
-        pairs = zip((leaf.only(moves) for leaf in inner(mean)), flow.leaves, strict=True)
-        return [_gathered(leaf, whole) if self.shard_state else leaf for leaf, whole in pairs]
+            if leaf.active:
+                leaves[i] = leaf.with_value(self._sum(weighed(whole.value, weight), leaf))
+        mean = governed.with_leaves(leaves).scaled(
+            numerics.ratio(1.0, numerics.cast(total, flow.scalar_dtype))
+        )
+        leaves = [leaf.masked(moves) for leaf in inner(mean)]
+        return list(map(_gathered, compute(leaves), flow.leaves)) if self.shard_state else leaves
 
     def _sum(self, g: jax.Array, leaf: Leaf) -> jax.Array:
         if self.shard_state:
@@ -96,7 +101,9 @@ class DataParallel(Wrapper):
         return lax.psum(g, self.averages_over)
 
     def _averaged(self, flow: Flow) -> Flow:
-        return flow.replace(pending=tuple(a for a in flow.pending if a not in self.averages_over))
+        return flow.replace(
+            unreduced_axes=tuple(a for a in flow.unreduced_axes if a not in self.averages_over)
+        )
 
     def _sharded(self, leaf: Leaf, flow: Flow) -> Leaf:
         if not self.shard_state:
@@ -108,12 +115,12 @@ class DataParallel(Wrapper):
             )
         shards = flow.assumed_replicas or lax.axis_size(self.axis_name)
         layout = leaf.layout.replace(shard_axis=self.axis_name, shards=shards)
-        param = None if leaf.param is None else layout.own_shard(leaf.param)
-        return leaf._replace(layout=layout, param=param)
+        param = None if leaf.param is None else layout.own_shard(leaf.exact_param)
+        return leaf._replace(layout=layout, param=param, refine=None)
 
     def _refuse_reduced(self, flow: Flow) -> None:
         for axis in filter(tracks_variation, self.averages_over):
-            reduced = [flow.path(x) for x in flow.moving if axis not in varying_axes(x.raw)]
+            reduced = [flow.path(x) for x in flow.active if axis not in varying_axes(x.array)]
             if reduced:
                 raise Misuse(
                     f"the gradient of {listing(reduced)} does not vary over {axis!r}, because "
@@ -123,14 +130,16 @@ class DataParallel(Wrapper):
                 )
 
 
-def _packer(inner: Program) -> Packed | None:
-    stage = inner.nodes[0].stage if len(inner.nodes) == 1 else None
-    return stage if isinstance(stage, Packed) else None
+def _packer(inner: Program) -> Any:
+    """The next stage, if it stacks leaves and governs all the rest."""
+    is_packer = len(inner.nodes) == 1 and inner.nodes[0].has(Trait.STACKS_LEAVES)
+    return inner.nodes[0].stage if is_packer else None
 
 
 def _gathered(shard: Leaf, whole: Leaf) -> Leaf:
-    output, whole = shard.output, whole._replace(present=shard.present)
-    return whole.ending_in(None if output is None else shard.layout.gather(output), shard.rests)
+    part = shard.output
+    output = None if part is None else shard.layout.gather(part)
+    return whole._replace(present=shard.present).with_value(output, shard.holds)
 
 
 @constructor

@@ -1,58 +1,20 @@
 """Skipping a step whose gradient is not finite, or far too large."""
 
 import math
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._core import numerics
-from gradtx._core.arguments import Beta, Count, CountOrZero, Hyper, Limit, Number
-from gradtx._core.chain import Chain, scoped
-from gradtx._core.flow import Flow, Leaf
-from gradtx._core.norms import tree_norm
-from gradtx._core.program import Inner, States
-from gradtx._core.transform import Transform, Wrapper
-from gradtx._core.values import constructor
-
-
-class Guard(Wrapper):
-    """Decides from the gradient's norm whether the stages after it take this step.
-
-    They run either way, and select their old state on a skip. That fuses into their arithmetic,
-    where a `cond` round the tree would copy it.
-    """
-
-    def judge(self, norm: jax.Array, state: States) -> tuple[jax.Array, States]:
-        """Whether to take the step, and the entries of the state that change."""
-        return jnp.isfinite(norm), {}
-
-    def plan(self, flow: Flow) -> States:
-        counts = dict.fromkeys(("accepted", "consecutive_skips", "total_skips"), np.int32(0))
-        metric = "checked_norm" if flow.is_gradient else "update_norm"
-        return counts | {"skipped": np.False_, metric: np.zeros((), flow.real)}
-
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
-        flow = flow.replace(norm=(own := tree_norm(flow)))  # A clip after it reuses the norm.
-        metric = "checked_norm" if "checked_norm" in state else "update_norm"
-        norm = numerics.cast(flow.agreed(own), state[metric].dtype)
-        # XLA may skip the square of a lone element, whose overflow must count all the same.
-        norm = jnp.where(norm > math.sqrt(jnp.finfo(norm.dtype).max), jnp.inf, norm)
-        ok, changes = self.judge(norm, state)
-        streak, total = state["consecutive_skips"], state["total_skips"]
-        changes |= {
-            "accepted": jnp.where(ok, numerics.increment(state["accepted"]), state["accepted"]),
-            "consecutive_skips": jnp.where(ok, 0, numerics.increment(streak)),
-            "total_skips": jnp.where(ok, total, numerics.increment(total)),
-        }
-        state = state | flow.keep(changes, {name: state[name] for name in changes})
-        leaves = inner(flow.replace(live=numerics.both(flow.live, ok)))
-        return [leaf.only(ok) for leaf in leaves], state | {"skipped": ~ok, metric: norm}
-
-    def idle(self, state: Any) -> Any:
-        return state | {"skipped": jnp.zeros_like(state["skipped"])}
+from gradtx._chain.chain import Chain, scoped
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import States
+from gradtx._chain.transform import Transform
+from gradtx._spec import numerics
+from gradtx._spec.arguments import Beta, Count, CountOrZero, Hyper, Limit, Number
+from gradtx._spec.values import constructor
+from gradtx._wrappers.shared.guard import Guard
 
 
 class SkipNonfinite(Guard):
@@ -78,7 +40,7 @@ class SkipSpikes(Guard):
     counted = True
 
     def plan(self, flow: Flow) -> States:
-        own = {"spikes_in_a_row": np.int32(0), "level": np.zeros((), flow.real)}
+        own = {"spikes_in_a_row": np.int32(0), "level": np.zeros((), flow.scalar_dtype)}
         return super().plan(flow) | own
 
     def judge(self, norm: jax.Array, state: States) -> tuple[jax.Array, States]:

@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._core import numerics
-from gradtx._core.arguments import Number, kind_of
-from gradtx._core.chain import Chain, as_transform, checked
-from gradtx._core.errors import Misuse, nearest
-from gradtx._core.flow import Flow, Leaf
-from gradtx._core.program import Inner, Link, Node, States
-from gradtx._core.selectors import Selector
-from gradtx._core.transform import Stage, Transform, Wrapper
-from gradtx._core.values import Call
+from gradtx._chain.chain import Chain, as_transform, checked
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import Inner, Link, Node, States
+from gradtx._chain.transform import Stage, Transform, Wrapper
+from gradtx._spec import numerics
+from gradtx._spec.arguments import Number, kind_of
+from gradtx._spec.errors import Misuse, nearest
+from gradtx._spec.selectors import Selector
+from gradtx._spec.values import Call
+from gradtx._storage.leaf import Leaf
 
 
 class InjectHyperparams(Wrapper):
@@ -29,10 +30,11 @@ class InjectHyperparams(Wrapper):
     dtype: Any
 
     counted = True
+    reads_updates = False
     unscheduled = ("factory",)
 
     def plan(self, flow: Flow) -> States:
-        dtype = flow.real if self.dtype is None else numerics.wide(self.dtype)
+        dtype = flow.scalar_dtype if self.dtype is None else numerics.wide(self.dtype)
         values = {name: jnp.asarray(x, dtype) for name, x in _at(self.injected, 0).items()}
         scheduled = {name: None for name, x in self.injected.items() if callable(x)}
         return {"hyperparams": values} | ({"scheduled": scheduled} if scheduled else {})
@@ -46,11 +48,11 @@ class InjectHyperparams(Wrapper):
         )
         links = _build(self.factory, self.static | now)._links()
         inner.program = inner.program.rebuilt(map(_with_arrays, links, list(inner.program.walk())))
-        return inner(flow), state | {"hyperparams": flow.keep(now, old)}
+        return inner(flow), state | {"hyperparams": flow.commit(now, old)}
 
 
 def _with_arrays(link: Link, node: Node) -> Stage:
-    """The new stage, with its changed numbers as arrays. Outside `jit` each would compile anew."""
+    """The new stage, with its changed numbers as arrays. Eagerly, each would be traced anew."""
     first = node.stage.fields()
     numbers = {k: x for k, x in link.stage.fields().items() if isinstance(x, float)}
     changed = {k: jnp.asarray(x) for k, x in numbers.items() if first.get(k) != x}
@@ -117,7 +119,10 @@ def inject_hyperparams(
     @functools.wraps(inner_factory)
     def construct(*args: Any, **kwargs: Any) -> Transform:
         bound = signature.bind(*args, **kwargs)
-        given = dict(bound.arguments)
+        given: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            is_keywords = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
+            given |= value if is_keywords else {name: value}
         bound.apply_defaults()
         static, injected = dict[str, Any](), {}
         for name, value in bound.arguments.items():

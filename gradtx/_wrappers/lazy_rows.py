@@ -6,22 +6,22 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._core.arguments import OneOf
-from gradtx._core.errors import Misuse, nearest
-from gradtx._core.flow import Flow, Leaf
-from gradtx._core.norms import sum_across
-from gradtx._core.program import Inner, Node, Program
-from gradtx._core.rows import flat_indices, put
-from gradtx._core.rule import Rule
-from gradtx._core.selectors import Mask, evaluate
-from gradtx._core.transform import Transform, Wrapper, refuse
-from gradtx._core.trees import Tree
-from gradtx._core.values import constructor
-from gradtx._transforms.constraints import AfterStep
-from gradtx._transforms.decay import Decay
-from gradtx._wrappers.accumulation import Accumulate
-from gradtx._wrappers.data_parallel import DataParallel
-from gradtx._wrappers.packing import Packed
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import Inner, Node, Program
+from gradtx._chain.rule import Rule
+from gradtx._chain.traits import Trait, own_keyword
+from gradtx._chain.transform import Transform, Wrapper, refuse, refuse_trait
+from gradtx._spec.arguments import OneOf
+from gradtx._spec.axes import sum_across
+from gradtx._spec.errors import Misuse, nearest
+from gradtx._spec.rows import flat_indices
+from gradtx._spec.selectors import Mask, evaluate
+from gradtx._spec.trees import Tree
+from gradtx._spec.values import constructor
+from gradtx._storage.leaf import Leaf
+from gradtx._storage.slots import put
+
+_ROWS = own_keyword("rows", readers="lazy_rows")
 
 
 class LazyRows(Wrapper):
@@ -29,21 +29,19 @@ class LazyRows(Wrapper):
     decay: str
 
     stateless = True
-
-    @property
-    def _keywords(self) -> tuple[str, ...]:
-        return ("rows",)
+    _keywords = frozenset({_ROWS})
+    reads_updates = False
 
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)
 
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        refuse(
+        refuse_trait(
             [*before, *after],
-            lambda stage: isinstance(stage, DataParallel) and stage.shard_state,
+            Trait.CUTS_LEAVES,
             "it needs whole rows, but {} has `shard_state=True`, which cuts across them.",
         )
-        refuse(after, lambda s: isinstance(s, Accumulate | Packed), "it must come after {}.")
+        refuse_trait(after, Trait.COMBINES_CALLS | Trait.STACKS_LEAVES, "it must come after {}.")
         refuse(after, lambda s: isinstance(s, LazyRows), "one is enough, but {} follows it.")
 
     def _check_stages(self, flow: Flow, inner: Program) -> None:
@@ -53,12 +51,12 @@ class LazyRows(Wrapper):
         def visit(node: Node, seen: Flow) -> None:
             stage: Any = node.stage
             lazy = {leaf.members[0] for leaf in seen.leaves if chosen[leaf.members[0]]}
-            if lazy and _needs_all_rows(stage):
+            if lazy and _needs_all_rows(stage) and not node.has(Trait.AFTER_STEP):
                 raise Misuse(
                     f"it cannot leave out rows of {flow.tree.paths[min(lazy)]!r}, as lazy_rows "
                     "asks. Route the table past it with `partition`, or narrow lazy_rows's mask."
                 )
-            if isinstance(stage, Decay):
+            if node.has(Trait.DECAYS):
                 routes = stage.routes(flow.tree)
                 decayed.update(at for at in lazy if stage.reaches(routes[at]))
             elif self.decay == "all" and lazy & decayed and _has_slots(stage) and stage.sparse:
@@ -74,23 +72,23 @@ class LazyRows(Wrapper):
         return flow
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
-        chosen = self.routes(flow.tree)
+        flow, chosen = flow.computed(), self.routes(flow.tree)
         listed = self._listed(flow, chosen)
         lazy = [
-            self._lazy(leaf, listed, flow) if chosen[leaf.members[0]] and not leaf.rests else leaf
+            self._lazy(leaf, listed, flow) if chosen[leaf.members[0]] and leaf.active else leaf
             for leaf in flow.leaves
         ]
         # Only a list of rows can take anything away from the gradient, and so from its norm.
-        leaves = inner(flow.holding(lazy) if listed else flow.replace(leaves=tuple(lazy)))
+        leaves = inner(flow.with_leaves(lazy) if listed else flow.replace(leaves=tuple(lazy)))
         pairs = zip(leaves, flow.leaves, strict=True)
         return [new._replace(touched=None, layout=old.layout) for new, old in pairs], state
 
     def _listed(self, flow: Flow, chosen: Sequence[bool]) -> dict[int, Any]:
         """The keyword `rows=`, by position in the tree."""
-        rows, paths = flow.extra.get("rows") or {}, flow.tree.paths
+        rows, paths = flow.extra.get(_ROWS) or {}, flow.tree.paths
         if not isinstance(rows, Mapping):
             raise Misuse(f"`rows` must be a dict from paths to indices, not {type(rows).__name__}.")
-        if rows and flow.accumulated:
+        if rows and Trait.COMBINES_CALLS in flow.governed_by:
             raise Misuse(
                 "`rows=` lists one call's rows, but `accumulate` has summed several calls."
             )
@@ -109,7 +107,7 @@ class LazyRows(Wrapper):
         layout = leaf.layout
         if leaf.rows is not None:
             if self.decay == "all":
-                flow.holding([leaf]).refuse_rows("decay='all' visits every row")
+                flow.with_leaves([leaf]).refuse_rows("decay='all' visits every row")
             if leaf.members[0] in listed:
                 raise Misuse(f"`rows` names {flow.path(leaf)!r}, whose gradient is `Rows` already.")
             return leaf
@@ -119,16 +117,16 @@ class LazyRows(Wrapper):
                 "optimizer outside it, under `jit`, or leave this table out of the mask."
             )
         rank = len(layout.lead) + bool(layout.shape)  # A scalar is one row.
-        touched = jnp.any(leaf.raw != 0, axis=tuple(range(rank, leaf.raw.ndim)))
+        touched = jnp.any(leaf.array != 0, axis=tuple(range(rank, leaf.array.ndim)))
         for n, at in enumerate(leaf.members):
             if at in listed:
                 marks = _marks(listed[at], layout.shape, flow.tree.paths[at])
                 touched = touched.at[n].set(marks) if layout.stack else marks
         is_listed = any(at in listed for at in leaf.members)
-        if axes := (flow.replicas if is_listed else flow.pending):
+        if axes := (flow.replicas if is_listed else flow.unreduced_axes):
             touched = sum_across(touched.astype(jnp.int32), axes) > 0
-        touched = jnp.expand_dims(touched, range(rank, leaf.raw.ndim))
-        leaf = leaf.only(touched) if is_listed else leaf
+        touched = jnp.expand_dims(touched, range(rank, leaf.array.ndim))
+        leaf = leaf.masked(touched) if is_listed else leaf
         return leaf._replace(
             touched=touched, layout=layout.replace(idle_rows_move=self.decay == "all")
         )
@@ -146,8 +144,6 @@ def _marks(indices: Any, shape: tuple[int, ...], path: str) -> jax.Array:
 
 
 def _needs_all_rows(stage: Any) -> bool:
-    if isinstance(stage, AfterStep):
-        return False
     return not stage.elementwise or (_has_slots(stage) and not stage.sparse)
 
 

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._core.arguments import Count, Number, Scalar
-from gradtx._core.errors import warn
-from gradtx._core.flow import Flow, Leaf
-from gradtx._core.foreign import Foreign
-from gradtx._core.program import Inner, Node, States
-from gradtx._core.transform import Transform, refuse
-from gradtx._core.values import constructor
-from gradtx._wrappers.guards import Guard
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import Inner, Node, States
+from gradtx._chain.traits import Trait
+from gradtx._chain.transform import Transform, refuse_trait
+from gradtx._spec.arguments import Count, Number, Scalar
+from gradtx._spec.errors import warn
+from gradtx._spec.values import constructor
+from gradtx._storage.leaf import Leaf
+from gradtx._wrappers.shared.guard import Guard
 
 Scale = Annotated[Scalar, Number(0, 2.0**127, "(]", schedulable=False)]
 
@@ -25,23 +26,25 @@ class LossScale(Guard):
 
     init_scale: Scalar
 
-    spans_tree = True
+    _traits = Trait.SKIPS_STEPS | Trait.SPANS_TREE
 
     def plan(self, flow: Flow) -> States:
         return super().plan(flow) | {"loss_scale": jnp.asarray(self.init_scale, jnp.float32)}
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
-        return super().wrap(flow.scaled(1 / state["loss_scale"].astype(flow.real)), state, inner)
+        return super().wrap(
+            flow.scaled(1 / state["loss_scale"].astype(flow.scalar_dtype)), state, inner
+        )
 
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        refuse(
+        refuse_trait(
             before,
-            lambda stage: isinstance(stage, Guard),
+            Trait.SKIPS_STEPS,
             "it must be the first guard, but {} stands before it. That guard would judge scaled "
             "gradients and hide overflows. The loss scale itself skips non-finite steps.",
         )
         for node in before:
-            if not (node.stage.governs or node.stage.groups() or isinstance(node.stage, Foreign)):
+            if not (node.stage.governs or node.stage.groups() or node.has(Trait.FOREIGN)):
                 warn(f"{node.title} stands before {self.name}, so it sees scaled gradients.")
                 return
 

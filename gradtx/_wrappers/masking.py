@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradtx._core.arguments import Flag
-from gradtx._core.chain import Chain, scoped
-from gradtx._core.errors import warn
-from gradtx._core.flow import Flow, Leaf
-from gradtx._core.program import Inner, Node, Program, States
-from gradtx._core.selectors import Mask, Selector, evaluate
-from gradtx._core.transform import Transform, Wrapper
-from gradtx._core.trees import Tree, dtype_of
-from gradtx._core.values import constructor
-from gradtx._transforms.groups import narrowed, refuse_spanning
+from gradtx._chain.chain import Chain, scoped
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import Inner, Node, Program, States
+from gradtx._chain.transform import Transform, Wrapper, refuse_spanning
+from gradtx._spec.arguments import Flag
+from gradtx._spec.errors import warn
+from gradtx._spec.selectors import Mask, Selector, evaluate
+from gradtx._spec.trees import Tree, dtype_of
+from gradtx._spec.values import constructor
+from gradtx._storage.leaf import Leaf
 
 
 class Masked(Wrapper):
@@ -22,6 +22,7 @@ class Masked(Wrapper):
     narrow_extra: bool = False
 
     stateless = True
+    reads_updates = False
 
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)
@@ -30,7 +31,7 @@ class Masked(Wrapper):
         refuse_spanning(after)
 
     def arrange(self, flow: Flow, inner: Program) -> Flow:
-        return narrowed(flow, self.routes(flow.tree), self.narrow_extra)
+        return flow.narrowed(self.routes(flow.tree), self.narrow_extra)
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         done = {leaf.members: leaf for leaf in inner(self.arrange(flow, inner.program))}
@@ -55,7 +56,7 @@ class Freeze(Masked):
         return {}
 
     def hidden(self, leaf: Leaf) -> Leaf:
-        return leaf.holding(None)
+        return leaf.with_value(None)
 
 
 @constructor

@@ -4,24 +4,27 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradtx._core.arguments import Size
-from gradtx._core.errors import Misuse
-from gradtx._core.flow import Flow, Leaf
-from gradtx._core.foreign import Foreign
-from gradtx._core.program import Inner, Node, Program
-from gradtx._core.stacks import in_batches, stack, unstack
-from gradtx._core.transform import Transform, Wrapper, refuse
-from gradtx._core.values import constructor
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import Inner, Node, Program
+from gradtx._chain.traits import Trait
+from gradtx._chain.transform import Transform, Wrapper, refuse_trait
+from gradtx._spec.arguments import Size
+from gradtx._spec.errors import Misuse
+from gradtx._spec.values import constructor
+from gradtx._storage.leaf import Leaf
+from gradtx._storage.stacks import in_batches, stack, unstack
 
 
 class Packed(Wrapper):
     max_size: int
 
     stateless = True
+    reads_updates = False
+    _traits = Trait.STACKS_LEAVES
 
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         message = "{} is a foreign stage, which takes only ordinary leaves. Put it before packed()."
-        refuse(after, lambda stage: isinstance(stage, Foreign), message)
+        refuse_trait(after, Trait.FOREIGN, message)
 
     def arrange(self, flow: Flow, inner: Program) -> Flow:
         return _stacked(flow, self._groups(flow, inner))

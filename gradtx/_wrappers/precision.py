@@ -1,45 +1,52 @@
-"""Letting half-precision parameters take steps that are smaller than their own rounding."""
+"""Letting narrow parameters take steps that are smaller than their own rounding."""
 
-import functools
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.tree_util import Partial
 
-from gradtx._core import numerics, rounding
-from gradtx._core.arguments import CountOrZero, OneOf
-from gradtx._core.confinement import after, confined, is_large, turn
-from gradtx._core.errors import warn
-from gradtx._core.flow import Flow, Leaf
-from gradtx._core.program import Inner, Node, Program, States
-from gradtx._core.rows import take
-from gradtx._core.slots import Slot, SlotPlan, SlotTree, Store
-from gradtx._core.transform import Transform, Wrapper, refuse
-from gradtx._core.values import constructor
-from gradtx._transforms.constraints import reshapes_update
+from gradtx._backends import hints
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import Inner, Node, States
+from gradtx._chain.traits import Trait
+from gradtx._chain.transform import Transform, Wrapper, refuse, refuse_trait, reshapes_update
+from gradtx._spec import numerics
+from gradtx._spec.arguments import CountOrZero, OneOf
+from gradtx._spec.errors import called_from, warn
+from gradtx._spec.values import constructor
+from gradtx._storage import rounding
+from gradtx._storage.leaf import Holds, Leaf, Operation, still_outside
+from gradtx._storage.noise import even_noise, scramble, white_noise
+from gradtx._storage.residuals import ByteResidual, Residual, WideResidual
+from gradtx._storage.slots import SlotTree, put, take
 
 # A slot for each dtype, so that the state records which one a remainder completes.
 RESIDUALS = {jnp.dtype(name): f"{name}_residual" for name in ("bfloat16", "float16")}
 
 
 class Rounder(Wrapper):
-    """Takes over the rounding of half-precision parameters from `apply_updates`."""
+    """Takes over the rounding of narrow parameters from `apply_updates`."""
 
     counted = True
-    _rounds_params = True
+    _traits = Trait.ROUNDS_PARAMS
 
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         message = "it decides how parameters are rounded, and so does {}. Keep one of them."
-        refuse(after, lambda stage: isinstance(stage, Rounder), message)
-
-    def arrange(self, flow: Flow, inner: Program) -> Flow:
-        return flow.replace(is_rounded=True, may_apply=False)
+        refuse_trait(after, Trait.ROUNDS_PARAMS, message)
 
     def check_beyond(self, later: Sequence[Node]) -> None:
         message = "{} would change the update after it is rounded. Put this stage before the group."
         refuse(later, reshapes_update, message)
+
+    def _check_call(self, flow: Flow, inner: Inner) -> None:
+        flow.require_params()
+        if not inner.program.nodes and called_from("optax") and any(map(_is_narrow, flow.leaves)):
+            warn(
+                f"{flow.title} stands alone in an Optax chain, where it governs nothing, and works "
+                "only if it comes last. Put it before the optimizer in a `gradtx.chain`."
+            )
 
 
 class MasterWeights(Rounder):
@@ -48,140 +55,114 @@ class MasterWeights(Rounder):
     bits: int
 
     @property
-    def _slot(self) -> Slot:
-        return Slot(exact=True, dtype="int8" if self.bits == 24 else None)
+    def residual(self) -> Residual:
+        return WideResidual() if self.bits == 32 else ByteResidual()
 
     def plan(self, flow: Flow) -> States:
-        def of(dtype: Any) -> Flow:
-            return flow.holding(x for x in flow.leaves if x.layout.dtype == dtype).replace(
-                pending=()
-            )
-
-        narrower = [x for x in flow.leaves if _is_narrow(x) and not _is_half(x)]
+        narrower = [x for x in flow.leaves if _is_narrow(x) and x.layout.dtype not in RESIDUALS]
         if narrower:
             warn(
                 f"master_weights serves float16 and bfloat16, but {flow.path(narrower[0])!r} is "
                 f"{narrower[0].layout.dtype}, so its small steps will be rounded away. Train it "
                 "with stochastic_rounding, or `freeze` it."
             )
-        return {name: SlotPlan.of(self._slot, of(dtype)) for dtype, name in RESIDUALS.items()}
-
-    def master(self, param: jax.Array, residual: jax.Array) -> jax.Array:
-        """The float32 value of a parameter, given its stored residual."""
-        wide, residual = param.astype(jnp.float32), residual.astype(jnp.float32)
-        return wide + (residual * _unit(wide, param.dtype) if self.bits == 24 else residual)
-
-    def residual(self, master: jax.Array, reached: jax.Array, dtype: Any, noise: Any) -> jax.Array:
-        """What to store for a parameter of `dtype` that has the float32 value `reached`."""
-        if self.bits == 32:
-            return master - reached
-        return jnp.clip(jnp.round((master - reached) / _unit(reached, dtype)), -128, 127)
-
-    def _moved(self, leaf: Leaf, old: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The master weight after the update, on the residual's grid, and its parameter."""
-        dtype, param = leaf.layout.dtype, leaf.param.astype(jnp.float32)
-        exact = self.master(leaf.param, old) + leaf.value
-        nearest = rounding.nearest(exact, dtype)
-        if self.bits == 32:
-            return exact, nearest
-        # The small terms are summed apart from the parameter, whose size would round them away.
-        offset = (param - nearest) + old.astype(jnp.float32) * _unit(param, dtype) + leaf.value
-        unit = _unit(nearest, dtype)
-        below = jnp.floor(offset / unit)
-        dither = (noise >> 8).astype(jnp.float32) * 2.0**-24
-        units = jnp.where(offset / unit - below > dither, below + 1, below)
-        # A byte holds -128 but not 128, so half a spacing upward carries into the parameter.
-        return nearest + units * unit, jnp.where(units > 127, nearest + 256 * unit, nearest)
+        plans, flow = {}, flow.replace(unreduced_axes=())
+        for dtype, name in RESIDUALS.items():
+            own = flow.with_leaves(leaf for leaf in flow.leaves if leaf.layout.dtype == dtype)
+            plans[name] = own.slot_plan(self.residual.slot)
+        return plans
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
-        flow.require_params()
-        trees = {dtype: SlotTree(name, state, flow) for dtype, name in RESIDUALS.items()}
-        masters = []
-        for leaf in flow.leaves:
-            if _is_half(leaf):
-                store = self._store(leaf)
-                residual = take(trees[leaf.layout.dtype].get(leaf, store), leaf.rows)
-                leaf = leaf._replace(param=self.master(leaf.param, residual))
-            masters.append(leaf)
-        updates = inner(self.arrange(flow, inner.program).replace(leaves=tuple(masters)))
-        pairs = zip(flow.leaves, updates, strict=True)
-        done = {leaf.members: update._replace(param=leaf.param) for leaf, update in pairs}
-        count, previous = state["count"], None
-        for leaf in sorted(filter(_is_half, flow.leaves), key=turn):
-            update = done[leaf.members]
-            if update.rests:
-                continue
-            store, residuals = self._store(leaf), trees[leaf.layout.dtype]
-            stored = residuals.get(leaf, store)
-            if is_large(update):
-                update = update.holding(after(previous, update, count).value)
-                settle = functools.partial(self._settle, update, stored, flow, count)
-                output, residual = confined(settle, (leaf.param, stored), count)
-                previous = residual
-            else:
-                output, residual = self._settle(update, take(stored, leaf.rows), flow, count)
-            residuals.set(leaf, store.write(stored, leaf, residual))
-            done[leaf.members] = update.ending_in(output, flow.may_apply)
-        return list(done.values()), state | {tree.name: tree.close() for tree in trees.values()}
+        self._check_call(flow, inner)
+        trees = {dtype: SlotTree(name, state, flow.tree) for dtype, name in RESIDUALS.items()}
+        residual, holds = self.residual, _holds(flow)
 
-    def _settle(self, leaf: Leaf, old: jax.Array, flow: Flow, count: jax.Array) -> tuple[Any, Any]:
-        """The half-precision update or new parameter, and the new residual."""
-        dtype, moves = leaf.layout.dtype, numerics.both(flow.live, leaf.value != 0)
-        noise = rounding.even_noise(leaf, flow.salt(leaf, self.name), count)
-        master, target = self._moved(leaf, old, noise)
-        output, reached = _land(leaf, target, moves, flow)
-        residual = self.residual(master, reached, dtype, None).astype(old.dtype)
-        return output, numerics.select(moves, residual, old)
+        def stored(leaf: Leaf) -> Any:
+            return trees[leaf.layout.dtype].get(leaf, residual.store(leaf.layout))
 
-    def _store(self, leaf: Leaf) -> Store:
-        store = self._slot.store(leaf.layout, None)
-        assert store
-        return store
+        def with_master(leaf: Leaf) -> Leaf:
+            if leaf.layout.dtype not in RESIDUALS:
+                return leaf
+            return leaf._replace(refine=Partial(residual, take(stored(leaf), leaf.rows)))
+
+        leaves, operation = [], _Settle(residual, flow.may_apply)
+        for leaf in inner(flow.replace(leaves=tuple(map(with_master, flow.leaves)))):
+            leaf = leaf._replace(refine=None)
+            if leaf.active and leaf.layout.dtype in RESIDUALS:
+                tree = trees[leaf.layout.dtype]
+                inputs = flow.salt(leaf, self.name), state["count"], flow.take_step
+                leaf = leaf.defer(operation, inputs, {tree.name: stored(leaf)}, holds)
+                tree.written_by(leaf)
+            leaves.append(leaf)
+        return leaves, state | {tree.name: tree for tree in trees.values()}
+
+
+class _Settle(Operation):
+    """Splits the master weight after the update into a parameter and a residual again."""
+
+    residual: Residual
+    applies: bool
+
+    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+        salt, count, take_step = inputs
+        ((name, whole),) = stored.items()
+        old, update = take(whole, leaf.rows), leaf.value
+        master = self.residual.moved(old, leaf.param, update, even_noise(leaf, salt, count))
+        # Both results come from this one array. From two sums that differed in the last bit, a tie
+        # between two parameters could go both ways, and the master weight would jump by a spacing.
+        # As in an update, minus zero stands for no change.
+        master = hints.computed_once(still_outside(master, numerics.both(take_step, update != 0)))
+        moves = (master != 0) | ~jnp.signbit(master)
+        target = self.residual.parameter(master, leaf.layout.dtype)
+        output, reached = _land(leaf, target, moves, self.applies)
+        new = self.residual.encode(master, reached, leaf.layout.dtype).astype(old.dtype)
+        return output, {name: put(whole, leaf.rows, numerics.select(moves, new, old))}
 
 
 class StochasticRounding(Rounder):
     seed: Any
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
-        flow.require_params()
-        leaves = []
-        for leaf in inner(self.arrange(flow, inner.program)):
-            if _is_narrow(leaf) and not leaf.rests:
-                salt = flow.salt(leaf, self.name) ^ rounding.scramble(jnp.uint32(self.seed))
-                noise = rounding.white_noise(leaf, salt, state["count"])
-                exact = leaf.param.astype(jnp.float32) + leaf.value
-                target = rounding.round_stochastically(exact, leaf.layout.dtype, noise)
-                output, _ = _land(leaf, target.astype(jnp.float32), flow.live, flow)
-                leaf = leaf.ending_in(output, flow.may_apply)
+        self._check_call(flow, inner)
+        leaves, operation = [], _RoundAtRandom(flow.may_apply)
+        shared = scramble(jnp.uint32(self.seed)), state["count"], flow.take_step
+        for leaf in inner(flow):
+            if leaf.active and _is_narrow(leaf):
+                inputs = flow.salt(leaf, self.name), *shared
+                leaf = leaf.defer(operation, inputs, holds=_holds(flow))
             leaves.append(leaf)
         return leaves, state
 
 
-def _is_half(leaf: Leaf) -> bool:
-    return leaf.layout.dtype in RESIDUALS
+class _RoundAtRandom(Operation):
+    applies: bool
+
+    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+        salt, seed, count, take_step = inputs
+        noise = white_noise(leaf, salt ^ seed, count)
+        target = rounding.round_stochastically(
+            leaf.wide_param + leaf.value, leaf.layout.dtype, noise
+        )
+        return _land(leaf, target.astype(jnp.float32), take_step, self.applies)[0], {}
 
 
 def _is_narrow(leaf: Leaf) -> bool:
     return leaf.layout.dtype != leaf.layout.wide
 
 
-def _land(leaf: Leaf, target: jax.Array, moves: Any, flow: Flow) -> tuple[jax.Array, jax.Array]:
+def _holds(flow: Flow) -> Holds:
+    return Holds.APPLIED if flow.may_apply else Holds.UPDATE
+
+
+def _land(leaf: Leaf, target: jax.Array, moves: Any, applies: bool) -> tuple[jax.Array, jax.Array]:
     """The new parameter, or the update that leads towards `target`, and the value it reaches."""
-    dtype, param = leaf.layout.dtype, leaf.param.astype(jnp.float32)
-    if flow.may_apply:
+    dtype, param = leaf.layout.dtype, leaf.wide_param
+    if applies:
         return numerics.select(moves, target, param).astype(dtype), target
     # The caller adds in half precision, and misses the target if the difference had to be rounded.
     update = rounding.nearest(target - param, dtype)
-    output = jnp.where(numerics.both(moves, target != param), update, -0.0).astype(dtype)  # type: ignore[arg-type]
+    output = still_outside(update, numerics.both(moves, target != param)).astype(dtype)
     return output, rounding.nearest(param + update, dtype)
-
-
-def _unit(x: jax.Array, dtype: Any) -> jax.Array:
-    """A 256th of the spacing of `dtype` at `x`."""
-    info = jnp.finfo(dtype)
-    exponent = (lax.bitcast_convert_type(x, jnp.int32) >> 23) & 0xFF
-    exponent = jnp.maximum(jnp.maximum(exponent, info.minexp + 127) - info.nmant - 8, 1)
-    return lax.bitcast_convert_type(exponent << 23, jnp.float32)
 
 
 @constructor

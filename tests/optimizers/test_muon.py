@@ -221,3 +221,11 @@ def test_bad_settings_are_named():
         gradtx.muon(0.1, (1.0, 2.0))
     with pytest.raises(ValueError, match="`ns_coeffs` must be one of"):
         gradtx.muon(0.1, "polar")
+
+
+@pytest.mark.parametrize("shape", [(127, 256), (128, 256), (192, 128), (193, 128)])
+def test_both_sides_of_the_size_from_which_steps_are_paired(shape):
+    w, grads = random_tree(0, shape), gradients(2, shape)
+    assert_close(
+        train(gradtx.muon(1.0), w, grads)[0], train(optax.contrib.muon(1.0), w, grads)[0], 1e-4
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gradtx
-from tests.helpers import abstract, assert_close, at, gradients, random_tree
+from tests.helpers import abstract, assert_close, at, gradients, random_tree, train
 
 TRACES = np.load(Path(__file__).parents[1] / "references" / "soap.npz")
 DENSE = ("square", "wide", "one_sided")
@@ -149,3 +149,13 @@ def test_long_axes_have_no_basis_and_the_others_are_never_compressed():
     assert state["left"] == state["left_basis"] == left
     assert state["right_basis"]["one_sided"].shape == (3, 3)
     assert state["mu"]["square"].dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "int8"])
+def test_compression_does_not_inflate_the_steps_on_low_rank_gradients(storage):
+    rng = np.random.default_rng(0)
+    grads = rng.normal(size=(32, 4)) @ rng.normal(size=(100, 4, 4)) @ rng.normal(size=(4, 32))
+    tx = gradtx.chain(gradtx.compress_state(storage), gradtx.scale_by_soap())
+    grads = grads.astype(np.float32)
+    _, state = train(tx, grads[0], grads[:-1])
+    assert np.std(jax.jit(tx.update)(grads[-1], state)[0]) < 0.4

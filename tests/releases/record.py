@@ -18,10 +18,10 @@ from pathlib import Path
 import flax.serialization
 import numpy as np
 import orbax.checkpoint as ocp
+from gradtx._core.values import CONSTRUCTORS, Call, Value
 
 import gradtx
 import tests.conftest  # noqa: F401  It sets the tests' compiler options.
-from gradtx._core.values import CONSTRUCTORS, Call, Value
 from tests.releases import chains, interface
 from tests.releases.chains import STEPS_AFTER, STEPS_BEFORE, arrays_by_path
 

@@ -6,7 +6,7 @@ import pytest
 
 import gradtx
 from gradtx import chain, compress_state
-from gradtx._core.codecs import Blocks
+from gradtx._storage.formats import Blocks
 from tests.helpers import (
     abstract,
     assert_close,
@@ -68,7 +68,7 @@ def test_encoding_is_exact_on_its_own_values_and_close_on_others(signed):
     encoded = codec.encode(x)
     np.testing.assert_allclose(codec.decode(encoded), x, rtol=1 / 16)
     noise = jnp.array(rng.integers(0, 2**32, x.shape, np.uint32))
-    assert_same_bits(codec.encode(codec.decode(encoded).astype(codec.dtype), noise), encoded)
+    assert_same_bits(codec.encode(codec.decode(encoded).astype(codec.exact_dtype), noise), encoded)
 
 
 def test_mu_dtype_follows_optax():

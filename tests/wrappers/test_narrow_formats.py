@@ -68,7 +68,12 @@ def test_master_weights_say_that_they_do_not_serve_float8(dtype):
 
 @pytest.mark.parametrize("rounder", [master_weights(), gradtx.stochastic_rounding()])
 @pytest.mark.parametrize(
-    "wrap", [lambda tx: optax.masked(tx, True), lambda tx: optax.MultiSteps(tx, 1), optax.chain]
+    "wrap",
+    [
+        lambda tx: optax.masked(tx, True),
+        lambda tx: optax.MultiSteps(tx, 1),
+        lambda tx: optax.apply_if_finite(tx, 3),
+    ],
 )
 def test_rounding_works_inside_a_foreign_stage(rounder, wrap):
     tx = chain(gradtx.skip_nonfinite(), wrap(chain(rounder, gradtx.sgd(1e-3))))
@@ -80,3 +85,33 @@ def test_a_foreign_stage_that_hides_the_dtypes_is_said():
     tx = chain(optax.flatten(chain(master_weights(), gradtx.sgd(1e-3))))
     with pytest.warns(UserWarning, match="cannot find the half-precision parameters 'w'"):
         tx.init({"w": jnp.ones(2, "bfloat16")})
+
+
+@pytest.mark.parametrize(("dtype", "spacing"), [("float16", 2.0**-10), ("bfloat16", 2.0**-7)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_residual_of_minus_128_carries_downward(dtype, spacing, sign):
+    """The step is too small for the float32 sum, which stays on the tie between two parameters."""
+    tx = gradtx.chain(gradtx.master_weights(24), gradtx.scale(1.0))
+    start = sign * (1.25 + spacing * (1.5 if sign > 0 else 0.5))
+    params = jnp.full(4096, start, dtype)
+    params, state = gradtx.with_master_params(tx, tx.init(params), jnp.full(4096, start))
+    step = jnp.full(4096, -(2.0**-25))
+    params, state = jax.lax.fori_loop(
+        0, 2048, lambda _, x: tx.step(step, x[1], x[0]), (params, state)
+    )
+    moved = np.asarray(gradtx.master_params(tx, state, params), float).mean() - start
+    assert moved == pytest.approx(-(2.0**-14), rel=0.05)
+
+
+def test_rounding_that_a_later_stage_undoes_is_said():
+    w, rounded = jnp.ones(2, "bfloat16"), chain(master_weights(), gradtx.sgd(1e-3))
+    with pytest.warns(UserWarning, match="scale changes updates that have been rounded"):
+        chain(optax.masked(rounded, True), gradtx.scale(0.1)).init(w)
+    with pytest.warns(UserWarning, match="master_weights stands alone in an Optax chain"):
+        train(optax.chain(master_weights(), optax.sgd(1e-3)), w, w[None])
+
+
+def test_a_format_without_infinity_is_not_rounded_up_to_nan():
+    tx = chain(gradtx.stochastic_rounding(), gradtx.scale(1.0))
+    params, _ = train(tx, jnp.full(500, 448, "float8_e4m3fn"), jnp.ones((1, 500)), use_step=True)
+    assert (params == 448).all()

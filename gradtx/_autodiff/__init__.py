@@ -1,0 +1,1 @@
+"""Ways of differentiating a loss that know what the optimizer needs."""

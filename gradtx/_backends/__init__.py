@@ -1,0 +1,1 @@
+"""Running each leaf's function. All that exists only to steer a compiler is here."""

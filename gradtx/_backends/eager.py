@@ -1,0 +1,165 @@
+"""Outside `jit`, functions that differ only in their numbers share one compilation.
+
+A rule is traced with its hyperparameters as Python numbers, so that `1 - b2` is as exact as it is
+under `jit`. The floating-point constants of that trace then become arguments.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import gc
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx._backends.jobs import FlatFunction, Job, Result, jitted
+from gradtx._backends.listing import Listing
+
+_MOST = 1024  # Entries in each cache.
+# A dispatch costs more than a leaf this small, so several share one where there are many.
+_SMALL, _TOGETHER = 2**14, 12
+
+Calls = Sequence[Sequence[Any]]
+"""The arguments of one function, for each of several leaves."""
+
+
+class Traces:
+    """The functions that one optimizer has run outside `jit`. They are freed together with it."""
+
+    def __init__(self) -> None:
+        self._callables: dict[Hashable, Any] = {}
+
+    def run(self, jobs: Iterable[Job]) -> list[Result]:
+        groups = collections.defaultdict(list)
+        for i, job in enumerate(jobs):
+            arrays, structure = jax.tree.flatten(job.arguments)
+            value, param = job.arguments.value, job.arguments.param
+            # The layouts in the function, and the stages' own checks, settle the other shapes.
+            types = value.shape, value.dtype, getattr(param, "dtype", None), *map(type, arrays)
+            groups[job.function, structure, types].append((i, arrays))
+        # JAX traces a function again when a setting, such as the precision of products, changes.
+        settings, results = _PROBE.trace().jaxpr, dict[int, Result]()
+        for (function, structure, _), members in groups.items():
+            positions, calls = zip(*members, strict=True)
+            flat = FlatFunction(function, structure, tuple(range(len(calls[0]))))
+            results.update(
+                zip(positions, self._callable(flat, calls[0], settings)(calls), strict=True)
+            )
+        return [results[i] for i in range(len(results))]
+
+    def _callable(self, function: FlatFunction, arrays: list[Any], settings: Any) -> Any:
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)  # As under `grad`.
+        key = function, None if is_traced else (settings, *map(jax.typeof, arrays))
+        if key not in self._callables:
+            if len(self._callables) >= _MOST:
+                self._callables.clear()
+            own = jitted(function)
+            shared = None if is_traced else _shared_call(own.trace(*arrays))
+            self._callables[key] = shared or functools.partial(itertools.starmap, own)
+        return self._callables[key]
+
+
+_PROBE = jax.jit(lambda: None)
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Pauses Python's search for cycles, which would double the time of a step on many leaves.
+
+    A step makes some dozen objects for each leaf, and all of them are freed when it ends. Meanwhile
+    their number alone would set off a search through the whole heap.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _Call(NamedTuple):
+    compiled: Callable[..., Any]
+    used: tuple[int, ...]
+    """The arguments that the function reads. Passing the others would take time."""
+    constants: dict[int, jax.Array]
+    structure: Any
+
+    def __call__(self, calls: Calls) -> Iterator[Result]:
+        first, together = calls[0], len(calls) - len(calls) % _TOGETHER
+        if len(calls) < 2 * _TOGETHER or first[0].size > _SMALL:
+            together = 0
+        batches = [calls[i : i + _TOGETHER] for i in range(0, together, _TOGETHER)]
+        shared = {i: first[i] for i in self.used if all(call[i] is first[i] for call in calls)}
+        own = [i for i in self.used if i not in shared]
+        for batch in batches + [[call] for call in calls[together:]]:
+            arrays = [{i: call[i] for i in own} for call in batch]
+            yield from map(self.structure.unflatten, self.compiled(self.constants | shared, arrays))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shape:
+    """A listing, which equals any other that differs only in its floating-point constants."""
+
+    key: Hashable
+    listing: Listing = dataclasses.field(compare=False)
+
+
+def _shared_call(traced: Any) -> _Call | None:
+    """What runs a traced function, if that holds none of a user's code."""
+    listing = Listing(traced.jaxpr, inline=lambda call: True)
+    lifted = tuple(i for i in listing.constants if not _is_small_integer(listing.types[i]))
+    try:
+        key = _key(listing, lifted)
+    except _NotShareable:
+        return None
+    read = {i for x in listing.needed_for(listing.outputs) for i in x.inputs} | {*listing.outputs}
+    used = tuple(i for i in range(len(traced.jaxpr.in_avals)) if i in read)
+    constants = {i: jnp.asarray(listing.constants.pop(i), listing.types[i].dtype) for i in lifted}
+    return _Call(_compiled(_Shape(key, listing)), used, constants, traced.out_tree)
+
+
+@functools.lru_cache(_MOST)
+def _compiled(shape: _Shape) -> Callable[..., Any]:
+    def leaf_function(shared: dict[int, Any], leaves: list[dict[int, Any]]) -> list[Any]:
+        return [shape.listing.evaluate(shape.listing.outputs, shared | own) for own in leaves]
+
+    return jax.jit(leaf_function)
+
+
+class _NotShareable(Exception):
+    """The function has effects, or refers to something that a cache should not keep alive."""
+
+
+def _is_small_integer(aval: Any) -> bool:
+    return not aval.shape and not jax.dtypes.issubdtype(aval.dtype, jnp.inexact)
+
+
+def _key(listing: Listing, lifted: Sequence[int] = ()) -> Hashable:
+    constants = {i: x for i, x in listing.constants.items() if i not in lifted}
+    if any(isinstance(x, jax.Array) or np.ndim(x) for x in constants.values()):
+        raise _NotShareable
+    steps = []
+    for equation, inputs, outputs in listing.instructions:
+        if equation.effects:
+            raise _NotShareable
+        settings = tuple((name, _setting(x)) for name, x in equation.params.items())
+        steps.append((equation.primitive, settings, inputs, outputs))
+    values = tuple((i, np.asarray(x).tobytes()) for i, x in constants.items())
+    return tuple(listing.types), tuple(steps), values, tuple(listing.outputs)
+
+
+def _setting(x: Any) -> Hashable:
+    if isinstance(x, tuple):
+        return tuple(map(_setting, x))
+    if hasattr(x, "eqns"):
+        return _key(Listing(x if hasattr(x, "in_avals") else jax.extend.core.ClosedJaxpr(x, ())))
+    is_function = callable(x) or hasattr(x, "call_wrapped")
+    if not isinstance(x, Hashable) or (is_function and not isinstance(x, type)):
+        raise _NotShareable
+    return x

@@ -1,0 +1,109 @@
+"""Ways of writing an operation that change nothing but what XLA makes of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradtx._spec.arguments import PyTree
+from gradtx._spec.axes import on_auto_mesh
+
+# XLA on the CPU gathers rows of these widths up to three times as fast when it sees them in pieces.
+_PIECE, _NARROW = 8, (24, 32, 40, 48, 56, 64)
+# From this many members on, a stack is taken apart at offsets that XLA does not know.
+_TALL = 16
+
+
+def opaque(tree: PyTree) -> PyTree:
+    """The same values, which XLA will neither fold as constants nor share with other readers."""
+    return lax.optimization_barrier(tree)
+
+
+@jax.jit
+def computed_once(x: jax.Array) -> jax.Array:
+    """`x`, with the same bits for all its readers.
+
+    On the CPU, XLA copies cheap arithmetic into each reader's loop, where products and sums may be
+    fused in different ways. It does not copy a division. Accelerators share one loop.
+    """
+    return lax.platform_dependent(
+        x, cpu=lambda x: x / jnp.where(jnp.isnan(x), 2, 1).astype(x.dtype), default=lambda x: x
+    )
+
+
+def sharded_like(model: jax.Array, x: jax.Array) -> jax.Array:
+    """`x`, made to depend on `model`. Nothing else hands an Auto sharding on under `jit`."""
+    return jnp.where(False, model.real.astype(x.dtype), x)
+
+
+def by_precision_of_products(x: Any, exact: Callable[..., Any], rounded: Callable[..., Any]) -> Any:
+    """`exact(x)` where a matrix product keeps all bits of its operands, and else `rounded(x)`."""
+    return lax.platform_dependent(x, cpu=exact, default=rounded)
+
+
+def gather_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
+    """The given rows of a table, with zeros for those out of range."""
+
+    def whole(table: jax.Array) -> jax.Array:
+        return jnp.asarray(table).at[rows].get(mode="fill", fill_value=0)
+
+    def in_pieces(table: jax.Array) -> jax.Array:
+        return whole(table.reshape(len(table), -1, _PIECE)).reshape(rows.shape + table.shape[1:])
+
+    # Eagerly, on a mesh or on another device, reshaping the table could copy it.
+    may_reshape = isinstance(table, jax.core.Tracer) and not on_auto_mesh(table)
+    if may_reshape and math.prod(table.shape[1:]) in _NARROW:
+        return lax.platform_dependent(table, cpu=in_pieces, default=whole)
+    return whole(table)
+
+
+def unstack_all(stacks: Sequence[jax.Array]) -> list[Sequence[jax.Array]]:
+    """`jnp.unstack` of each array, in few kernels.
+
+    Each slice at a constant offset is a kernel of its own. At unknown ones, the CPU compiles one
+    kernel for them all, and the GPU launches one for dozens.
+    """
+    tall = {
+        i: x for i, x in enumerate(stacks) if isinstance(x, jax.core.Tracer) and len(x) >= _TALL
+    }
+    tall, offsets = _with_unknown_offsets(tall) if tall else (tall, [])
+    return [
+        [_member(tall[i], offset) for offset in offsets[: len(x)]] if i in tall else jnp.unstack(x)
+        for i, x in enumerate(stacks)
+    ]
+
+
+def _with_unknown_offsets(stacks: dict[int, Any]) -> tuple[dict[int, Any], list[Any]]:
+    """The stacks, and the offsets 0, 1, 2, … as values that XLA takes for unknown.
+
+    All stacks share the offsets, because placing buffers takes XLA a time that is quadratic in
+    their number. On the CPU the stacks are hidden too, or their last operations would be copied
+    into every slice.
+    """
+    x = next(iter(stacks.values()))
+    offsets = list(np.arange(max(map(len, stacks.values())), dtype=np.uint32))
+
+    def branch() -> tuple[dict[int, Any], list[Any]]:
+        first = x[(0,) * x.ndim]
+        never = jnp.isnan(first) & (first == 0)
+        return lax.cond(
+            never,
+            lambda: (jax.tree.map(jnp.zeros_like, stacks), offsets),
+            lambda: (stacks, offsets),
+        )
+
+    return lax.platform_dependent(
+        # The CPU compiler sees through a barrier. On a GPU, a `cond` would make the host wait.
+        cpu=branch,
+        cuda=lambda: (stacks, lax.optimization_barrier(offsets)),
+        default=lambda: (stacks, offsets),
+    )
+
+
+@jax.jit
+def _member(x: jax.Array, offset: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(x, offset, keepdims=False, allow_negative_indices=False)

@@ -1,0 +1,74 @@
+"""A jaxpr as a plain list of instructions on numbered values, which is easy to analyse."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from gradtx._spec.jaxprs import bind
+
+CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+"""The primitives that only call a body, and the parameter that holds it."""
+
+
+class Instruction(NamedTuple):
+    equation: Any
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return str(self.equation.primitive.name)
+
+
+class Listing:
+    """The arguments are the first values. Calls for which `inline` holds are written out."""
+
+    def __init__(self, closed: Any, inline: Callable[[Any], bool] = lambda call: False) -> None:
+        self.types: list[Any] = list(closed.in_avals)
+        self.constants: dict[int, Any] = {}
+        self.instructions: list[Instruction] = []
+        self.outputs = self._append(closed, range(len(self.types)), inline)
+
+    def needed_for(self, wanted: Iterable[int], known: Iterable[int] = ()) -> list[Instruction]:
+        """The instructions that lead to `wanted`, in order, when `known` are at hand."""
+        known = set(known)
+        missing, needed = set(wanted) - known, []
+        for instruction in reversed(self.instructions):
+            if not missing.isdisjoint(instruction.outputs):
+                needed.append(instruction)
+                missing.update(i for i in instruction.inputs if i not in known)
+        return needed[::-1]
+
+    def evaluate(self, wanted: Sequence[int], known: dict[int, Any]) -> list[Any]:
+        values = self.constants | known
+        for instruction in self.needed_for(wanted, known):
+            results = bind(instruction.equation, [values[i] for i in instruction.inputs])
+            values.update(zip(instruction.outputs, results, strict=True))
+        return [values[i] for i in wanted]
+
+    def _append(self, body: Any, inputs: Iterable[int], inline: Callable[[Any], bool]) -> list[int]:
+        jaxpr = getattr(body, "jaxpr", body)
+        numbers = dict(zip(jaxpr.invars, inputs, strict=True))
+        for variable, x in zip(jaxpr.constvars, getattr(body, "consts", ()), strict=True):
+            numbers[variable] = self._constant(variable.aval, x)
+
+        def number_of(atom: Any) -> int:
+            return self._constant(atom.aval, atom.val) if hasattr(atom, "val") else numbers[atom]
+
+        for equation in jaxpr.eqns:
+            operands, name = tuple(map(number_of, equation.invars)), equation.primitive.name
+            if name in CALLS and inline(equation):
+                results = self._append(equation.params[CALLS[name]], operands, inline)
+            else:
+                results = [self._new(variable.aval) for variable in equation.outvars]
+                self.instructions.append(Instruction(equation, operands, tuple(results)))
+            numbers.update(zip(equation.outvars, results, strict=True))
+        return list(map(number_of, jaxpr.outvars))
+
+    def _new(self, aval: Any) -> int:
+        self.types.append(aval)
+        return len(self.types) - 1
+
+    def _constant(self, aval: Any, x: Any) -> int:
+        number = self._new(aval)
+        self.constants[number] = x
+        return number

@@ -1,0 +1,1 @@
+"""Transforms, rules and chains, and the program that runs them."""

@@ -1,0 +1,142 @@
+"""Turns the caller's trees into a flow, and checks them on the way in."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx._backends.xla import Xla
+from gradtx._chain.flow import Flow
+from gradtx._chain.plans import layout_of
+from gradtx._chain.program import Program
+from gradtx._chain.traits import ANY_KEYWORD, READERS
+from gradtx._spec import numerics
+from gradtx._spec.arguments import PyTree
+from gradtx._spec.axes import gather, is_bound
+from gradtx._spec.errors import Misuse, called_from, listing, warn
+from gradtx._spec.rows import UNKNOWN_HEIGHT, Rows
+from gradtx._spec.trees import Tree, dtype_of, is_array, unbox
+from gradtx._storage.leaf import Leaf
+from gradtx._storage.slots import take
+
+
+def check_call(program: Program, grads: PyTree, state: Any, params: PyTree) -> None:
+    names = set(program.state_names)
+
+    def is_state(x: Any) -> bool:
+        return isinstance(x, Mapping) and set(x) == names
+
+    if not is_state(state):
+        if names and (is_state(grads) or is_state(params)):
+            raise Misuse("the arguments are swapped. Their order is (grads, state, params).")
+        found = listing(state) if isinstance(state, Mapping) else f"a {type(state).__name__}"
+        raise Misuse(
+            f"the state should be the dict from this optimizer's `init`, with the stages "
+            f"{listing(program.state_names) or 'none'}, but found {found or 'an empty one'}. "
+            "`import_state` and `from_optax` convert other states."
+        )
+    for node in program.walk():
+        for axis in node.stage.averages_over:
+            if not is_bound(axis):
+                raise Misuse(
+                    f"{node.title} must run inside a `pmap` or `shard_map` over the axis {axis!r}. "
+                    "Under plain `jit` on a mesh, leave it out: the gradient is already global."
+                )
+
+
+def check_keywords(program: Program, extra: Mapping[str, Any]) -> None:
+    """Warns of those keywords, with a meaning of gradtx's own, that no stage reads."""
+    for name, readers in READERS.items():
+        # Optax's wrappers hand every keyword to each of their parts.
+        unused = extra.get(name) is not None and not {name, ANY_KEYWORD} & program.keywords
+        if unused and not called_from("optax"):
+            warn(f"`{name}=` has no effect, because the chain has no {readers}.")
+
+
+def check_trainable(param: Any, change: Any, tree: Tree, position: int) -> None:
+    """Speaks up if a gradient or an update is for a leaf that is not known to be constant."""
+    if is_array(param) or not (isinstance(change, Rows) or dtype_of(change) is not None):
+        return
+    if param is None or isinstance(param, int | str) or callable(param):
+        warn(f"The parameter {tree.paths[position]!r} is {param!r}, so it is not trained.")
+    else:
+        raise Misuse(
+            f"the parameter {tree.paths[position]!r} should be an array, but is a "
+            f"{type(param).__name__}. Register that as a pytree, or pass `None` as its gradient."
+        )
+
+
+def enter(program: Program, grads: PyTree, state: Any, params: PyTree) -> Flow:
+    has_params, axes = params is not None, program.replica_axes
+    tree = Tree(params if has_params else grads)
+    gradients = map(unbox, tree.split(grads, "the gradients")) if has_params else tree.values
+    leaves, backend = [], Xla(program.traces)
+    for i, (param, grad) in enumerate(zip(tree.values, gradients, strict=True)):
+        if isinstance(param, Rows):
+            shape = (_height(state, tree, i), *param.row_shape)
+            param = jax.ShapeDtypeStruct(shape, param.values.dtype)
+        layout = layout_of(param, axes)
+        if layout is None:
+            check_trainable(param, grad, tree, i)
+            continue
+        leaf = Leaf((i,), layout, param=_as_array(param) if has_params else None, backend=backend)
+        try:
+            leaves.append(_with_gradient(leaf, grad, axes))
+        except Misuse as error:
+            raise Misuse(f"at {tree.paths[i]!r}, {error}") from None
+    return Flow(tree, tuple(leaves), has_params=has_params, replicas=axes, unreduced_axes=axes)
+
+
+def _as_array(x: Any) -> jax.Array:
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+
+def _with_gradient(leaf: Leaf, grad: Any, replica_axes: tuple[Any, ...]) -> Leaf:
+    if grad is None or getattr(grad, "dtype", None) == jax.dtypes.float0:
+        return leaf
+    if isinstance(grad, Rows):
+        leaf = _with_rows(leaf, grad, replica_axes)
+    elif not (is_array(grad) or isinstance(grad, int | float | complex)):
+        raise Misuse(f"the gradient should be an array, but is a {type(grad).__name__}.")
+    elif np.shape(grad) != leaf.layout.shape:
+        raise Misuse(
+            f"the gradient has shape {np.shape(grad)}, but the parameter {leaf.layout.shape}."
+        )
+    else:
+        leaf = leaf.with_value(_as_array(grad))
+    dtype = dtype_of(leaf.array)
+    if dtype is not None and dtype.kind == "c" and leaf.layout.dtype.kind != "c":
+        raise Misuse(f"the gradient is {dtype}, but the parameter is {leaf.layout.dtype}.")
+    return leaf
+
+
+def _with_rows(leaf: Leaf, grad: Rows, replica_axes: tuple[Any, ...]) -> Leaf:
+    """Sums repeats into their first row, and pads the others. All replicas get one list of rows."""
+    indices, values = grad.flat(leaf.layout.shape)
+    height, wanted = leaf.layout.shape[0], indices
+    for axis in replica_axes:
+        wanted = gather(wanted, axis).ravel()
+    ordered = jnp.sort(wanted if wanted.size else jnp.append(wanted, height))
+    rows = jnp.where(jnp.append(False, ordered[1:] == ordered[:-1]), height, ordered)
+    if rows.size > height:
+        ordered = rows = jnp.sort(rows)[:height]
+    places = jnp.where(indices < height, jnp.searchsorted(ordered, indices), rows.size)
+    summed = jax.ops.segment_sum(numerics.cast(values, leaf.layout.wide), places, rows.size)
+    param = None if leaf.param is None else take(leaf.param, rows)
+    return leaf.with_value(summed)._replace(rows=rows, param=param)
+
+
+def _height(state: Any, tree: Tree, position: int) -> int:
+    """The height of a table that was not passed, read off any slot that mirrors it."""
+    keys, row_shape = tree.keys[position], tree.values[position].row_shape
+    slots = Tree(state)
+    # Shortest first: a longer path that ends alike is another parameter's.
+    for found, x in sorted(zip(slots.keys, slots.values, strict=True), key=lambda x: len(x[0])):
+        # A slot is one array, or a tuple of arrays that all have the table's height.
+        paths = [found, found[:-1]] if found[-1] == 0 else [found]
+        is_slot = any(path[len(path) - len(keys) :] == keys for path in paths)
+        if is_slot and is_array(x) and x.ndim and x.shape[1:] == row_shape:
+            return x.shape[0]
+    return UNKNOWN_HEIGHT

@@ -1,0 +1,165 @@
+"""What travels along a chain: the leaves, and what is known about all of them together."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradtx._chain.traits import Trait
+from gradtx._spec import numerics
+from gradtx._spec.arguments import PyTree, Scalar
+from gradtx._spec.errors import NO_PARAMS, Misuse, listing
+from gradtx._spec.trees import Tree, rebox
+from gradtx._storage.leaf import Leaf, compute
+from gradtx._storage.slots import Slot, SlotPlan
+
+
+@dataclasses.dataclass(frozen=True)
+class Flow:
+    tree: Tree
+    """The whole tree of parameters, or of gradients when no parameters were passed."""
+    leaves: tuple[Leaf, ...]
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The keyword arguments of `update`."""
+    has_params: bool = True
+    title: str = ""
+    """The stage that is running, for the messages of work that it defers."""
+    governed_by: Trait = Trait.NONE
+    """The traits of the wrappers that govern that stage."""
+    take_step: jax.Array | None = None
+    """False when this step is skipped. `None` when no wrapper can skip it."""
+    norm: jax.Array | None = None
+    """The 2-norm of the leaves, if a stage has computed it."""
+    replicas: tuple[Hashable, ...] = ()
+    """The mapped axes over which the chain averages gradients."""
+    unreduced_axes: tuple[Hashable, ...] = ()
+    """Those of `replicas` that have not been averaged over yet."""
+    storage: str | None = None
+    """The name of the format in which slots are kept, if not the wide one."""
+    may_apply: bool = False
+    """Whether a stage may return new parameters, because nothing else will read the updates."""
+
+    # Only `plan` reads these.
+    is_gradient: bool = True
+    """True until a stage turns the gradient into a direction or an update."""
+    later: tuple[Any, ...] = ()
+    """The nodes of the program that come after the stage, and that it does not govern."""
+    assumed_replicas: int | None = None
+    """Stands in for the size of a mapped axis when the state is laid out outside the map."""
+
+    def replace(self, **changes: Any) -> "Flow":
+        return dataclasses.replace(self, **changes)
+
+    def with_leaves(self, leaves: Iterable[Leaf]) -> "Flow":
+        return self.replace(leaves=tuple(leaves), norm=None)
+
+    def only_if(self, condition: jax.Array | None) -> "Flow":
+        """The flow in which the step is also skipped unless `condition` holds."""
+        return self.replace(take_step=numerics.both(self.take_step, condition))
+
+    def computed(self) -> "Flow":
+        """The same flow, with the work that was deferred on its leaves done."""
+        return self.replace(leaves=tuple(compute(self.leaves)))
+
+    @property
+    def active(self) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if leaf.active]
+
+    @functools.cached_property
+    def scalar_dtype(self) -> np.dtype:
+        """Float32, or float64 if any leaf is that wide."""
+        dtypes = map(numerics.real, {leaf.layout.dtype for leaf in self.leaves})
+        return max(dtypes, key=lambda dtype: dtype.itemsize, default=np.dtype("float32"))
+
+    def scaled(self, factor: Scalar) -> "Flow":
+        """The flow with every leaf multiplied by a scalar that is not negative."""
+        factor = numerics.cast(factor, self.scalar_dtype)
+        # Leaves that share a factor keep sharing one, so that they can still be stacked.
+        earlier = {id(leaf.factor): leaf.factor for leaf in self.active if leaf.work is None}
+        products = {key: factor if f is None else f * factor for key, f in earlier.items()}
+
+        def scale(leaf: Leaf) -> Leaf:
+            if leaf.active and leaf.work is None:
+                return leaf._replace(factor=products[id(leaf.factor)])
+            return leaf.map(_times, factor)
+
+        norm = None if self.norm is None else self.norm * factor
+        return self.replace(leaves=tuple(map(scale, self.leaves)), norm=norm)
+
+    def narrowed(self, chosen: Sequence[bool], extra_too: bool = False) -> "Flow":
+        """The flow with only the leaves at the chosen positions."""
+        flow = self.with_leaves(leaf for leaf in self.leaves if chosen[leaf.members[0]])
+
+        def narrow(argument: Any) -> Any:
+            tree = Tree(argument)
+            if tree.structure != flow.tree.structure:
+                return argument
+            return flow.as_tree(lambda leaf: tree.values[leaf.members[0]])
+
+        if extra_too:
+            return flow.replace(extra={name: narrow(x) for name, x in flow.extra.items()})
+        return flow
+
+    def slot_plan(self, slot: Slot) -> SlotPlan:
+        """The entry of a stage's plan for one slot of all these leaves."""
+        stores = [(leaf, slot.store(leaf.layout, self.storage)) for leaf in self.leaves]
+        return SlotPlan(slot, [(leaf, x) for leaf, x in stores if x], self.unreduced_axes)
+
+    def commit(self, new: PyTree, old: PyTree) -> PyTree:
+        """The scalars to store: `new` in the dtypes of `old`, or `old` if the step is skipped."""
+
+        def commit(new: Any, old: Any) -> Any:
+            if hasattr(old, "dtype") and getattr(new, "dtype", None) != old.dtype:
+                new = jnp.asarray(new, old.dtype)
+            return numerics.select(self.take_step, new, old)
+
+        return jax.tree.map(commit, new, old)
+
+    def replica_rms(self, norm: jax.Array) -> jax.Array:
+        """One figure for norms that still differ between replicas: their root mean square."""
+        axes = self.unreduced_axes
+        return numerics.sqrt(lax.pmean(norm * norm, axes)) if axes else norm
+
+    def as_tree(self, array_of: Callable[[Leaf], Any]) -> PyTree:
+        """A tree of whole leaves for foreign code, with `None` for those that are not here."""
+        nodes = [None] * len(self.tree.nodes)
+        for leaf in self.leaves:
+            at = leaf.members[0]
+            nodes[at] = rebox(self.tree.nodes[at], array_of(leaf))
+        return self.tree.join(nodes)
+
+    def require_params(self) -> None:
+        if not self.has_params:
+            raise Misuse(NO_PARAMS)
+
+    def refuse_rows(self, reason: str) -> None:
+        paths = [self.path(leaf) for leaf in self.active if leaf.rows is not None]
+        if paths:
+            raise Misuse(
+                f"cannot take the `Rows` gradient of {listing(paths)}, because {reason}. Route the "
+                "table past this stage with `partition`, or pass `rows.to_dense(height)`; "
+                "`lazy_rows` keeps the idle rows of a dense gradient still."
+            )
+
+    def path(self, leaf: Leaf) -> str:
+        return self.tree.paths[leaf.members[0]]
+
+    def salt(self, leaf: Leaf, purpose: str) -> np.ndarray:
+        """A seed for each of the leaf's members that depends only on its path and `purpose`."""
+        seeds = [_seed(purpose, self.tree.paths[i]) for i in leaf.members]
+        return np.stack(seeds) if leaf.layout.stack else seeds[0]
+
+
+@functools.lru_cache(2**16)
+def _seed(purpose: str, path: str) -> np.ndarray:
+    return np.array(zlib.crc32(f"{purpose}/{path}".encode()), np.uint32)
+
+
+def _times(update: jax.Array, factor: jax.Array) -> jax.Array:
+    return numerics.scaled(update, factor, update.dtype)

@@ -1,0 +1,189 @@
+"""Any `(init, update)` pair as a stage."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._backends import hints
+from gradtx._chain.driver import apply_updates
+from gradtx._chain.flow import Flow
+from gradtx._chain.parameters import widened_for_foreign_code
+from gradtx._chain.plans import Opaque, over_arrays
+from gradtx._chain.program import Link
+from gradtx._chain.traits import ANY_KEYWORD, Trait
+from gradtx._chain.transform import Stage, Transform, reshapes_update
+from gradtx._spec import numerics
+from gradtx._spec.arguments import PyTree
+from gradtx._spec.axes import on_auto_mesh, vary
+from gradtx._spec.errors import Misuse
+from gradtx._spec.trees import Tree, dtype_of, is_array, longest_prefix, parameter_of, unbox
+from gradtx._spec.values import Call
+from gradtx._storage.leaf import Leaf
+
+
+class Foreign(Stage):
+    """Gives two plain functions a tree of dense, wide leaves, and keeps their state as it is."""
+
+    init_fn: Callable[..., Any]
+    update_fn: Callable[..., Any]
+
+    counted = False
+    elementwise = False
+    _traits = Trait.FOREIGN
+
+    @functools.cached_property
+    def _keywords(self) -> frozenset[str]:  # type: ignore[override]
+        try:
+            parameters = inspect.signature(self.update_fn).parameters.values()
+        except ValueError:  # Some built-in callables have none.
+            return frozenset({ANY_KEYWORD})
+        return frozenset(ANY_KEYWORD if p.kind is p.VAR_KEYWORD else p.name for p in parameters)
+
+    def _requires(self, keyword: str, flow: Flow) -> bool:
+        if keyword in self._keywords or ANY_KEYWORD not in self._keywords:
+            return keyword in self._keywords
+
+        # Optax's chains take any keyword, so only a call without it shows whether a part needs it.
+        def call(params: PyTree) -> Any:
+            tree = Tree(params)
+            wide = flow.replace(tree=tree).as_tree(functools.partial(_wide_param, tree))
+            return self.update_fn(wide, self.init_fn(wide), wide)
+
+        try:
+            jax.eval_shape(*over_arrays(call, flow.tree.source))
+        except Exception as error:
+            return f"'{keyword}'" in str(error) or f"{keyword}=" in str(error)
+        return False
+
+    def _has_slots(self, flow: Flow) -> bool:
+        state = Tree(self.plan(flow).shapes(flow.tree))
+        pairs = zip(parameter_of(state, flow.tree), state.values, strict=True)
+        return any(at is not None and dtype_of(x) is not None for at, x in pairs)
+
+    def plan(self, flow: Flow) -> Any:
+        reshaped_by = next((x.title for x in flow.later if reshapes_update(x.stage)), None)
+
+        def init(tree: Tree) -> PyTree:
+            param = functools.partial(_wide_param, tree)
+
+            def settled(at: int | None, x: Any) -> Any:
+                if at is not None and on_auto_mesh(tree.values[at]):
+                    return hints.sharded_like(tree.values[at], x)
+                # A copy has no weak type, and shares no buffer with a parameter or another entry.
+                x = jnp.array(x, x.dtype) if is_array(x) else x
+                return x if at is None else vary(x, flow.unreduced_axes)
+
+            with widened_for_foreign_code(flow, reshaped_by):
+                state = Tree(self.init_fn(flow.replace(tree=tree).as_tree(param)))
+            return state.like(list(map(settled, parameter_of(state, tree), state.values)))
+
+        return Opaque(init)
+
+    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+        flow.refuse_rows("a foreign stage takes only dense leaves")
+        if not flow.has_params and _has_state_for_none(state, flow.tree):
+            flow.require_params()  # Only they tell the shape of the zeros to pass instead.
+        flow = flow.computed()
+        grads, params = dense_trees(flow)
+        with widened_for_foreign_code(flow):
+            updates, new = call_update(self.update_fn, grads, state, params, flow.extra)
+        values = [unbox(node) for node in flow.tree.split(updates, "its updates")]
+        leaves = []
+        for leaf in flow.leaves:
+            value = values[leaf.members[0]] if leaf.active else None
+            if value is not None and jnp.shape(value) != leaf.layout.shape:
+                raise Misuse(
+                    f"it returned shape {jnp.shape(value)} for {flow.path(leaf)!r}, which has "
+                    f"shape {leaf.layout.shape}."
+                )
+            leaves.append(leaf.with_value(value).masked(leaf.present))
+        return flow.with_leaves(leaves), flow.commit(_keep_absent(new, state, flow), state)
+
+
+class GradientTransformation(Transform):
+    """Makes a transform of two plain functions, `init(params)` and `update(grads, state, params)`.
+
+    On its own it has exactly their state. In a chain, that state is one entry of the chain's.
+
+    Examples:
+        >>> halve = gradtx.GradientTransformation(
+        ...     lambda params: (), lambda g, state, params=None: (g / 2, state)
+        ... )
+        >>> print(halve.step(jnp.ones(2), (), jnp.zeros(2))[0])
+        [0.5 0.5]
+    """
+
+    stage: Foreign
+
+    def __init__(self, init: Callable[..., Any], update: Callable[..., Any]) -> None:
+        if not (callable(init) and callable(update)):
+            raise TypeError(
+                f"GradientTransformation needs two functions, not {init!r}, {update!r}."
+            )
+        call = Call("GradientTransformation", (init, update), {})
+        self.__dict__.update(stage=Foreign(init, update), _call=call)
+
+    def init(self, params: PyTree) -> Any:
+        return self.stage.init_fn(params)
+
+    def update(
+        self, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, Any]:
+        return call_update(self.stage.update_fn, updates, state, params, extra)
+
+    def step(self, grads: PyTree, state: Any, params: PyTree, **extra: Any) -> tuple[PyTree, Any]:
+        updates, state = self.update(grads, state, params, **extra)
+        return apply_updates(params, updates), state
+
+    def _links(self) -> tuple[Link, ...]:
+        # The name of the function that made the closure: "scale_by_lbfgs", say.
+        maker = getattr(self.stage.update_fn, "__qualname__", "").split(".<locals>")[0]
+        return (Link(self.stage, origin=maker),)
+
+
+def _wide_param(tree: Tree, leaf: Leaf) -> jax.Array:
+    return numerics.cast(tree.values[leaf.members[0]], leaf.layout.wide)
+
+
+def dense_trees(flow: Flow) -> tuple[PyTree, PyTree]:
+    """The gradients, with zeros for absent leaves, and the parameters if there are any."""
+    grads = flow.as_tree(
+        lambda x: x.value if x.active else jnp.zeros(x.layout.shape, x.layout.wide)
+    )
+    return grads, flow.as_tree(lambda leaf: leaf.wide_param) if flow.has_params else None
+
+
+def call_update(
+    update: Callable[..., Any], grads: PyTree, state: Any, params: PyTree, extra: Mapping[str, Any]
+) -> Any:
+    """Calls a foreign `update` with those keyword arguments that it takes."""
+    if extra:
+        parameters = inspect.signature(update).parameters
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            extra = {key: value for key, value in extra.items() if key in parameters}
+    return update(grads, state, params, **extra)
+
+
+def _has_state_for_none(state: PyTree, grads: Tree) -> bool:
+    absent = {keys[::-1]: x for keys, x in zip(grads.keys, grads.values, strict=True) if x is None}
+    tree = Tree(state if absent else None)
+    pairs = zip(tree.keys, tree.values, strict=True)
+    return any(is_array(x) and longest_prefix(keys[::-1], absent) for keys, x in pairs)
+
+
+def _keep_absent(new: PyTree, old: PyTree, flow: Flow) -> PyTree:
+    """Keeps the old state of the leaves that have no gradient."""
+    present: dict[int | None, Any] = {
+        leaf.members[0]: leaf.present if leaf.active else jnp.array(False)
+        for leaf in flow.leaves
+        if not leaf.active or leaf.present is not None
+    }
+    if not present:
+        return new
+    tree = Tree(new)
+    entries = zip(parameter_of(tree, flow.tree), tree.values, Tree(old).values, strict=True)
+    return tree.like([numerics.select(present.get(i), x, was) for i, x, was in entries])

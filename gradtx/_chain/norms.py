@@ -1,0 +1,68 @@
+"""Norms of a whole tree, whatever its leaves' layouts."""
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradtx._backends.jobs import Operand, Reduction
+from gradtx._chain.flow import Flow
+from gradtx._spec import numerics
+from gradtx._spec.arguments import Scalar
+from gradtx._spec.axes import max_across, sum_across
+from gradtx._spec.numerics import sum_of_squares
+from gradtx._storage.leaf import compute
+
+
+def p_norm(
+    order: Scalar,
+    total: Callable[[Reduction], jax.Array],
+    largest: Callable[[Reduction], jax.Array],
+) -> jax.Array:
+    """The vector p-norm, from ways to sum a reduction over all parts, and to find its maximum."""
+    if isinstance(order, int | float):
+        if order == 2:
+            return numerics.sqrt(total(sum_of_squares))
+        if order == 1:
+            return total(lambda x: jnp.sum(jnp.abs(x)))
+        if order == math.inf:
+            return largest(_largest)
+    # Dividing by the largest element keeps high powers from overflowing.
+    peak = lax.stop_gradient(largest(_largest))
+    inverse = numerics.ratio(1.0, peak)
+    powers = total(lambda x: jnp.sum((jnp.abs(x) * numerics.cast(inverse, x.real.dtype)) ** order))
+    return peak * jnp.where(peak == 0, 1, powers) ** (1 / order)
+
+
+def _largest(x: jax.Array) -> jax.Array:
+    return jnp.max(jnp.abs(x))
+
+
+def tree_norm(flow: Flow, order: Scalar = 2) -> jax.Array:
+    """The p-norm of all active leaves, across their shards."""
+    is_euclidean = isinstance(order, int | float) and order == 2
+    if is_euclidean and flow.norm is not None:
+        return flow.norm
+    groups, dtype = collections.defaultdict(list), flow.scalar_dtype
+    for leaf in compute(flow.active):
+        operand = Operand(leaf.array, leaf.factor, leaf.layout.wide)
+        groups[leaf.backend, leaf.layout.axes].append(operand)
+
+    def reduce(reduction: Reduction, combine: Reduction, across: Callable[..., Any]) -> jax.Array:
+        totals = []
+        for (backend, axes), operands in groups.items():
+            parts = [numerics.cast(x, dtype) for x in backend.reduce(operands, reduction)]
+            totals.append(across(combine(jnp.stack(parts)), axes))
+        if not totals:
+            return jnp.zeros((), dtype)
+        return totals[0] if len(totals) == 1 else combine(jnp.stack(totals))
+
+    return p_norm(
+        order,
+        lambda reduction: reduce(reduction, jnp.sum, sum_across),
+        lambda reduction: reduce(reduction, jnp.max, max_across),
+    )

@@ -1,0 +1,149 @@
+"""The class in which an optimizer's mathematics is written."""
+
+import contextlib
+import inspect
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._chain.engine import Scalars, Sweep
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import States
+from gradtx._chain.transform import Stage
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec import numerics
+from gradtx._spec.errors import Misuse, blaming
+from gradtx._storage.slots import Slot
+
+# A field of one of these names would hide a method that the engine calls.
+_RESERVED = {
+    *("slots", "carried", "scalars", "apply", "reaches", "routes", "groups", "divide", "arrange"),
+    *("plan", "run", "execute", "at", "check", "check_beyond", "fields"),
+}
+
+
+def _check_entries(names: Sequence[str]) -> None:
+    for name in names:
+        if name == "count" or names.count(name) > 1:
+            owner = "the step count" if name == "count" else "a slot and a carried scalar"
+            raise Misuse(f"{name!r} is the name of {owner} in its state. Rename it.")
+
+
+class Rule(Stage):
+    """The mathematics of an optimizer, written for one array.
+
+    A subclass declares its hyperparameters as fields, as a dataclass does, and is frozen. A field
+    may hold a schedule, which the methods see as its current value. The engine supplies the tree,
+    float32 arithmetic, skipped steps, compressed state, sparse rows, shards and packing.
+
+    Attributes:
+        elementwise: `apply` treats each element on its own, or reduces only through `leaf`. Such
+            a rule also runs on shards and rows.
+        sparse: It makes sense to leave out the rows that have no gradient. Set it to `False` for
+            a rule that reads all of the parameter or must visit every row at every step.
+        batched: Apply the rule to all parameters of one shape at once, as pays for matrix products.
+
+    Examples:
+        >>> class Momentum(gradtx.Rule):
+        ...     decay: float = 0.9
+        ...     elementwise = True
+        ...
+        ...     def slots(self):
+        ...         return {"velocity": gradtx.Slot()}
+        ...
+        ...     def apply(self, g, slots, scalars, leaf):
+        ...         slots["velocity"] = self.decay * slots["velocity"] + g
+        ...         return slots["velocity"]
+        >>> tx = gradtx.chain(Momentum(), gradtx.scale_by_learning_rate(0.1))
+        >>> sorted(tx.init(jnp.ones(3))["momentum"])
+        ['count', 'velocity']
+    """
+
+    elementwise: ClassVar[bool] = False
+    sparse: ClassVar[bool] = True
+    batched: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        for name in inspect.get_annotations(cls):
+            if name in _RESERVED:
+                raise TypeError(
+                    f"{cls.__name__}: the field `{name}` would hide `Rule.{name}`. Rename it."
+                )
+        super().__init_subclass__()
+        # What a rule declares may depend on its fields. Then `plan` is the first to see it.
+        declared: list[str] = []
+        with contextlib.suppress(Exception):
+            declared += cls.slots(cls.__new__(cls))
+        with blaming(cls.__name__):
+            _check_entries(declared)
+
+    def slots(self) -> dict[str, Slot]:
+        """The arrays to keep for each parameter."""
+        return {}
+
+    def carried(self) -> Scalars:
+        """Those of `scalars` to keep in the state until the next step, with their first values."""
+        return {}
+
+    def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
+        """What all parameters share at step `t` = 1.0, 2.0, …, given what was carried."""
+        return last
+
+    def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
+        """Assigns the new slots of one parameter, and returns what becomes of its gradient."""
+        raise NotImplementedError
+
+    def measure(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> Scalars:
+        """An optional pass before `apply`. What it returns is summed over all parameters."""
+        return {}
+
+    def conclude(self, scalars: Scalars, totals: Scalars) -> Scalars:
+        """The scalars for `apply`, given the sums from `measure`."""
+        return scalars
+
+    def reaches(self, route: Hashable) -> bool:
+        """Whether the rule acts on a parameter with this route. Others pass through unchanged."""
+        return True
+
+    def plan(self, flow: Flow) -> States:
+        _check_entries([*self.slots(), *self.carried()])
+        flow = self._own_leaves(flow, self.routes(flow.tree))
+        carried = {
+            name: jnp.asarray(x, flow.scalar_dtype) if numerics.is_real(x) else jnp.asarray(x)
+            for name, x in self.carried().items()
+        }
+        return carried | {name: flow.slot_plan(slot) for name, slot in self.slots().items()}
+
+    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+        last = {name: state[name] for name in self.carried()}
+        scalars = self.scalars(state["count"].astype(flow.scalar_dtype) + 1, last)
+        routes = self.routes(flow.tree)
+        own = self._own_leaves(flow, routes)
+        sweep = Sweep(self, own, state, routes)
+        if type(self).measure is not Rule.measure and own.active:
+            scalars = self.conclude(scalars, sweep.measure(scalars))
+        done = {leaf.members: leaf for leaf in sweep.apply(scalars)}
+        leaves = [done.get(leaf.members, leaf) for leaf in flow.leaves]
+        carried = flow.commit({name: scalars[name] for name in last}, last)
+        return flow.with_leaves(leaves), state | carried | sweep.trees
+
+    def _has_slots(self, flow: Flow) -> bool:
+        return bool(self.slots())
+
+    def _own_leaves(self, flow: Flow, routes: Sequence[Hashable] | None) -> Flow:
+        """The leaves that the rule reaches, once it is clear that it can take them."""
+        if routes:
+            flow = flow.with_leaves(x for x in flow.leaves if self.reaches(routes[x.members[0]]))
+        if not self.elementwise:
+            flow.refuse_rows("it needs whole arrays")
+            for leaf in flow.leaves:
+                if leaf.layout.user_axes:
+                    raise Misuse(
+                        f"it needs whole arrays, but `shard_map` has cut {flow.path(leaf)!r} over "
+                        f"{leaf.layout.user_axes}. Run the optimizer outside it, under `jit`."
+                    )
+        if not self.sparse or any(slot.shape for slot in self.slots().values()):
+            flow.refuse_rows("its result depends on every row")
+        return flow

@@ -1,0 +1,38 @@
+"""What stages declare about themselves, so that none of them has to know another's class."""
+
+import enum
+
+
+class Trait(enum.Flag):
+    NONE = 0
+    SPANS_TREE = enum.auto()
+    """It has to see all the leaves, and so cannot stand in a group."""
+    SKIPS_STEPS = enum.auto()
+    """It decides whether the stages after it take a step."""
+    COMBINES_CALLS = enum.auto()
+    """What it hands on is made of the gradients of several calls."""
+    STACKS_LEAVES = enum.auto()
+    """It hands on several leaves as one. It has a method `around`, which others may call early."""
+    CUTS_LEAVES = enum.auto()
+    """It hands on a flat part of each leaf."""
+    ROUNDS_PARAMS = enum.auto()
+    """It rounds parameters to their own dtypes, and so has to know those."""
+    DECAYS = enum.auto()
+    """It moves the leaves that it reaches towards zero, whatever their gradients."""
+    AFTER_STEP = enum.auto()
+    """It takes the update that it is given to be the final one."""
+    FOREIGN = enum.auto()
+    """Its code is someone else's, so nothing is known of what it does."""
+
+
+ANY_KEYWORD = "**"
+"""Among the keywords that a stage reads, this stands for all."""
+
+READERS: dict[str, str] = {}
+"""The keywords of `update` that mean nothing unless a stage reads them, and which stages do."""
+
+
+def own_keyword(name: str, readers: str) -> str:
+    """Declares a keyword of `update`, so that passing it in vain is warned of."""
+    READERS[name] = readers
+    return name

@@ -1,0 +1,128 @@
+"""What a rule sees of one parameter: its slots, and a few facts about it."""
+
+import zlib
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradtx._chain.norms import p_norm
+from gradtx._spec import numerics
+from gradtx._spec.arguments import Scalar
+from gradtx._spec.axes import max_across, sum_across
+from gradtx._spec.errors import Misuse, listing
+from gradtx._storage.layout import Layout
+from gradtx._storage.leaf import Leaf
+from gradtx._storage.noise import even_noise, scramble, white_noise
+from gradtx._storage.slots import Store
+
+
+class LeafView:
+    """The parameter that a rule is working on. Reductions cover all of it, even on a shard."""
+
+    def __init__(self, leaf: Leaf, route: Hashable, salt: Any, count: jax.Array) -> None:
+        self._leaf, self._salt, self._count = leaf, salt, count
+        self.route = route
+        """What the rule's `routes` returned for this parameter."""
+
+    @property
+    def param(self) -> jax.Array:
+        """The same elements of the parameter as the gradient has, and as wide."""
+        return self._leaf.wide_param
+
+    @property
+    def size(self) -> int:
+        """The number of elements in the whole parameter."""
+        layout = self._leaf.layout
+        return layout.size * (lax.axis_size(layout.user_axes) if layout.user_axes else 1)
+
+    def sum(self, x: jax.Array) -> jax.Array:
+        """The sum of an array that is shaped like the gradient."""
+        return sum_across(jnp.sum(self._unpadded(x)), self._leaf.layout.axes)
+
+    def norm(self, x: jax.Array, order: Scalar = 2) -> jax.Array:
+        """The vector p-norm of an array that is shaped like the gradient."""
+        x, axes = self._unpadded(x), self._leaf.layout.axes
+        return p_norm(
+            order,
+            lambda reduction: sum_across(reduction(x), axes),
+            lambda reduction: max_across(reduction(x), axes),
+        )
+
+    def normal(self, key: jax.Array) -> jax.Array:
+        """Standard normal noise like the gradient, from a raw key. Each step draws afresh."""
+
+        def draw(stream: int) -> jax.Array:
+            salt = scramble(scramble(self._salt ^ key[0]) + key[-1] + stream)
+            bits = white_noise(self._leaf, salt, self._count)
+            uniform = ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-22 - 1
+            return lax.erf_inv(uniform).astype(numerics.real(dtype))
+
+        dtype = self._leaf.layout.wide
+        return lax.complex(draw(0), draw(1)) if dtype.kind == "c" else 2**0.5 * draw(0)
+
+    def _unpadded(self, x: jax.Array) -> jax.Array:
+        return numerics.select(self._leaf.unpadded(), x, 0)
+
+    def _dither(self, slot: str, store: Store, shape: tuple[int, ...]) -> jax.Array:
+        noise = white_noise if store.format.coarse else even_noise
+        leaf = self._leaf if store.mirrors else Leaf((), Layout(shape, store.dtype))
+        return noise(leaf, self._salt ^ np.uint32(zlib.crc32(slot.encode())), self._count)
+
+
+class Slots:
+    """A parameter's slots, by name. Assign a new value, then read it back to use it.
+
+    What is read back is what will be stored: the old value on a skipped step, the rounded one
+    under compression. An update computed from it needs the old value no more, which lets XLA
+    overwrite the slot in place. Computing it from the old value costs a copy of the slot.
+    """
+
+    def __init__(
+        self,
+        view: LeafView,
+        stores: dict[str, Store],
+        stored: dict[str, Any],
+        take_step: jax.Array | None,
+        where: jax.Array | None,
+    ) -> None:
+        self._view, self._stores, self._take_step, self._where = view, stores, take_step, where
+        self._stored, self._encoded = stored, dict[str, Any]()
+        self._old = {name: store.read(stored[name], view._leaf) for name, store in stores.items()}
+        self._values = dict(self._old)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def __getitem__(self, name: str) -> jax.Array:
+        if name not in self._values:
+            raise Misuse(f"it has no slot {name!r}; `slots()` declares {listing(self._values)}.")
+        return self._values[name]
+
+    def __setitem__(self, name: str, value: jax.Array) -> None:
+        expected, store = self[name].shape, self._stores[name]
+        if jnp.shape(value) != expected:
+            raise Misuse(f"its slot {name!r} has shape {expected}, not {jnp.shape(value)}.")
+        keep = numerics.both(self._take_step, self._where if store.mirrors else None)
+        value = numerics.select(keep, numerics.cast(value, store.dtype), self._old[name])
+        lossy = store.format.lossy
+        noise = self._view._dither(name, store, expected) if lossy else None
+        encoded = store.format.encode(value, noise)
+        self._encoded[name] = encoded
+        self._values[name] = _with_tangent(store.decode(encoded), value) if lossy else value
+
+    def _written(self) -> dict[str, Any]:
+        leaf, stored = self._view._leaf, self._stored
+        return {n: self._stores[n].write(stored[n], leaf, x) for n, x in self._encoded.items()}
+
+
+@jax.custom_jvp
+def _with_tangent(rounded: jax.Array, exact: jax.Array) -> jax.Array:
+    """The rounded value, which is differentiated as if it were the exact one."""
+    return rounded
+
+
+_with_tangent.defjvp(lambda primals, tangents: (primals[0], tangents[1]))

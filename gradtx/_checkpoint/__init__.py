@@ -1,0 +1,1 @@
+"""Storing a state by name, and opening it again."""

@@ -1,0 +1,96 @@
+"""Saving a state to one file, and loading it again."""
+
+import os
+import re
+from pathlib import Path
+
+from gradtx._chain.chain import as_transform
+from gradtx._chain.transform import Transform
+from gradtx._checkpoint import files, roles
+from gradtx._checkpoint.exchange import exported, imported
+from gradtx._checkpoint.index import StateIndex
+from gradtx._checkpoint.reprs import rebuilt
+from gradtx._checkpoint.view import StateView
+from gradtx._spec.arguments import Flag, PyTree, check_argument, wrong_type
+from gradtx._spec.errors import blaming, warn
+from gradtx._spec.trees import Tree
+
+_REMOTE = re.compile(r"(gs|gcs|s3a?|r2|az|abfss?|wasbs?|adl|oss|hdfs|hf|s?ftp|https?|file):", re.I)
+
+
+def save_state(path: str | os.PathLike[str], tx: Transform, state: PyTree, params: PyTree) -> None:
+    """Writes the arrays of `export_state` to one safetensors file. The parameters are not saved.
+
+    If the process is killed or the disk fills up midway, an earlier file at `path` stays whole.
+
+    Args:
+        state: It may have a leading replica axis, or come from `shard_map`.
+        params: One copy of the parameters. Only their shapes and dtypes are read.
+    """
+    file, tx = _as_path(path, "save_state"), as_transform(tx, "save_state")
+    with blaming("save_state"):
+        view = StateView.of(tx, state, params)
+        stages = roles.encode(roles.describe(view.index, view.replicas), view.index.trained)
+        files.write(file, exported(view), {"optimizer": repr(tx), "stages": stages})
+
+
+def load_state(
+    path: str | os.PathLike[str],
+    tx: Transform,
+    params: PyTree,
+    like: PyTree = None,
+    partial: bool = False,
+) -> PyTree:
+    """The state of `tx` from a file of `save_state`. The other arguments are `import_state`'s.
+
+    Raises:
+        ValueError: The file is empty, truncated, altered, foreign or of a newer version, or it
+            does not fit the optimizer and the parameters.
+    """
+    file, tx = _as_path(path, "load_state"), as_transform(tx, "load_state")
+    partial = check_argument(Flag, partial, "load_state: `partial`")
+    with blaming("load_state"):
+        view = StateView.like(tx, params, like)
+    with blaming(f"load_state: cannot load {str(file)!r}"):
+        arrays, metadata = files.read(file)
+        origin = f"\nIt was saved from {metadata.get('optimizer', '')[:500]}."
+        stages = _saved_stages(metadata, view, params)
+        return imported(view, dict(sorted(arrays.items())), stages, partial, origin)
+
+
+def _saved_stages(
+    metadata: dict[str, str], view: StateView, params: PyTree
+) -> list[roles.Role] | None:
+    """The chain that wrote a file, as far as the file tells."""
+    if "stages" in metadata:
+        return roles.decode(metadata["stages"], view.index.trained)
+    # Release 0.1.0 recorded only the `repr`.
+    text, index = metadata.get("optimizer", ""), view.index
+    if _without_addresses(text) != _without_addresses(repr(index.tx)):
+        tx = rebuilt(text)
+        if tx is None:
+            return None
+        try:
+            index = StateIndex(tx, Tree(params))
+        except (TypeError, ValueError):  # Its masks may not fit today's parameters.
+            return None
+    return roles.describe(index, None if index.program.replica_axes else 1)
+
+
+def _without_addresses(text: str) -> str:
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+
+
+def _as_path(path: str | os.PathLike[str], caller: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise wrong_type(f"{caller}: the first argument", "a path", path)
+    # `Path` has turned "gs://bucket" into "gs:/bucket", and `absolute` may have put more in front.
+    file = Path(path).expanduser()
+    is_remote = any(_REMOTE.fullmatch(part) for part in file.parts[:-1])
+    if caller == "load_state" and is_remote and file.is_file():
+        warn(f"load_state: {str(file)!r} is read from a local folder, not from a bucket.")
+    elif is_remote or "://" in os.fspath(path):
+        raise ValueError(f"{caller}: {path!r} is not a local path. For a bucket, use Orbax.")
+    elif len(file.parts) > 1 and re.fullmatch(r"[a-z][a-z0-9+.-]+:", file.parts[0]):
+        warn(f"{caller}: {file.parts[0]!r} is taken as a local folder. For a bucket, use Orbax.")
+    return file

@@ -1,0 +1,1 @@
+"""Converting the states of Optax and PyTorch."""

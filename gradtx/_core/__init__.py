@@ -1,1 +1,0 @@
-"""Transforms, chains, and the engine that runs rules. Imports nothing else from gradtx."""

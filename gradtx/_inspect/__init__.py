@@ -1,0 +1,1 @@
+"""Reading and describing an optimizer and its state."""

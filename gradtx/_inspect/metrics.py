@@ -1,0 +1,214 @@
+"""Reading and setting scalars in a state, without the optimizer that made it."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx._inspect.containers import for_nnx_update, state_in
+from gradtx._spec import numerics
+from gradtx._spec.arguments import Number
+from gradtx._spec.errors import listing, nearest, warn
+from gradtx._spec.trees import is_array, rebox, unbox
+
+# How the values of several stages in one chain combine. By default the first by name counts.
+_REPORTED = {
+    "learning_rate": None,
+    "loss_scale": None,
+    "update_norm": None,
+    "plateau_scale": None,
+    "mini_step": None,
+    "estim_lr": None,
+    "skipped": jnp.logical_or,
+    "stalled": jnp.logical_or,
+    "consecutive_skips": jnp.maximum,
+    "total_skips": jnp.maximum,
+}
+
+
+def metrics(state: Any) -> dict[str, jax.Array]:
+    """The scalars that the stages of a chain report. It works under `jit`.
+
+    | Key | Meaning |
+    |---|---|
+    | `step` | optimizer steps applied so far; skipped calls and micro-batches do not count |
+    | `learning_rate` | the rate last used |
+    | `grad_norm` | the last gradient's norm, unscaled and before clipping, from a clip or guard |
+    | `update_norm` | the same from a clip or guard that stands after the optimizer's rule |
+    | `loss_scale` | the scale to use next |
+    | `skipped` | whether a guard skipped the last call |
+    | `consecutive_skips`, `total_skips` | how many calls it has skipped |
+    | `stalled` | whether `apply_if_finite` is past its budget |
+    | `mini_step` | the micro-batches so far in this window |
+    | `plateau_scale`, `estim_lr` | the factor of `reduce_on_plateau`; Prodigy's estimate |
+
+    A group's keys are `label/name`. In place of the state, it also takes what holds one as
+    `opt_state`, such as a `TrainState` or an `nnx.Optimizer`.
+
+    Examples:
+        >>> tx, w = gradtx.adam(0.5), jnp.ones(2)
+        >>> _, state = tx.update(w, tx.init(w))
+        >>> {name: x.item() for name, x in gradtx.metrics(state).items()}
+        {'step': 1, 'learning_rate': 0.5}
+    """
+    state = state_in(state)
+    found = _metrics(state)
+    is_empty_state = isinstance(state, Mapping) and not jax.tree.leaves(state)
+    if not found and not is_empty_state:
+        warn(
+            f"metrics: this {type(state).__name__} holds the state of no gradtx stage, so there is "
+            "nothing to report. Pass the state that `init`, `update` or `step` returned."
+        )
+    return found
+
+
+def _metrics(state: Any) -> dict[str, jax.Array]:
+    stages, found, of_groups = [], {}, dict[str, jax.Array]()
+    for stage in _stages(state):
+        if _holds_groups(stage):
+            for label, group in stage.items():
+                of_groups |= {f"{label}/{name}": x for name, x in _metrics(group).items()}
+        else:
+            stages.append({k: unbox(x) for k, x in stage.items() if is_array(unbox(x))})
+
+    def reported(name: str) -> list[jax.Array]:
+        return [stage[name] for stage in stages if name in stage]
+
+    counts = [stage["count"] for stage in stages if {"count", "learning_rate"} <= set(stage)]
+    if counts:
+        found["step"] = functools.reduce(jnp.minimum, counts)
+    elif counts := [x for name, x in of_groups.items() if name.endswith("/step")]:
+        found["step"] = functools.reduce(jnp.maximum, counts)
+    elif counts := reported("count") + reported("windows") + reported("accepted"):
+        found["step"] = functools.reduce(jnp.minimum, counts)
+    if norms := reported("grad_norm") or reported("checked_norm"):
+        found["grad_norm"] = functools.reduce(jnp.maximum, norms)  # Of two clips, the first one's.
+        for guard in (stage for stage in stages if "checked_norm" in stage):
+            # The clip did not see this gradient if an `accumulate` lies between them.
+            missed = guard["skipped"] & jnp.isfinite(found["grad_norm"])
+            found["grad_norm"] = jnp.where(missed, guard["checked_norm"], found["grad_norm"])
+    for name, combine in _REPORTED.items():
+        if values := reported(name):
+            found[name] = functools.reduce(combine, values) if combine else values[0]
+    return found | of_groups
+
+
+def scale_loss(loss: jax.Array, state: Any) -> jax.Array:
+    """The loss, in float32 or wider, times the scale of the chain's loss-scaling stage."""
+    stages = _stages(state_in(state))
+    scales = [unbox(stage["loss_scale"]) for stage in stages if "loss_scale" in stage]
+    if len(scales) != 1:
+        raise ValueError(
+            f"scale_loss: the state must have one dynamic_loss_scale or static_loss_scale, but has "
+            f"{len(scales)}. The order of the arguments is (loss, state)."
+        )
+    if scales[0].shape:
+        raise ValueError("scale_loss: the state has a replica axis. Call this inside the map.")
+    dtype = numerics.wide(jnp.result_type(loss))
+    return numerics.cast(loss, dtype) * numerics.cast(scales[0], dtype)
+
+
+def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
+    """A copy of the state in which hyperparameters from `inject_hyperparams` have new values.
+
+    Shapes, dtypes and shardings stay as they are, so the step is not compiled again. The state
+    does not know the values' ranges, so only a NaN is refused.
+
+    Args:
+        group: The label of a group of `partition`, or a path of labels such as "outer/inner".
+            Without it, every stage that has the hyperparameter gets the value.
+        values: Numbers. For a state from `vmap`, also arrays with one number for each member.
+    """
+    if state_in(state) is not state and not isinstance(state, tuple):
+        raise ValueError(
+            f"set_hyperparams: pass the `opt_state` of this {type(state).__name__}, and put the "
+            "result back, as in `nnx.update(x.opt_state, set_hyperparams(x.opt_state, ...))` or "
+            "`x.replace(opt_state=set_hyperparams(x.opt_state, ...))`."
+        )
+    values = {name: _checked(name, value) for name, value in values.items()}
+    known, labels = set[str](), list[str]()
+
+    def visit(node: Any, path: str) -> Any:
+        if isinstance(node, tuple | list):
+            return _with_parts(node, {i: visit(x, path) for i, x in enumerate(node)})
+        if not isinstance(node, Mapping):
+            return node
+        return _with_parts(node, {name: visit_stage(node[name], path) for name in node})
+
+    def visit_stage(stage: Any, path: str) -> Any:
+        if isinstance(stage, tuple | list):  # A foreign stage, which may hold a gradtx one.
+            return visit(stage, path)
+        if _holds_groups(stage):
+            labels.extend(f"{path}{label}" for label in stage)
+            return _with_parts(stage, {k: visit(x, f"{path}{k}/") for k, x in stage.items()})
+        inside = group is None or path.startswith(f"{group}/")
+        if not (inside and isinstance(stage, Mapping) and "hyperparams" in stage):
+            return stage
+        old = stage["hyperparams"]
+        known.update(old)
+        if scheduled := [name for name in values if name in stage.get("scheduled", ())]:
+            raise ValueError(f"set_hyperparams: {listing(scheduled)} follows a schedule.")
+        new = {name: _like(name, old[name], x) for name, x in values.items() if name in old}
+        return {**stage, "hyperparams": {**old, **new}}
+
+    result = visit(state, "")
+    if group is not None and str(group) not in labels:
+        raise ValueError(f"set_hyperparams: there is no group {group!r}, only {labels}.")
+    for name in values.keys() - known:
+        hint = f"The nearest are {nearest(name, sorted(known))}." if known else ""
+        raise ValueError(
+            f"set_hyperparams: the state has no hyperparameter {name!r}. "
+            + (hint or "Build the optimizer as in `inject_hyperparams(adam)(learning_rate=1e-3)`.")
+        )
+    return for_nnx_update(result)
+
+
+def _checked(name: str, value: Any) -> Any:
+    """A number or an array of numbers, none of which is NaN."""
+    if isinstance(value, list | tuple):
+        return jnp.asarray([_checked(name, x) for x in value])
+    is_concrete_array = is_array(value) and not isinstance(value, jax.core.Tracer)
+    if is_concrete_array or not np.shape(value):
+        for x in np.ravel(value) if is_concrete_array else [value]:
+            Number(ends="[]", schedulable=False).check(x, f"set_hyperparams: `{name}`")
+    return value
+
+
+def _with_parts(node: Any, parts: dict[Any, Any]) -> Any:
+    """A container with new parts. If none has changed it stays as it is, whatever its class."""
+    if all(part is node[key] for key, part in parts.items()):
+        return node
+    if isinstance(node, Mapping):
+        return parts
+    return node._make(parts.values()) if hasattr(node, "_fields") else type(node)(parts.values())
+
+
+def _like(name: str, node: Any, value: Any) -> Any:
+    old = unbox(node)
+    if np.shape(value) not in ((), np.shape(old)):
+        raise ValueError(
+            f"set_hyperparams: `{name}` has shape {np.shape(value)}, but the state's has shape "
+            f"{np.shape(old)}. Pass one number, or one for each member of a state from `vmap`."
+        )
+    new = jnp.full_like(old, value)
+    concrete = isinstance(old, jax.Array) and not isinstance(old, jax.core.Tracer)
+    return rebox(node, jax.device_put(new, old.sharding) if concrete and old.committed else new)
+
+
+def _stages(state: Any) -> Iterator[Mapping[Any, Any]]:
+    """The stages' dicts in a state, or in any gradtx state inside an Optax one."""
+    if isinstance(state, Mapping):
+        for name in sorted(state, key=str):
+            if isinstance(state[name], Mapping):
+                yield state[name]
+    elif isinstance(state, tuple | list):
+        for part in state:
+            yield from _stages(part)
+
+
+def _holds_groups(stage: Any) -> bool:
+    # Any other stage with a tree in its state has a scalar beside it.
+    return isinstance(stage, Mapping) and all(isinstance(x, Mapping) for x in stage.values())

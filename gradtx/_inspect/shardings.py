@@ -1,0 +1,37 @@
+"""The shardings of a state, for `jit` and `shard_map`."""
+
+from typing import Any
+
+import jax
+
+from gradtx._chain.chain import as_transform
+from gradtx._chain.meshes import axes_of, mesh_of, plan_shardings
+from gradtx._chain.plans import blank_flow
+from gradtx._chain.transform import Transform
+from gradtx._spec.arguments import PyTree
+from gradtx._spec.errors import Misuse, blaming, listing
+from gradtx._spec.trees import Tree
+
+
+def state_shardings(tx: Transform, params: PyTree, shard_over: Any = None) -> PyTree:
+    """A `NamedSharding` for each array of `tx.init(params)`: its parameter's, where that fits.
+
+    Pass it as `out_shardings` to the `jit` of `init` and of the step. For a chain with
+    `data_parallel`, its `spec`s are the state's `in_specs` and `out_specs` for `shard_map`.
+
+    Args:
+        params: Arrays or `jax.ShapeDtypeStruct`s on a mesh.
+        shard_over: A mesh axis, or a tuple of them, over which to split the state as well. That is
+            ZeRO-1 under `jit`. Each slot is split along its first dimension that divides evenly.
+    """
+    program, tree = as_transform(tx, "state_shardings")._program, Tree(params)
+    mesh = mesh_of(tree.values) or jax.sharding.get_abstract_mesh()
+    with blaming("state_shardings"):
+        if mesh.empty:
+            raise Misuse("no parameter has a `NamedSharding`, and no mesh is set.")
+        extra = axes_of(shard_over or None)
+        if unknown := [x for x in (*extra, *program.replica_axes) if x not in mesh.axis_names]:
+            raise Misuse(f"the mesh has no axis {listing(unknown)}, only {listing(mesh.shape)}.")
+        # Only the last data_parallel can shard the state.
+        replicas = mesh.shape[program.replica_axes[-1]] if program.replica_axes else None
+        return plan_shardings(program.plan(blank_flow(program, tree, replicas)), tree, mesh, extra)

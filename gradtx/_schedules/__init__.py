@@ -1,0 +1,1 @@
+"""Schedules: their mathematics, their type and their constructors."""

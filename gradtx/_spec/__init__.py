@@ -1,0 +1,1 @@
+"""Describing what is asked for: values, arguments, errors, trees and selectors."""

@@ -1,0 +1,143 @@
+"""Kinds of argument. A constructor's annotations say what it accepts, and are enforced."""
+
+import dataclasses
+import math
+import numbers
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree: TypeAlias = Any
+Scalar: TypeAlias = float | jax.Array
+# A number, a traced scalar or a schedule. Typed `Any` because one field is a schedule where the
+# user sets it and a scalar where a stage reads it.
+Hyper: TypeAlias = Any
+
+
+class Kind:
+    """What one argument accepts."""
+
+    def check(self, value: Any, where: str) -> Any:
+        """Returns `value` in its normal form, or raises an error that starts with `where`."""
+        raise NotImplementedError
+
+
+def wrong_type(where: str, expected: str, value: Any) -> TypeError:
+    found = "a string" if isinstance(value, str) else f"of type {type(value).__name__}"
+    return TypeError(f"{where} must be {expected}, but {value!r} is {found}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Number(Kind):
+    """A real number in an interval, whose ends are written as in mathematics: "[)" and so on."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    ends: str = "()"
+    whole: bool = False
+    schedulable: bool = True
+    traceable: bool = True
+
+    def check(self, value: Any, where: str) -> Any:
+        interval = f"{self.ends[0]}{self.low:g}, {self.high:g}{self.ends[1]}"
+        expected = f"a {'whole ' if self.whole else ''}number in {interval}"
+        if self.schedulable and callable(value):
+            if (
+                hasattr(value, "__wrapped__")
+                and value.__module__ == "gradtx._schedules.constructors"
+            ):
+                raise TypeError(f"{where}: `{value.__name__}` has not been called.")
+            return value
+        if isinstance(value, jax.Array | np.ndarray | np.generic):
+            if value.shape != ():
+                raise ValueError(f"{where} must be {expected}, but has shape {value.shape}.")
+            if isinstance(value, jax.core.Tracer):
+                if self.traceable:
+                    return value
+                raise TypeError(f"{where} shapes the computation, so it cannot be a traced value.")
+            value = value.item()
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            allowed = f"{expected} or a schedule" if self.schedulable else expected
+            raise wrong_type(where, allowed, value)
+        value = float(value)
+        above = value >= self.low if self.ends[0] == "[" else value > self.low
+        below = value <= self.high if self.ends[1] == "]" else value < self.high
+        if not (above and below) or (self.whole and not value.is_integer()):
+            raise ValueError(f"{where} must be {expected}, but is {value:g}.")
+        return int(value) if self.whole else value
+
+
+class Boolean(Kind):
+    def check(self, value: Any, where: str) -> bool:
+        if not isinstance(value, bool | np.bool_):
+            raise wrong_type(where, "True or False", value)
+        return bool(value)
+
+
+class OneOf(Kind):
+    def __init__(self, *options: Any) -> None:
+        self.options = options
+
+    def check(self, value: Any, where: str) -> Any:
+        if not isinstance(value, typing.Hashable) or value not in self.options:
+            options = ", ".join(map(repr, self.options))
+            raise ValueError(f"{where} must be one of {options}, but is {value!r}.")
+        return self.options[self.options.index(value)]
+
+
+class FloatType(Kind):
+    """A dtype in which a slot can be stored. Its normal form is its name."""
+
+    def check(self, value: Any, where: str) -> str:
+        try:
+            name = jnp.dtype(value).name
+        except TypeError:
+            name = value
+        return str(OneOf("bfloat16", "float16", "float32", "float64").check(name, where))
+
+
+class Callback(Kind):
+    def check(self, value: Any, where: str) -> Any:
+        if not callable(value):
+            raise wrong_type(where, "a function", value)
+        return value
+
+
+Real = Annotated[Hyper, Number()]
+NonNegative = Annotated[Hyper, Number(0, math.inf, "[)")]
+Positive = Annotated[Hyper, Number(0, math.inf, "()")]
+Limit = Annotated[Hyper, Number(0, math.inf, "[]")]
+Beta = Annotated[Hyper, Number(0, 1, "[)")]
+Fraction = Annotated[Hyper, Number(0, 1, "[]")]
+Start = Annotated[Hyper, Number(0, math.inf, "[)", schedulable=False)]
+Count = Annotated[int, Number(1, math.inf, "[)", whole=True, schedulable=False)]
+CountOrZero = Annotated[int, Number(0, math.inf, "[)", whole=True, schedulable=False)]
+Size = Annotated[int, Number(1, math.inf, "[)", whole=True, schedulable=False, traceable=False)]
+Flag = Annotated[bool, Boolean()]
+DType = Annotated[Any, FloatType()]
+Function = Annotated[Callable[..., Any], Callback()]
+
+
+def kind_of(annotation: Any) -> Kind | None:
+    """The kind in an annotation such as `Beta` or `Beta | None`."""
+    for option in (annotation, *typing.get_args(annotation)):
+        for mark in getattr(option, "__metadata__", ()):
+            if isinstance(mark, Kind):
+                return mark
+    return None
+
+
+def check_argument(annotation: Any, value: Any, where: str) -> Any:
+    kind = kind_of(annotation)
+    if kind is None or (value is None and type(None) in typing.get_args(annotation)):
+        return value
+    return kind.check(value, where)
+
+
+def is_zero(value: Hyper) -> bool:
+    """Whether a hyperparameter is known to be zero while tracing."""
+    return isinstance(value, int | float) and value == 0

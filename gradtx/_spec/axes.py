@@ -1,0 +1,61 @@
+"""Working along the mapped axes of `pmap` and `shard_map`, and on a mesh under `jit`."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def on_auto_mesh(x: Any) -> bool:
+    """Whether `x` is traced, and may have a sharding that only the compiler knows."""
+    return isinstance(x, jax.core.Tracer) and bool(jax.typeof(x).sharding.mesh.auto_axes)
+
+
+def varying_axes(x: Any) -> frozenset[Hashable]:
+    """The axes over which `shard_map(check_vma=True)` knows `x` to differ between devices."""
+    if not isinstance(x, jax.core.Tracer):
+        return frozenset()
+    return frozenset(jax.typeof(x).manual_axis_type.varying)
+
+
+def is_bound(axis: Hashable) -> bool:
+    """Whether the caller is inside a map over `axis`."""
+    try:
+        lax.axis_size(axis)
+    except NameError:
+        return False
+    return True
+
+
+def tracks_variation(axis: Hashable) -> bool:
+    """Whether `axis` belongs to a `shard_map` with `check_vma=True`."""
+    return is_bound(axis) and bool(varying_axes(lax.axis_index(axis)))
+
+
+def vary(x: jax.Array, axes: Sequence[Hashable]) -> jax.Array:
+    """Marks `x` as differing over `axes`, where that is tracked."""
+    new = [a for a in axes if a not in varying_axes(x) and tracks_variation(a)]
+    return lax.pcast(x, tuple(new), to="varying") if new else x
+
+
+def gather(x: jax.Array, axis: Hashable) -> jax.Array:
+    """Every replica's `x` along a new leading axis, known to be the same on all of them."""
+    if tracks_variation(axis):
+        return lax.all_gather(vary(x, [axis]), axis, to="invarying")
+    return lax.all_gather(x, axis)
+
+
+def sum_across(x: jax.Array, axes: Sequence[Hashable]) -> jax.Array:
+    return lax.psum(x, tuple(axes)) if axes else x
+
+
+def mean_across(x: jax.Array, axes: Sequence[Hashable]) -> jax.Array:
+    return lax.pmean(x, tuple(axes)) if axes else x
+
+
+def max_across(x: jax.Array, axes: Sequence[Hashable]) -> jax.Array:
+    for axis in axes:  # Unlike `pmax`, this keeps a NaN and can be differentiated.
+        x = jnp.max(gather(x, axis), axis=0)
+    return x

@@ -1,0 +1,63 @@
+"""Errors that say which stage and which leaves they are about."""
+
+import contextlib
+import difflib
+import os
+import sys
+import types
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+
+NO_PARAMS = "it needs the parameters. Pass `params`, as in `update(grads, state, params)`."
+
+
+class Misuse(ValueError):
+    """Raised by code that does not know which stage it is running for."""
+
+
+@contextlib.contextmanager
+def blaming(title: str) -> Iterator[None]:
+    """Puts the name of the stage in front of a `Misuse`."""
+    try:
+        yield
+    except Misuse as error:
+        raise ValueError(f"{title}: {error}") from None
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def sentences(lists: Mapping[str, Iterable[object]]) -> str:
+    """For each list that is not empty, a sentence that starts with its key."""
+    listed = {start: listing(names) for start, names in lists.items()}
+    return "".join(f" {start} {names}." for start, names in listed.items() if names)
+
+
+def nearest(word: str, known: Iterable[str], most: int = 3) -> str:
+    """The known names that are most like `word`, those that contain it first."""
+    known, core = list(known), word.strip("*/").lower()
+    containing = [name for name in known if core in name.lower()]
+    similar = difflib.get_close_matches(word, known, n=most, cutoff=0)
+    return listing(list(dict.fromkeys(containing + similar))[:most])
+
+
+def warn(message: str) -> None:
+    """Warns at the caller's line, however deep in gradtx the warning arises."""
+    warnings.warn(message, UserWarning, stacklevel=_caller()[0])
+
+
+def called_from(package: str) -> bool:
+    """Whether it was code in `package` that called gradtx."""
+    return str(_caller()[1].f_globals.get("__name__")).partition(".")[0] == package
+
+
+def _caller() -> tuple[int, types.FrameType]:
+    """The first frame outside gradtx, and its level as seen from the function that asks."""
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    return level, frame

@@ -1,1 +1,0 @@
-"""Reading, describing, storing and converting optimizer state."""

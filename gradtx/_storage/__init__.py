@@ -1,0 +1,1 @@
+"""How leaves and slots are laid out, encoded and rounded."""

@@ -1,0 +1,163 @@
+"""The formats in which a slot is stored. Nothing outside this file knows their arrays."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradtx._spec import numerics
+from gradtx._spec.values import Value
+from gradtx._storage import rounding
+
+Shape = tuple[int, ...]
+
+
+class Format(Value):
+    """A way to store an array. Encoding what was decoded must give the same bits again.
+
+    What is stored is one array or a tuple of them. Each has the slot's shape, except that its last
+    axis may have another length. So rows, stacks and shards of it can be taken without decoding.
+    """
+
+    lossy: ClassVar[bool] = True
+    """Whether encoding rounds, and so is given noise."""
+    coarse: ClassVar[bool] = True
+    """Whether it keeps so few bits that the noise has to be independent from step to step."""
+
+    @classmethod
+    def for_slot(cls, shape: Shape, nonnegative: bool) -> "Format":
+        """The format that `compress_state` gives a slot of this shape."""
+        return cls()
+
+    @property
+    def name(self) -> str:
+        return next(name for name, cls in FORMATS.items() if cls is type(self))
+
+    @property
+    def exact_dtype(self) -> np.dtype:
+        """A dtype that holds every decoded value exactly. Checkpoints store that."""
+        return np.dtype("float32")
+
+    def encode(self, x: jax.Array, noise: jax.Array | None = None) -> Any:
+        """Rounds by `noise`, which is a uniform uint32 for each element, or else to the nearest."""
+        raise NotImplementedError
+
+    def decode(self, stored: Any) -> jax.Array:
+        raise NotImplementedError
+
+    def shapes(self, shape: Shape) -> Any:
+        """The shapes and dtypes of what is stored for an array of `shape`."""
+        return _shapes(self, shape)
+
+
+@functools.lru_cache(4096)
+def _shapes(format: Format, shape: Shape) -> Any:
+    encoded = jax.eval_shape(format.encode, jax.ShapeDtypeStruct(shape, format.exact_dtype))
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), encoded)
+
+
+FORMATS: dict[str, type[Format]] = {}
+"""What `compress_state` accepts."""
+
+F = TypeVar("F", bound=type[Format])
+
+
+def register_format(name: str) -> Callable[[F], F]:
+    def register(cls: F) -> F:
+        FORMATS[name] = cls
+        return cls
+
+    return register
+
+
+@register_format("bfloat16")
+class Plain(Format):
+    """One array of `dtype`."""
+
+    dtype: np.dtype = np.dtype(jnp.bfloat16)
+
+    @property
+    def lossy(self) -> bool:  # type: ignore[override]
+        return self.dtype.itemsize < 4 and bool(jnp.issubdtype(self.dtype, jnp.floating))
+
+    @property
+    def coarse(self) -> bool:  # type: ignore[override]
+        return self.dtype.itemsize == 1
+
+    @property
+    def name(self) -> str:
+        return self.dtype.name
+
+    @property
+    def exact_dtype(self) -> np.dtype:
+        return self.dtype
+
+    def encode(self, x: jax.Array, noise: jax.Array | None = None) -> Any:
+        if noise is None:
+            return numerics.cast(x, self.dtype)
+        return rounding.round_stochastically(x.astype(jnp.float32), self.dtype, noise)
+
+    def decode(self, stored: Any) -> jax.Array:
+        return jnp.asarray(stored)
+
+    def shapes(self, shape: Shape) -> Any:
+        return jax.ShapeDtypeStruct(shape, self.dtype)
+
+
+BLOCK = 32
+
+
+@register_format("int8")
+class Blocks(Format):
+    """A byte for each element, and a shared exponent for each `BLOCK` along the last axis.
+
+    The byte is a small float with three bits of mantissa. With a sign it spans 16 binades below
+    the block's largest element, and without one 32, so squares get the same reach as their roots.
+    The shared factor is a power of two, so the grid stays where it is when the largest element
+    changes, and values that have not changed are not rounded again.
+    """
+
+    signed: bool
+
+    @classmethod
+    def for_slot(cls, shape: Shape, nonnegative: bool) -> Format:
+        # A block must lie within a row, so that rows can be read and written on their own.
+        has_long_rows = len(shape) >= 2 and shape[-1] >= BLOCK // 8
+        return cls(signed=not nonnegative) if has_long_rows else Plain()
+
+    @property
+    def exact_dtype(self) -> np.dtype:
+        return np.dtype(jnp.bfloat16)
+
+    def encode(self, x: jax.Array, noise: jax.Array | None = None) -> Any:
+        x = x.astype(jnp.float32)
+        bits = rounding.round_bits(jnp.abs(x), 3, jnp.uint32(2**31) if noise is None else noise)
+        levels = (bits >> 20).astype(jnp.int32)  # Eight bits of exponent and three of mantissa.
+        exponents = jnp.max(_in_blocks(levels >> 3), axis=-1).astype(jnp.uint8)
+        codes = levels - self._floor(exponents, x.shape[-1])
+        if self.signed:
+            codes = jnp.where(levels == 0, 0, jnp.maximum(codes, 0))
+            return jnp.where(x < 0, -codes, codes).astype(jnp.int8), exponents
+        # Too small a denominator is rounded up. That shortens its step, where zero would make the
+        # step huge.
+        return jnp.where(levels == 0, 0, jnp.maximum(codes, 1)).astype(jnp.uint8), exponents
+
+    def decode(self, stored: Any) -> jax.Array:
+        codes, exponents = jnp.asarray(stored[0]).astype(jnp.int32), stored[1]
+        levels = jnp.abs(codes) + self._floor(exponents, codes.shape[-1])
+        size = lax.bitcast_convert_type(jnp.where(codes == 0, 0, levels << 20), jnp.float32)
+        return jnp.where(codes < 0, -size, size) if self.signed else size
+
+    def _floor(self, exponents: jax.Array, length: int) -> jax.Array:
+        """For each element, the level that code zero would stand for."""
+        floor = (exponents.astype(jnp.int32) - (15 if self.signed else 31)) * 8
+        return jnp.repeat(floor, BLOCK, axis=-1)[..., :length]
+
+
+def _in_blocks(x: jax.Array) -> jax.Array:
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % BLOCK)])
+    return padded.reshape(*x.shape[:-1], -1, BLOCK)

@@ -1,0 +1,231 @@
+"""One array on its way from gradient to update, and the work that is still to be done on it.
+
+A stage does not compute a leaf's new value. It appends an `Operation` with `Leaf.defer`. Once a
+value is really needed, `compute` hands all the leaf's operations to a back end as one function.
+"""
+
+import collections
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._backends.jobs import Arguments, Job, Result
+from gradtx._spec import numerics
+from gradtx._spec.errors import NO_PARAMS, Misuse
+from gradtx._spec.values import Value
+from gradtx._storage.layout import Layout
+
+
+class Holds(enum.Enum):
+    ABSENT = enum.auto()
+    """The leaf has no gradient, so its parameter and slots stay as they are."""
+    UPDATE = enum.auto()
+    """Its value is the gradient, or what the stages so far have made of it."""
+    APPLIED = enum.auto()
+    """Its value is the new parameter."""
+
+
+class Operation(Value):
+    """A step in a leaf's function. Its fields are static, and equal operations share a trace."""
+
+    elementwise: ClassVar[bool] = True
+    """Whether it treats each element on its own, or reduces only through a `LeafView`."""
+
+    def __call__(
+        self, leaf: "Leaf", stored: dict[str, Any], inputs: Any
+    ) -> tuple[jax.Array, dict[str, Any]]:
+        """The leaf's next value, and the new values of those `stored` arrays that change."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Work:
+    """An operation that has been deferred, and, once it has run, its results."""
+
+    operation: Operation
+    leaf: "Leaf"
+    """The leaf as it was before, with any earlier work."""
+    stored: dict[str, Any]
+    inputs: Any
+    written: dict[str, Any] | None = None
+    output: jax.Array | None = None
+    """Known only for the last operation of a function."""
+
+
+class Leaf(NamedTuple):
+    """While `init` lays out the state, a leaf has only its members and its layout."""
+
+    members: tuple[int, ...]
+    """The positions in the tree that it stands for; several when it is a stack."""
+    layout: Layout
+    holds: Holds = Holds.ABSENT
+    array: Any = None
+    """The value before widening and scaling. It is out of date while there is `work`."""
+    factor: Any = None
+    """A scalar by which `array` is still to be multiplied. Holding it back lets a loss scale and a
+    clip become one product, and a norm read the gradient as it came."""
+    param: Any = None
+    refine: Any = None
+    """A `jax.tree_util.Partial` that turns `param` into the more exact one that stages see."""
+    rows: Any = None
+    """For a row-sparse leaf, the distinct rows that `array` and `param` hold."""
+    present: Any = None
+    """For each member, whether it has a gradient, where only the run can tell."""
+    touched: Any = None
+    """The rows of a dense leaf that take part in this step."""
+    work: Work | None = None
+    backend: Any = None
+    used_keywords: frozenset[str] = frozenset()
+    """Those keyword arguments of `update` that have already gone into its value."""
+
+    @property
+    def active(self) -> bool:
+        """Whether it holds a gradient or an update, which stages act on."""
+        return self.holds is Holds.UPDATE
+
+    @property
+    def value(self) -> jax.Array:
+        """The gradient or update, in float32 or wider. Reading it runs the deferred work."""
+        leaf = self if self.work is None else compute([self])[0]
+        return numerics.scaled(leaf.array, leaf.factor, leaf.layout.wide)
+
+    @property
+    def output(self) -> jax.Array | None:
+        """The new parameter or the update, whichever it holds."""
+        return self.value if self.active else compute([self])[0].array
+
+    @property
+    def exact_param(self) -> Any:
+        return self.param if self.refine is None else self.refine(self.param)
+
+    @property
+    def wide_param(self) -> jax.Array:
+        if self.param is None:
+            raise Misuse(NO_PARAMS)
+        return numerics.cast(self.exact_param, self.layout.wide)
+
+    def with_value(self, value: jax.Array | None, holds: Holds = Holds.UPDATE) -> "Leaf":
+        """The leaf with another value. With `None` it is absent."""
+        holds = Holds.ABSENT if value is None else holds
+        return self._replace(holds=holds, array=value, factor=None, work=None)
+
+    def defer(
+        self,
+        operation: Operation,
+        inputs: Any = None,
+        stored: dict[str, Any] | None = None,
+        holds: Holds = Holds.UPDATE,
+    ) -> "Leaf":
+        """The leaf as it will be after `operation`."""
+        return self._replace(holds=holds, work=Work(operation, self, stored or {}, inputs))
+
+    def map(self, function: Callable[..., jax.Array], *inputs: Any) -> "Leaf":
+        """The leaf with the update `function(update, *inputs)`, which is deferred."""
+        return self.defer(_Map(function), inputs) if self.active else self
+
+    def masked(self, where: jax.Array | None) -> "Leaf":
+        """The leaf with an update that changes nothing outside `where`."""
+        return self if where is None else self.map(still_outside, where)
+
+    def applied(self) -> "Leaf":
+        """The leaf with its update added to its parameter."""
+        return self.defer(_APPLY, holds=Holds.APPLIED) if self.active else self
+
+    def narrowed(self) -> "Leaf":
+        """The leaf with its update in the parameter's dtype."""
+        is_ready = self.work is None and self.factor is None and self.active
+        if not self.active or (is_ready and self.array.dtype == self.layout.dtype):
+            return self
+        return self.defer(_NARROW)
+
+    def unpadded(self) -> jax.Array | None:
+        """Where the leaf holds real elements, not the padding of shards or rows."""
+        layout = self.layout
+        if self.rows is not None:
+            return (self.rows < layout.shape[0]).reshape(-1, *[1] * (len(layout.shape) - 1))
+        if layout.shard_axis is None or layout.size % layout.shards == 0:
+            return None
+        return layout.own_shard(jnp.ones(layout.lead + layout.shape, bool))
+
+
+def still_outside(update: jax.Array, where: jax.Array | None) -> jax.Array:
+    return numerics.select(where, update, numerics.no_change(update.dtype))
+
+
+class _Map(Operation):
+    function: Callable[..., jax.Array]
+
+    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+        return self.function(leaf.value, *inputs), {}
+
+
+class _Apply(Operation):
+    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+        return numerics.cast(leaf.wide_param + leaf.value, leaf.layout.dtype), {}
+
+
+class _Narrow(Operation):
+    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+        return numerics.cast(leaf.value, leaf.layout.dtype), {}
+
+
+_APPLY, _NARROW = _Apply(), _Narrow()
+
+
+class _Composition(NamedTuple):
+    """A leaf's operations, one after another, each with the layout that it was deferred on."""
+
+    steps: tuple[tuple[Operation, Layout], ...]
+
+    def __call__(self, arguments: Arguments) -> Result:
+        value, factor, written = arguments.value, arguments.factor, []
+        steps = zip(self.steps, arguments.stored, arguments.inputs, strict=True)
+        for (operation, layout), stored, (inputs, context) in steps:
+            leaf = Leaf((), layout, Holds.UPDATE, value, factor, *context)
+            (value, new), factor = operation(leaf, stored, inputs), None
+            written.append(new)
+        return value, tuple(written)
+
+
+def compute(leaves: Iterable[Leaf]) -> list[Leaf]:
+    """The same leaves, with their deferred work done."""
+    leaves, waiting = list(leaves), collections.defaultdict(list)
+    for leaf in leaves:
+        if leaf.work is not None and leaf.work.output is None:
+            waiting[leaf.backend].append(leaf)
+    for backend, group in waiting.items():
+        for leaf, (output, written) in zip(group, backend.run(map(_job, group)), strict=True):
+            works = _pending(leaf)
+            works[-1].output = output
+            for work, new in zip(works, written, strict=True):
+                work.written = new
+    return [x if x.work is None else x.with_value(x.work.output, x.holds) for x in leaves]
+
+
+def _pending(leaf: Leaf) -> list[Work]:
+    assert leaf.work
+    works = [leaf.work]
+    while (earlier := works[0].leaf.work) is not None and earlier.output is None:
+        works.insert(0, earlier)
+    return works
+
+
+def _job(leaf: Leaf) -> Job:
+    works = _pending(leaf)
+    first = works[0].leaf
+    value, factor = (first.array, first.factor) if first.work is None else (first.work.output, None)
+    stored, inputs, steps = [], [], []
+    for work in works:
+        then = work.leaf
+        stored.append(work.stored)
+        inputs.append(
+            (work.inputs, (then.param, then.refine, then.rows, then.present, then.touched))
+        )
+        steps.append((work.operation, then.layout))
+    arguments = Arguments(value, factor, leaf.param, tuple(stored), inputs)
+    elementwise = all(work.operation.elementwise for work in works)
+    return Job(_Composition(tuple(steps)), arguments, elementwise, leaf.holds is Holds.APPLIED)

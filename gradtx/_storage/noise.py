@@ -1,0 +1,55 @@
+"""Noise that is a pure function of the element, the leaf and the step, whatever the layout."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradtx._storage.leaf import Leaf
+
+_GOLDEN = np.uint32(0x9E3779B9)  # 2**32 divided by the golden ratio.
+
+
+def scramble(x: jax.Array) -> jax.Array:
+    """A bijection of uint32 in which each input bit affects all: MurmurHash3's finalizer."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def white_noise(leaf: Leaf, salt: Any, count: jax.Array) -> jax.Array:
+    """Uniform uint32 for each element, independent from step to step."""
+    return scramble(_element_bits(leaf, salt) ^ scramble(count.astype(jnp.uint32) + _GOLDEN))
+
+
+def even_noise(leaf: Leaf, salt: Any, count: jax.Array) -> jax.Array:
+    """Uniform uint32 for each element, spread evenly over time by steps of the golden ratio.
+
+    A value that drifts by a hundredth of a grid step then moves about every hundredth step, not
+    at random ones. A slow average so follows its true course instead of a random walk around it.
+    On a grid as coarse as a byte's the regularity biases it, so there `white_noise` is used.
+    """
+    return _element_bits(leaf, salt) + count.astype(jnp.uint32) * _GOLDEN
+
+
+def _element_bits(leaf: Leaf, salt: Any) -> jax.Array:
+    ids, lead = _element_ids(leaf), leaf.layout.lead
+    salt = jnp.reshape(salt, lead + (1,) * (ids.ndim - len(lead)))
+    return scramble(ids * _GOLDEN + salt)
+
+
+def _element_ids(leaf: Leaf) -> jax.Array:
+    """Each element's index in its flattened parameter."""
+    layout = leaf.layout
+    if leaf.rows is None:
+        ids = lax.iota(jnp.uint32, math.prod(layout.part)).reshape(layout.part)
+    else:
+        width = math.prod(layout.shape[1:])
+        starts = leaf.rows.astype(jnp.uint32)[:, None] * np.uint32(width)
+        ids = (starts + lax.iota(jnp.uint32, width)[None]).reshape(-1, *layout.shape[1:])
+    if layout.axes:
+        ids += lax.axis_index(layout.axes).astype(jnp.uint32) * np.uint32(ids.size)
+    return jnp.broadcast_to(ids, layout.lead + ids.shape)

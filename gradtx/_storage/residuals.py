@@ -1,0 +1,93 @@
+"""Storing what a half-precision parameter lacks of its float32 value, the master weight."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradtx._spec.values import Value
+from gradtx._storage import rounding
+from gradtx._storage.layout import Layout
+from gradtx._storage.slots import Slot, Store
+
+
+class Residual(Value):
+    slot: ClassVar[Slot]
+
+    def __call__(self, stored: jax.Array, param: jax.Array) -> jax.Array:
+        """The master weight."""
+        raise NotImplementedError
+
+    def encode(self, master: jax.Array, reached: jax.Array, dtype: Any) -> jax.Array:
+        """What to store beside a parameter of `dtype` whose float32 value is `reached`."""
+        raise NotImplementedError
+
+    def moved(
+        self, stored: jax.Array, param: jax.Array, update: jax.Array, noise: jax.Array
+    ) -> jax.Array:
+        """The master weight after an update, rounded by `noise` to one that can be stored."""
+        return self(stored, param) + update
+
+    def parameter(self, master: jax.Array, dtype: Any) -> jax.Array:
+        """The value of `dtype` that goes with a master weight, in float32."""
+        return rounding.nearest(master, dtype)
+
+    def store(self, layout: Layout) -> Store:
+        store = self.slot.store(layout, None)
+        assert store
+        return store
+
+
+class WideResidual(Residual):
+    slot = Slot(exact=True)
+
+    def __call__(self, stored: jax.Array, param: jax.Array) -> jax.Array:
+        return param.astype(jnp.float32) + stored
+
+    def encode(self, master: jax.Array, reached: jax.Array, dtype: Any) -> jax.Array:
+        return master - reached
+
+
+class ByteResidual(Residual):
+    """A whole number of units, each a 256th of the parameter's spacing."""
+
+    slot = Slot(exact=True, dtype="int8")
+
+    def __call__(self, stored: jax.Array, param: jax.Array) -> jax.Array:
+        wide = param.astype(jnp.float32)
+        return wide + stored.astype(jnp.float32) * _unit(wide, param.dtype)
+
+    def encode(self, master: jax.Array, reached: jax.Array, dtype: Any) -> jax.Array:
+        return jnp.clip(jnp.round(_in_units(master - reached, _unit(reached, dtype))), -128, 127)
+
+    def moved(
+        self, stored: jax.Array, param: jax.Array, update: jax.Array, noise: jax.Array
+    ) -> jax.Array:
+        near = rounding.nearest(self(stored, param) + update, param.dtype)
+        wide, unit = param.astype(jnp.float32), _unit(near, param.dtype)
+        # The small terms are summed apart from the parameter, whose size would round them away.
+        offset = (wide - near) + stored.astype(jnp.float32) * _unit(wide, param.dtype) + update
+        units = _in_units(offset, unit)
+        below, dither = jnp.floor(units), (noise >> 8).astype(jnp.float32) * 2.0**-24
+        return near + jnp.where(units - below > dither, below + 1, below) * unit
+
+    def parameter(self, master: jax.Array, dtype: Any) -> jax.Array:
+        nearest = rounding.nearest(master, dtype)
+        unit = _unit(nearest, dtype)
+        # A byte holds -128 but not 128, so a tie between two parameters goes to the upper one.
+        return jnp.where(master - nearest > 127.5 * unit, nearest + 256 * unit, nearest)
+
+
+def _unit(x: jax.Array, dtype: Any) -> jax.Array:
+    """A 256th of the spacing of `dtype` at `x`."""
+    info = jnp.finfo(dtype)
+    exponent = (lax.bitcast_convert_type(x, jnp.int32) >> 23) & 0xFF
+    exponent = jnp.maximum(jnp.maximum(exponent, info.minexp + 127) - info.nmant - 8, 1)
+    return lax.bitcast_convert_type(exponent << 23, jnp.float32)
+
+
+def _in_units(x: jax.Array, unit: jax.Array) -> jax.Array:
+    """`x / unit` for a power of two, whose inverse has the opposite exponent."""
+    bits = (254 << 23) - lax.bitcast_convert_type(unit, jnp.int32)
+    return x * lax.bitcast_convert_type(bits, jnp.float32)

@@ -1,0 +1,54 @@
+"""Rounding a float32 to fewer bits: without bias, by noise, or to the nearest."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def round_bits(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
+    """The bits of a float32, rounded stochastically to `kept` bits of mantissa."""
+    dropped = 23 - kept
+    bits = lax.bitcast_convert_type(x, jnp.uint32)
+    rounded = (bits + (noise >> (32 - dropped))) >> dropped << dropped
+    return jnp.where(jnp.isnan(x), np.uint32(0x7FC00000), rounded)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def round_stochastically(x: jax.Array, dtype: Any, noise: jax.Array) -> jax.Array:
+    """Rounds a float32 to one of its two neighbours in `dtype`, with itself as the mean."""
+    info = jnp.finfo(dtype)
+    if not np.isinf(np.array(np.inf).astype(dtype)):  # Beyond its largest value there is only NaN.
+        x = jnp.where(jnp.isinf(x), x, jnp.clip(x, float(info.min), float(info.max)))
+
+    def rounded(y: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(round_bits(y, info.nmant, noise), jnp.float32)
+
+    if info.minexp <= np.finfo(np.float32).minexp:
+        return rounded(x).astype(dtype)
+    # Subnormals have the spacing of the first binade, so they are rounded there.
+    smallest = float(info.tiny)
+    shift = jnp.where(jnp.abs(x) < smallest, jnp.copysign(smallest, x), 0)
+    return jnp.copysign(rounded(x + shift) - shift, x).astype(dtype)
+
+
+@round_stochastically.defjvp
+def _round_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return round_stochastically(primals[0], dtype, primals[1]), tangents[0].astype(dtype)
+
+
+def nearest(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x` rounded to `dtype` but still wide, in a way that XLA cannot optimise away."""
+    info = jnp.finfo(dtype)
+    # A format without infinities, such as float8_e4m3fn, has one more binade than its bits suggest.
+    exponent_bits = info.nexp + (
+        info.maxexp > 2 ** (info.nexp - 1) or info.minexp < 2 - info.maxexp
+    )
+    rounded = lax.reduce_precision(x, exponent_bits, info.nmant)
+    if info.minexp <= np.finfo(np.float32).minexp:
+        return rounded
+    step = float(info.smallest_subnormal)  # `reduce_precision` flushes these to zero.
+    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / step) * step, rounded)

@@ -1,0 +1,1 @@
+"""What several wrappers build on. No wrapper imports another."""
