@@ -86,6 +86,7 @@ from gradtx._transforms.unitwise import adaptive_grad_clip, centralize
 from gradtx._wrappers.accumulation import MultiSteps, accumulate
 from gradtx._wrappers.compression import compress_state
 from gradtx._wrappers.data_parallel import data_parallel
+from gradtx._wrappers.fusion import fused
 from gradtx._wrappers.guards import apply_if_finite, skip_nonfinite, skip_spikes
 from gradtx._wrappers.injection import inject_hyperparams
 from gradtx._wrappers.lazy_rows import lazy_rows
@@ -146,6 +147,7 @@ __all__ = [
     "from_optax",
     "from_torch",
     "fromage",
+    "fused",
     "global_norm",
     "identity",
     "import_state",

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from importlib.metadata import version
 
 # Before JAX starts. Compiling is most of the suite, and it is much faster for unoptimised code,
@@ -11,3 +12,8 @@ if not os.environ.get("GRADTX_TEST_OPTIMIZED"):
         FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = " ".join(FLAGS)
+
+# Kernels are built afresh, and not into the user's cache. Workers inherit the folder.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _CACHE = tempfile.TemporaryDirectory(prefix="gradtx-tests-")
+    os.environ["GRADTX_CACHE_DIR"] = _CACHE.name

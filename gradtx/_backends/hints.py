@@ -24,11 +24,12 @@ def opaque(tree: PyTree) -> PyTree:
 
 
 @jax.jit
-def computed_once(x: jax.Array) -> jax.Array:
+def gradtx_computed_once(x: jax.Array) -> jax.Array:
     """`x`, with the same bits for all its readers.
 
     On the CPU, XLA copies cheap arithmetic into each reader's loop, where products and sums may be
-    fused in different ways. It does not copy a division. Accelerators share one loop.
+    fused in different ways. It does not copy a division. Accelerators share one loop,
+    and so does a kernel, which knows this function by its name.
     """
     return lax.platform_dependent(
         x, cpu=lambda x: x / jnp.where(jnp.isnan(x), 2, 1).astype(x.dtype), default=lambda x: x

@@ -1,6 +1,7 @@
 """What a back end is given: a pure function and its arrays, for each leaf."""
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -31,7 +32,10 @@ class Job(NamedTuple):
 
     function: Any
     """From `Arguments` to a `Result`. Equal functions share a trace."""
-    arguments: Arguments
+    arguments: Any
+    """Its `Arguments`."""
+    members: tuple[int, ...]
+    """The leaf's positions in the tree, for messages."""
     elementwise: bool
     """Whether the time goes into streaming the leaf through memory, and not into products."""
     replaces_param: bool
@@ -81,6 +85,15 @@ def flatten(job: Job) -> tuple[FlatFunction, list[Any]]:
     place_of = {key: i for i, key in enumerate(arrays)}
     places = tuple([place_of[id(x)] for x in leaves])
     return FlatFunction(job.function, structure, places), list(arrays.values())
+
+
+def replaced_arrays(written: Stored, stored: Stored) -> Iterator[tuple[Any, Any]]:
+    """Each array that a function writes, and the stored one that it replaces, if there is one."""
+    for new, old in zip(written, stored, strict=True):
+        for name in new:
+            yield from itertools.zip_longest(
+                jax.tree.leaves(new[name]), jax.tree.leaves(old.get(name))
+            )
 
 
 def jitted(function: Any) -> Any:

@@ -1,6 +1,6 @@
 """A jaxpr as a plain list of instructions on numbered values, which is easy to analyse."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gradtx._spec.jaxprs import bind
@@ -38,11 +38,19 @@ class Listing:
                 missing.update(i for i in instruction.inputs if i not in known)
         return needed[::-1]
 
-    def evaluate(self, wanted: Sequence[int], known: dict[int, Any]) -> list[Any]:
-        values = self.constants | known
+    def evaluate(
+        self, wanted: Sequence[int], known: dict[int, Any], seen: dict[Hashable, Any] | None = None
+    ) -> list[Any]:
+        """`seen` remembers results, so that later calls on the same inputs share them."""
+        values, seen = self.constants | known, {} if seen is None else seen
         for instruction in self.needed_for(wanted, known):
-            results = bind(instruction.equation, [values[i] for i in instruction.inputs])
-            values.update(zip(instruction.outputs, results, strict=True))
+            inputs = [values[i] for i in instruction.inputs]
+            key = instruction.outputs, *map(id, inputs)
+            if (
+                key not in seen
+            ):  # It keeps the inputs alive, so that no other object gets their ids.
+                seen[key] = inputs, bind(instruction.equation, inputs)
+            values.update(zip(instruction.outputs, seen[key][1], strict=True))
         return [values[i] for i in wanted]
 
     def _append(self, body: Any, inputs: Iterable[int], inline: Callable[[Any], bool]) -> list[int]:

@@ -26,6 +26,7 @@ from gradtx._backends.jobs import (
     flatten,
     is_staging,
     jitted,
+    replaced_arrays,
 )
 from gradtx._backends.listing import Listing
 from gradtx._backends.reductions import reduce_all
@@ -108,10 +109,7 @@ def _in_phases(function: FlatFunction, *arrays: Any) -> Result:
     structure: Any = jax.tree.structure(shapes)
     known = dict(enumerate(arrays))
     value, written = structure.unflatten(listing.outputs)
-    old = {value: arguments.param}
-    for new, stored in zip(written, arguments.stored, strict=True):
-        replaced = jax.tree.leaves({name: stored.get(name) for name in new})
-        old.update(zip(jax.tree.leaves(new), replaced, strict=False))
+    old = {value: arguments.param} | dict(replaced_arrays(written, arguments.stored))
 
     def run(wanted: list[int], in_own_branch: bool) -> None:
         def compute() -> list[Any]:

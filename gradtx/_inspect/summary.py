@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import html
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 
 from gradtx._chain.chain import as_transform
 from gradtx._chain.flow import Flow
-from gradtx._chain.plans import Opaque, blank_flow, map_plan
+from gradtx._chain.plans import Opaque, blank_flow, map_plan, over_arrays
 from gradtx._chain.program import Node, Program, States
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
@@ -19,6 +20,7 @@ from gradtx._spec.arguments import PyTree, Size, check_argument, is_zero
 from gradtx._spec.trees import Tree, is_array, parameter_of
 from gradtx._storage.slots import SlotPlan
 from gradtx._transforms.groups import SetToZero
+from gradtx._wrappers.fusion import Fuse, recording_reasons
 from gradtx._wrappers.masking import Freeze
 
 Table = list[list[str]]
@@ -35,6 +37,9 @@ class LeafSummary:
     state_bytes: int = 0
     formats: list[str] = dataclasses.field(default_factory=list)
     """How each of its slots is stored."""
+    fused: bool = False
+    not_fused_because: str = ""
+    """Empty if it is fused, and if the chain has no `fused`."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -65,11 +70,12 @@ class Summary:
                 leaf.group,
                 "frozen" if leaf.frozen else "decayed" if leaf.decayed else "no decay",
                 ", ".join(f"{n} × {x}" for x, n in collections.Counter(leaf.formats).items()),
+                "yes" if leaf.fused else leaf.not_fused_because and f"no: {leaf.not_fused_because}",
                 f"{leaf.state_bytes:,}",
             ]
             for leaf in self.leaves
         ]
-        header = ["parameter", "type", "group", "treatment", "slots", "state bytes"]
+        header = ["parameter", "type", "group", "treatment", "slots", "fused", "state bytes"]
         return [["stage", "from", "state bytes"], *stages], [header, *leaves]
 
     def _totals(self) -> str:
@@ -96,7 +102,7 @@ def summary(tx: Transform, params: PyTree, replicas: int = 1) -> Summary:
 
     Returns:
         An object that prints as a table. Its `state_bytes` is the total, and its `leaves` have a
-        `path`, `group`, `decayed`, `frozen` and `state_bytes`.
+        `path`, `group`, `decayed`, `frozen`, `fused` and `state_bytes`.
 
     Examples:
         >>> tx = gradtx.adamw(1e-3, mask=gradtx.select(min_ndim=2))
@@ -125,6 +131,8 @@ def summary(tx: Transform, params: PyTree, replicas: int = 1) -> Summary:
     for leaf in flow.leaves:
         leaves[leaf.members[0]].frozen = False
     plan = program.plan(flow, lambda node, seen: _note_treatment(node, seen, leaves))
+    if any(isinstance(node.stage, Fuse) for node in program.everything()):
+        _note_kernels(as_transform(tx, "summary"), params, replicas, leaves)
     return Summary(_stage_rows(program, plan, tree, leaves), list(leaves.values()), replicas)
 
 
@@ -140,6 +148,24 @@ def _note_treatment(node: Node, flow: Flow, leaves: dict[int, LeafSummary]) -> N
         )
         if stage.groups():
             leaf.group = f"{leaf.group}/{route}" if leaf.group else str(route)
+
+
+def _note_kernels(
+    tx: Transform, params: PyTree, replicas: int, leaves: dict[int, LeafSummary]
+) -> None:
+    """Traces a step, in which `fused` tells what it makes of each leaf."""
+    step, arrays = over_arrays(lambda p: tx.step(p, tx.init(p), p, value=1.0)[1], params)
+    axes = [(axis, replicas) for axis in tx._program.replica_axes]
+    with recording_reasons() as reasons, warnings.catch_warnings(action="ignore"):
+        try:
+            jax.make_jaxpr(step, axis_env=axes)(arrays)
+            otherwise = "fused() does not govern it, or it has no work"
+        except (TypeError, ValueError):
+            reasons.clear()
+            otherwise = "unknown, since a step needs more than the parameters"
+    for at, leaf in leaves.items():
+        leaf.not_fused_because = reasons.get(at, otherwise) or ""
+        leaf.fused = not leaf.not_fused_because
 
 
 def _stage_rows(

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradtx._backends import tiles
+from gradtx._backends.tiles import BLOCK
 from gradtx._spec import numerics
 from gradtx._spec.values import Value
 from gradtx._storage import rounding
@@ -108,9 +110,6 @@ class Plain(Format):
         return jax.ShapeDtypeStruct(shape, self.dtype)
 
 
-BLOCK = 32
-
-
 @register_format("int8")
 class Blocks(Format):
     """A byte for each element, and a shared exponent for each `BLOCK` along the last axis.
@@ -137,7 +136,7 @@ class Blocks(Format):
         x = x.astype(jnp.float32)
         bits = rounding.round_bits(jnp.abs(x), 3, jnp.uint32(2**31) if noise is None else noise)
         levels = (bits >> 20).astype(jnp.int32)  # Eight bits of exponent and three of mantissa.
-        exponents = jnp.max(_in_blocks(levels >> 3), axis=-1).astype(jnp.uint8)
+        exponents = tiles.gradtx_block_max(levels >> 3).astype(jnp.uint8)
         codes = levels - self._floor(exponents, x.shape[-1])
         if self.signed:
             codes = jnp.where(levels == 0, 0, jnp.maximum(codes, 0))
@@ -155,9 +154,4 @@ class Blocks(Format):
     def _floor(self, exponents: jax.Array, length: int) -> jax.Array:
         """For each element, the level that code zero would stand for."""
         floor = (exponents.astype(jnp.int32) - (15 if self.signed else 31)) * 8
-        return jnp.repeat(floor, BLOCK, axis=-1)[..., :length]
-
-
-def _in_blocks(x: jax.Array) -> jax.Array:
-    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % BLOCK)])
-    return padded.reshape(*x.shape[:-1], -1, BLOCK)
+        return tiles.gradtx_spread(floor, length)

@@ -12,7 +12,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
+from gradtx._backends import tiles
 from gradtx._backends.jobs import Arguments, Job, Result
 from gradtx._spec import numerics
 from gradtx._spec.errors import NO_PARAMS, Misuse
@@ -77,6 +80,8 @@ class Leaf(NamedTuple):
     """For each member, whether it has a gradient, where only the run can tell."""
     touched: Any = None
     """The rows of a dense leaf that take part in this step."""
+    shard_index: Any = None
+    """Inside a leaf's function, which part of the parameter this device has, over `layout.axes`."""
     work: Work | None = None
     backend: Any = None
     used_keywords: frozenset[str] = frozenset()
@@ -149,7 +154,14 @@ class Leaf(NamedTuple):
             return (self.rows < layout.shape[0]).reshape(-1, *[1] * (len(layout.shape) - 1))
         if layout.shard_axis is None or layout.size % layout.shards == 0:
             return None
-        return layout.own_shard(jnp.ones(layout.lead + layout.shape, bool))
+        (length,) = layout.part
+        counts = np.clip(layout.size - length * np.arange(layout.shards), 0, length).astype(
+            np.uint32
+        )
+        indices = tiles.gradtx_progression(
+            jnp.zeros(layout.lead, jnp.uint32), np.uint32(1), (length,)
+        )
+        return indices < jnp.asarray(counts)[self.shard_index % layout.shards]
 
 
 def still_outside(update: jax.Array, where: jax.Array | None) -> jax.Array:
@@ -222,10 +234,16 @@ def _job(leaf: Leaf) -> Job:
     for work in works:
         then = work.leaf
         stored.append(work.stored)
-        inputs.append(
-            (work.inputs, (then.param, then.refine, then.rows, then.present, then.touched))
-        )
+        index = lax.axis_index(then.layout.axes) if then.layout.axes else None
+        context = then.param, then.refine, then.rows, then.present, then.touched, index
+        inputs.append((work.inputs, context))
         steps.append((work.operation, then.layout))
     arguments = Arguments(value, factor, leaf.param, tuple(stored), inputs)
     elementwise = all(work.operation.elementwise for work in works)
-    return Job(_Composition(tuple(steps)), arguments, elementwise, leaf.holds is Holds.APPLIED)
+    return Job(
+        _Composition(tuple(steps)),
+        arguments,
+        leaf.members,
+        elementwise,
+        leaf.holds is Holds.APPLIED,
+    )

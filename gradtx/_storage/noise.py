@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from gradtx._backends import tiles
 from gradtx._storage.leaf import Leaf
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2**32 divided by the golden ratio.
@@ -36,20 +36,16 @@ def even_noise(leaf: Leaf, salt: Any, count: jax.Array) -> jax.Array:
 
 
 def _element_bits(leaf: Leaf, salt: Any) -> jax.Array:
-    ids, lead = _element_ids(leaf), leaf.layout.lead
-    salt = jnp.reshape(salt, lead + (1,) * (ids.ndim - len(lead)))
-    return scramble(ids * _GOLDEN + salt)
-
-
-def _element_ids(leaf: Leaf) -> jax.Array:
-    """Each element's index in its flattened parameter."""
-    layout = leaf.layout
-    if leaf.rows is None:
-        ids = lax.iota(jnp.uint32, math.prod(layout.part)).reshape(layout.part)
-    else:
-        width = math.prod(layout.shape[1:])
-        starts = leaf.rows.astype(jnp.uint32)[:, None] * np.uint32(width)
-        ids = (starts + lax.iota(jnp.uint32, width)[None]).reshape(-1, *layout.shape[1:])
+    """Scrambles `salt + _GOLDEN * i`, for each element's index `i` in its flattened parameter."""
+    layout, shape = leaf.layout, leaf.layout.part
+    first = jnp.reshape(salt, layout.lead)
+    if leaf.rows is not None:
+        shape = layout.shape[1:]
+        first += leaf.rows.astype(jnp.uint32) * _steps(math.prod(shape))
     if layout.axes:
-        ids += lax.axis_index(layout.axes).astype(jnp.uint32) * np.uint32(ids.size)
-    return jnp.broadcast_to(ids, layout.lead + ids.shape)
+        first += leaf.shard_index.astype(jnp.uint32) * _steps(math.prod(layout.part))
+    return scramble(tiles.gradtx_progression(first, _GOLDEN, shape) if shape else first)
+
+
+def _steps(count: int) -> np.uint32:
+    return np.uint32(count * int(_GOLDEN) % 2**32)

@@ -111,7 +111,9 @@ class _Settle(Operation):
         # Both results come from this one array. From two sums that differed in the last bit, a tie
         # between two parameters could go both ways, and the master weight would jump by a spacing.
         # As in an update, minus zero stands for no change.
-        master = hints.computed_once(still_outside(master, numerics.both(take_step, update != 0)))
+        master = hints.gradtx_computed_once(
+            still_outside(master, numerics.both(take_step, update != 0))
+        )
         moves = (master != 0) | ~jnp.signbit(master)
         target = self.residual.parameter(master, leaf.layout.dtype)
         output, reached = _land(leaf, target, moves, self.applies)

@@ -1,0 +1,166 @@
+"""The back end that hands each leaf's function to a kernel, and to XLA where there is none."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx._backends.cpu import calls as cpu
+from gradtx._backends.eager import Traces
+from gradtx._backends.jobs import (
+    Backend,
+    FlatFunction,
+    Job,
+    Operand,
+    Reduction,
+    Result,
+    flatten,
+    is_staging,
+)
+from gradtx._backends.kernel import Kernel, Unfusable, kernel_for
+from gradtx._backends.platforms import PlatformCall
+from gradtx._backends.reductions import reduce_all
+from gradtx._backends.xla import Xla
+from gradtx._spec.numerics import sum_of_squares
+
+Report = Callable[[tuple[int, ...], str | None], None]
+"""Is given a job's members, and why it has no kernel, or `None` if it has one."""
+
+
+class _Entry(NamedTuple):
+    """A job without its arrays, which are known by their places among those of all jobs."""
+
+    job: Job
+    function: FlatFunction
+    places: list[int]
+    kernel: Kernel
+    results: Any
+    """The structure of its `Result`."""
+
+
+class Fused:
+    """Lives for one call of `update`."""
+
+    def __init__(self, fallback: Backend, report: Report) -> None:
+        self._fallback, self._report = fallback, report
+        self._kernels: dict[Hashable, tuple[Kernel | None, Any, str | None]] = {}
+
+    def run(self, jobs: Iterable[Job]) -> Iterable[Result]:
+        jobs, entries, arrays = list(jobs), {}, dict[int, tuple[int, Any]]()
+        for i, job in enumerate(jobs):
+            function, own = flatten(job)
+            kernel, results, reason = self._kernel(job, function, own)
+            self._report(job.members, reason)
+            # Outside `jit` nothing can be written in place, and each call would be compiled.
+            if kernel is not None and is_staging():
+                places = [arrays.setdefault(id(x), (len(arrays), x))[0] for x in own]
+                entries[i] = _Entry(job._replace(arguments=None), function, places, kernel, results)
+        others = [i for i in range(len(jobs)) if i not in entries]
+        done = dict(zip(others, self._fallback.run(jobs[i] for i in others), strict=True))
+        if entries:
+            fused = self._call(list(entries.values()), [x for _, x in arrays.values()])
+            done.update(zip(entries, fused, strict=True))
+        return [done[i] for i in range(len(jobs))]
+
+    def reduce(self, operands: Sequence[Operand], reduction: Reduction) -> list[jax.Array]:
+        has_kernel = reduction is sum_of_squares and jax.default_backend() == "cpu" and is_staging()
+        if not has_kernel or not cpu.can_sum(operands):
+            return self._fallback.reduce(operands, reduction)
+        arrays, structure = jax.tree.flatten([operand[:2] for operand in operands])
+
+        def on_arrays(reduce: Callable[[list[Operand]], list[jax.Array]], *arrays: Any) -> Any:
+            pairs = structure.unflatten(arrays)
+            return [jnp.sum(jnp.stack(reduce([Operand(*x, np.dtype("float32")) for x in pairs])))]
+
+        def with_xla(operands: list[Operand]) -> list[jax.Array]:
+            return reduce_all(operands, reduction)
+
+        def native(platform: str, may_be_split: bool) -> Any:
+            on_cpu = (
+                platform == "cpu" and not may_be_split and cpu.can_sum(operands_types, build=True)
+            )
+            return functools.partial(on_arrays, cpu.sums_of_squares if on_cpu else with_xla)
+
+        operands_types = [x._replace(array=jax.typeof(x.array), factor=None) for x in operands]
+        total = jax.make_jaxpr(_scalar_like)(list({jax.typeof(x): x for x in arrays}.values()))
+        portable = functools.partial(on_arrays, with_xla)
+        return PlatformCall(portable, native, total.out_avals, lambda reason: None)(*arrays)
+
+    def _kernel(self, job: Job, function: FlatFunction, arrays: list[Any]) -> Any:
+        key = function, tuple(map(jax.typeof, arrays))
+        if key not in self._kernels:
+            trace = jax.make_jaxpr(lambda *arrays: function(*arrays), return_shape=True)
+            closed, shapes = trace(*arrays)
+            results = jax.tree.structure(shapes)
+            try:
+                kernel = kernel_for(closed, function, job.replaces_param, results)
+                if kernel is not None and jax.default_backend() == "cpu":
+                    cpu.check(kernel)
+                self._kernels[key] = kernel, results, None
+            except Unfusable as error:
+                self._kernels[key] = None, results, str(error)
+        return self._kernels[key]
+
+    def _call(self, entries: list[_Entry], arrays: list[Any]) -> list[Result]:
+        report = self._report
+
+        def on_transform(reason: str) -> None:
+            for entry in entries:
+                report(entry.job.members, reason)
+
+        def native(platform: str, may_be_split: bool) -> Any:
+            runners = {}
+            for entry in {entry.kernel: entry for entry in entries}.values():
+                try:
+                    runners[entry.kernel] = _runner(entry.kernel, platform, may_be_split)
+                except Unfusable as error:
+                    report(entry.job.members, str(error))
+            return functools.partial(_run, entries, runners)
+
+        types = [x.kernel.listing.types[i] for x in entries for i in x.kernel.listing.outputs]
+        call = PlatformCall(functools.partial(_run, entries, {}), native, types, on_transform)
+        flat = iter(call(*arrays))
+        return [x.results.unflatten(itertools.islice(flat, x.results.num_leaves)) for x in entries]
+
+
+Runner = Callable[[list[list[Any]]], list[Sequence[Any]]]
+"""Runs one kernel on several leaves: from each one's operands to its outputs."""
+
+
+def _runner(kernel: Kernel, platform: str, may_be_split: bool) -> Runner | None:
+    """`None` means that XLA does as well on this platform."""
+    if platform != "cpu":
+        return None
+    if may_be_split:
+        raise Unfusable("the compiler splits it among devices")
+    return cpu.runner(kernel)
+
+
+def _run(entries: list[_Entry], runners: dict[Kernel, Runner | None], *arrays: Any) -> list[Any]:
+    """The flat results of all entries. Those without a runner go through XLA."""
+    by_kernel, others, results = collections.defaultdict(list), {}, dict[int, Any]()
+    for i, entry in enumerate(entries):
+        own = [arrays[place] for place in entry.places]
+        if runners.get(entry.kernel):
+            by_kernel[entry.kernel].append((i, dict(enumerate(own))))
+        else:
+            others[i] = entry.job._replace(arguments=entry.function.arguments(own))
+    results.update(zip(others, Xla(Traces()).run(others.values()), strict=True))
+    for kernel, leaves in by_kernel.items():
+        listing, seen, runner = kernel.listing, dict[Hashable, Any](), runners[kernel]
+        assert runner
+        operands = [listing.evaluate(kernel.operands, known, seen) for _, known in leaves]
+        for (i, known), outputs in zip(leaves, runner(operands), strict=True):
+            known.update(zip(kernel.outputs, outputs, strict=True))
+            results[i] = listing.evaluate(listing.outputs, known, seen)
+    return jax.tree.leaves([results[i] for i in range(len(entries))])
+
+
+def _scalar_like(arrays: list[jax.Array]) -> jax.Array:
+    """A float32 scalar that varies over the same mapped axes as any of the arrays."""
+    return jnp.sum(jnp.stack([jnp.sum(x.astype(jnp.float32)) for x in arrays]))

@@ -1,0 +1,34 @@
+"""The operations, beyond elementwise ones, that a kernel can do on one tile of an array.
+
+Each is an ordinary `jit`, so XLA needs to know nothing of it. A kernel knows it by its name.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+BLOCK = 32
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def gradtx_progression(first: jax.Array, step: Any, shape: tuple[int, ...]) -> jax.Array:
+    """`first + step * i` for each element's flat index `i` in `shape`, after `first`'s own axes."""
+    indices = lax.iota(jnp.uint32, math.prod(shape)).reshape((1,) * first.ndim + shape)
+    return first.reshape(first.shape + (1,) * len(shape)) + step * indices
+
+
+@jax.jit
+def gradtx_block_max(x: jax.Array) -> jax.Array:
+    """The largest of each `BLOCK` integers along the last axis. None of them may be negative."""
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % BLOCK)])
+    return jnp.max(padded.reshape(*x.shape[:-1], -1, BLOCK), axis=-1)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def gradtx_spread(x: jax.Array, length: int) -> jax.Array:
+    """One value for each block, repeated for each element of a last axis of `length`."""
+    return jnp.repeat(x, BLOCK, axis=-1)[..., :length]

@@ -1,0 +1,87 @@
+"""Running each leaf's work as one generated kernel."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gradtx._backends.cpu.build import NO_COMPILER
+from gradtx._backends.fused import Fused
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import Inner
+from gradtx._chain.transform import Transform, Wrapper
+from gradtx._spec.arguments import Flag
+from gradtx._spec.errors import warn
+from gradtx._spec.values import constructor
+from gradtx._storage.leaf import Leaf
+
+_REASONS = contextvars.ContextVar[dict[int, str | None] | None]("reasons", default=None)
+
+
+class Fuse(Wrapper):
+    strict: bool
+
+    name = "fused"
+    stateless = True
+    reads_updates = False
+
+    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        if not flow.leaves:
+            return inner(flow), state
+        backend = Fused(flow.leaves[0].backend, functools.partial(self._report, flow.tree.paths))
+        return inner(
+            flow.replace(leaves=tuple(x._replace(backend=backend) for x in flow.leaves))
+        ), state
+
+    def _report(self, paths: list[str], members: tuple[int, ...], reason: str | None) -> None:
+        if (reasons := _REASONS.get()) is not None:
+            reasons.update({at: reasons.get(at) or reason for at in members})
+        elif reason and self.strict:
+            raise ValueError(
+                f"fused(strict=True): {paths[members[0]]!r} has no kernel, because {reason}. "
+                "Without `strict`, such a leaf runs through XLA."
+            )
+        elif reason and reason.startswith(NO_COMPILER):
+            _warn_once(
+                f"fused: {reason}, so the optimizer runs through XLA, which is slower. Install GCC "
+                "or Clang, or name one in the environment variable CC."
+            )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warn(message)
+
+
+@contextlib.contextmanager
+def recording_reasons() -> Iterator[dict[int, str | None]]:
+    """Collects, for each position that `fused` sees, why it has no kernel, or else `None`."""
+    reasons: dict[int, str | None] = {}
+    token = _REASONS.set(reasons)
+    try:
+        yield reasons
+    finally:
+        _REASONS.reset(token)
+
+
+@constructor
+def fused(strict: Flag = False) -> Transform:
+    """Runs the elementwise work of the stages after it as one kernel for each leaf.
+
+    The kernel is generated from the stages' own code, so a `Rule` of yours gets one too. The state
+    is the same as without it, and results agree to the last few bits. It takes effect under `jit`,
+    and gains most through `step` with the parameters and the state donated.
+
+    On a CPU it needs a C compiler, and warns once if there is none. What a kernel cannot take, such
+    as a matrix rule, runs through XLA as before. `summary` says which leaves those are, and why.
+
+    Args:
+        strict: Raise an error for such a leaf instead.
+
+    Examples:
+        >>> tx, w = gradtx.chain(gradtx.fused(), gradtx.sgd(0.5, momentum=0.9)), jnp.ones(2)
+        >>> print(jax.jit(tx.step)(w, tx.init(w), w)[0])
+        [0.5 0.5]
+    """
+    return Fuse(strict)
