@@ -38,9 +38,8 @@ class Traces:
         groups = collections.defaultdict(list)
         for i, job in enumerate(jobs):
             arrays, structure = jax.tree.flatten(job.arguments)
-            value, param = job.arguments.value, job.arguments.param
             # The layouts in the function, and the stages' own checks, settle the other shapes.
-            types = value.shape, value.dtype, getattr(param, "dtype", None), *map(type, arrays)
+            types = job.arguments.value.shape, *[getattr(x, "dtype", type(x)) for x in arrays]
             groups[job.function, structure, types].append((i, arrays))
         # JAX traces a function again when a setting, such as the precision of products, changes.
         settings, results = _PROBE.trace().jaxpr, dict[int, Result]()
@@ -48,18 +47,21 @@ class Traces:
             positions, calls = zip(*members, strict=True)
             flat = FlatFunction(function, structure, tuple(range(len(calls[0]))))
             results.update(
-                zip(positions, self._callable(flat, calls[0], settings)(calls), strict=True)
+                zip(positions, self._callable(flat, calls, settings)(calls), strict=True)
             )
         return [results[i] for i in range(len(results))]
 
-    def _callable(self, function: FlatFunction, arrays: list[Any], settings: Any) -> Any:
-        is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)  # As under `grad`.
+    def _callable(self, function: FlatFunction, calls: Calls, settings: Any) -> Any:
+        arrays = calls[0]
+        is_traced = any(isinstance(x, jax.core.Tracer) for call in calls for x in call)
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return functools.partial(itertools.starmap, function)
         key = function, None if is_traced else (settings, *map(jax.typeof, arrays))
         if key not in self._callables:
             if len(self._callables) >= _MOST:
                 self._callables.clear()
             own = jitted(function)
-            shared = None if is_traced else _shared_call(own.trace(*arrays))
+            shared = None if is_traced else _shared_call(own.trace(*arrays), len(arrays))
             self._callables[key] = shared or functools.partial(itertools.starmap, own)
         return self._callables[key]
 
@@ -91,12 +93,15 @@ class _Call(NamedTuple):
     structure: Any
 
     def __call__(self, calls: Calls) -> Iterator[Result]:
-        first, together = calls[0], len(calls) - len(calls) % _TOGETHER
-        if len(calls) < 2 * _TOGETHER or first[0].size > _SMALL:
-            together = 0
-        batches = [calls[i : i + _TOGETHER] for i in range(0, together, _TOGETHER)]
+        first = calls[0]
         shared = {i: first[i] for i in self.used if all(call[i] is first[i] for call in calls)}
         own = [i for i in self.used if i not in shared]
+        homes = {
+            x[i].sharding if getattr(x[i], "committed", False) else None for x in calls for i in own
+        }
+        share = len(calls) >= 2 * _TOGETHER and first[0].size <= _SMALL and len(homes) == 1
+        together = len(calls) - len(calls) % _TOGETHER if share else 0
+        batches = [calls[i : i + _TOGETHER] for i in range(0, together, _TOGETHER)]
         for batch in batches + [[call] for call in calls[together:]]:
             arrays = [{i: call[i] for i in own} for call in batch]
             yield from map(self.structure.unflatten, self.compiled(self.constants | shared, arrays))
@@ -110,8 +115,10 @@ class _Shape:
     listing: Listing = dataclasses.field(compare=False)
 
 
-def _shared_call(traced: Any) -> _Call | None:
+def _shared_call(traced: Any, argument_count: int) -> _Call | None:
     """What runs a traced function, if that holds none of a user's code."""
+    if len(traced.jaxpr.in_avals) != argument_count:  # It closes over a value of an outer `grad`.
+        return None
     listing = Listing(traced.jaxpr, inline=lambda call: True)
     lifted = tuple(i for i in listing.constants if not _is_small_integer(listing.types[i]))
     try:
@@ -119,7 +126,7 @@ def _shared_call(traced: Any) -> _Call | None:
     except _NotShareable:
         return None
     read = {i for x in listing.needed_for(listing.outputs) for i in x.inputs} | {*listing.outputs}
-    used = tuple(i for i in range(len(traced.jaxpr.in_avals)) if i in read)
+    used = tuple(i for i in range(argument_count) if i in read)
     constants = {i: jnp.asarray(listing.constants.pop(i), listing.types[i].dtype) for i in lifted}
     return _Call(_compiled(_Shape(key, listing)), used, constants, traced.out_tree)
 

@@ -71,11 +71,18 @@ class Fused:
         has_kernel = reduction is sum_of_squares and jax.default_backend() == "cpu" and is_staging()
         if not has_kernel or not cpu.can_sum(operands):
             return self._fallback.reduce(operands, reduction)
+        structure: Any
         arrays, structure = jax.tree.flatten([operand[:2] for operand in operands])
 
         def on_arrays(reduce: Callable[[list[Operand]], list[jax.Array]], *arrays: Any) -> Any:
             pairs = structure.unflatten(arrays)
-            return [jnp.sum(jnp.stack(reduce([Operand(*x, np.dtype("float32")) for x in pairs])))]
+            return [
+                jnp.sum(
+                    jnp.stack(
+                        reduce([Operand(x, factor, np.dtype("float32")) for x, factor in pairs])
+                    )
+                )
+            ]
 
         def with_xla(operands: list[Operand]) -> list[jax.Array]:
             return reduce_all(operands, reduction)

@@ -49,7 +49,8 @@ class Xla:
         for i, job in sorted(enumerate(jobs), key=lambda pair: pair[1].arguments.value.size):
             if _is_queued(job):
                 results[i] = self._stage(_after(previous, job), in_phases=True)
-                previous = [previous, *jax.tree.leaves(results[i][1])][-1]
+                written = [x for x in jax.tree.leaves(results[i][1]) if x.size]
+                previous = written[-1] if written else previous
             else:
                 results[i] = self._stage(job, in_phases=False)
         return [results[i] for i in range(len(results))]

@@ -139,3 +139,59 @@ def test_many_small_leaves_share_a_dispatch_outside_jit(count, size):
     tx, theirs = gradtx.sgd(0.1, 0.9), optax.sgd(0.1, 0.9)
     assert_close(tx.update(grads, tx.init(params))[0], theirs.update(grads, theirs.init(params))[0])
     assert gc.isenabled()
+
+
+def test_outside_jit_a_function_may_close_over_a_value_that_is_differentiated():
+    def total(limit):
+        tx, w = gradtx.constrain(lambda x: jnp.minimum(x, limit)), jnp.array([1.0, 5.0])
+        return tx.step(w, tx.init(w), w)[0].sum()
+
+    assert jax.value_and_grad(total)(3.0) == (5, 1)
+
+
+def test_outside_jit_each_leaf_keeps_its_device_and_its_slots_dtype():
+    devices, tx = jax.devices()[:2], gradtx.sgd(0.1, 0.9)
+    params = [jax.device_put(jnp.ones(2), devices[i % 2]) for i in range(24)]
+    state = tx.init([np.ones(2, "f")] * 24)
+    state["trace"]["trace"][0] = jnp.zeros(2, "bfloat16")
+    state["trace"]["trace"][2] = shared = params[2] * 3
+    params[4] = params[22] = shared
+    new, state = tx.step(params, state, params)
+    assert [x.devices() for x in new] == [x.devices() for x in params]
+    assert [x.dtype for x in state["trace"]["trace"][:2]] == ["bfloat16", "float32"]
+
+
+def test_leaves_that_share_only_some_arrays_get_their_own_results():
+    same, tx = jnp.ones(2), gradtx.scale(2.0)
+    assert_close(
+        tx.update([same, 3 * same, same], tx.init(same))[0], [2 * same, 6 * same, 2 * same]
+    )
+
+
+def test_outside_jit_whole_numbers_and_jaxs_settings_count():
+    class Shift(gradtx.Rule):
+        bits: int
+
+        def apply(self, g, slots, scalars, leaf):
+            seen.append(jax.config.jax_default_matmul_precision)
+            return (g.astype(int) << self.bits).astype(float)
+
+    seen, g = [], jnp.ones(1)
+    rules = [Shift(1), Shift(2)]
+    assert [tx.update(g, tx.init(g))[0] for tx in rules * 2] == [2, 4, 2, 4]
+    with jax.default_matmul_precision("highest"):
+        rules[0].update(g, rules[0].init(g))
+    assert seen == [None, None, "highest"]
+
+
+def test_without_jit_a_rule_sees_concrete_values():
+    tx, w = gradtx.constrain(lambda x: x / float(x.sum())), jnp.ones(2)
+    with jax.disable_jit():
+        assert tx.step(w, tx.init(w), w)[0].tolist() == [0.5, 0.5]
+
+
+def test_a_factor_is_applied_once_when_a_norm_comes_between_two_functions():
+    tx = chain(
+        gradtx.static_loss_scale(4.0), gradtx.scale(2.0), gradtx.skip_spikes(), gradtx.sgd(1.0)
+    )
+    assert tx.step(jnp.array(8.0), tx.init(jnp.zeros(())), jnp.zeros(()))[0] == -4

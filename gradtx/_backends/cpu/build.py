@@ -18,9 +18,9 @@ from gradtx._backends.kernel import Unfusable
 NO_COMPILER = "there is no working C compiler"
 
 _HERE = Path(__file__).parent
-_FLAGS = ("-std=gnu11", "-O3", "-shared", "-fPIC", "-fwrapv", "-fno-strict-aliasing")
+_FLAGS = ["-std=gnu11", "-O3", "-shared", "-fPIC", "-fwrapv", "-fno-strict-aliasing"]
 # These allow vector instructions and fused products, but keep NaN, infinity and the order of sums.
-_FLAGS += ("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast")
+_FLAGS += ["-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
 _SECONDS = 300
 
 
