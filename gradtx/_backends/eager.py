@@ -51,7 +51,7 @@ class Traces:
             )
         return [results[i] for i in range(len(results))]
 
-    def _callable(self, function: FlatFunction, calls: Calls, settings: Any) -> Any:
+    def _callable(self, function: Any, calls: Calls, settings: Any) -> Any:
         arrays = calls[0]
         is_traced = any(isinstance(x, jax.core.Tracer) for call in calls for x in call)
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]

@@ -115,6 +115,7 @@ def listing_of(closed: Any) -> Listing:
     listing = Listing(closed, inline=lambda call: call.params.get("name") not in _CALLS)
     if any(getattr(getattr(x, "dtype", None), "kind", None) == "c" for x in listing.types):
         raise Unfusable("it has complex numbers")
+    listing.fold_conversions()
     return listing
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradtx._spec.jaxprs import bind
 
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
@@ -52,6 +54,18 @@ class Listing:
                 seen[key] = inputs, bind(instruction.equation, inputs)
             values.update(zip(instruction.outputs, seen[key][1], strict=True))
         return [values[i] for i in wanted]
+
+    def fold_conversions(self) -> None:
+        """Gives scalar constants their dtypes now, so that a `0` in `where` stays a constant."""
+        for instruction in list(self.instructions):
+            if instruction.name == "convert_element_type":
+                (given,), (result,) = instruction.inputs, instruction.outputs
+                if given in self.constants and not self.types[given].shape:
+                    value = np.asarray(self.constants[given], self.types[given].dtype)
+                    converted = value.astype(self.types[result].dtype)
+                    if converted == value:
+                        self.constants[result] = converted
+                        self.instructions.remove(instruction)
 
     def _append(self, body: Any, inputs: Iterable[int], inline: Callable[[Any], bool]) -> list[int]:
         jaxpr = getattr(body, "jaxpr", body)

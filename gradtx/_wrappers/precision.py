@@ -145,7 +145,7 @@ class _RoundAtRandom(Operation):
         target = rounding.round_stochastically(
             leaf.wide_param + leaf.value, leaf.layout.dtype, noise
         )
-        return _land(leaf, target.astype(jnp.float32), take_step, self.applies)[0], {}
+        return _land(leaf, target, take_step, self.applies)[0], {}
 
 
 def _is_narrow(leaf: Leaf) -> bool:
@@ -160,7 +160,8 @@ def _land(leaf: Leaf, target: jax.Array, moves: Any, applies: bool) -> tuple[jax
     """The new parameter, or the update that leads towards `target`, and the value it reaches."""
     dtype, param = leaf.layout.dtype, leaf.wide_param
     if applies:
-        return numerics.select(moves, target, param).astype(dtype), target
+        return numerics.select(moves, target.astype(dtype), leaf.param), target
+    target = target.astype(param.dtype)
     # The caller adds in half precision, and misses the target if the difference had to be rounded.
     update = rounding.nearest(target - param, dtype)
     output = still_outside(update, numerics.both(moves, target != param)).astype(dtype)

@@ -42,7 +42,9 @@ def find_compiler() -> Compiler:
 def _probe(name: str, search_path: str | None) -> Compiler | None:
     if os.name != "posix":
         return None
-    for target in ["-march=native"], ["-mcpu=native"], []:
+    # Compilers differ in which of these they know. GCC's scheduler gains about a twentieth.
+    scheduled = ["-march=native", "-fschedule-insns", "-fsched-pressure"]
+    for target in scheduled, ["-march=native"], ["-mcpu=native"], []:
         with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
             command = (*shlex.split(name), *_FLAGS, *target)
             macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])

@@ -75,7 +75,7 @@ static double run_stretch(const struct job *job, const struct leaf *leaf, int64_
   }
   float sums[BLOCK_SIZE] = {0};
   int at = 0;
-  for (; TILED && at + BLOCK_SIZE <= n; at += BLOCK_SIZE) run_tile(&tile, at, BLOCK_SIZE, sums);
+  for (; at + TILE_SIZE <= n; at += TILE_SIZE) run_tile(&tile, at, TILE_SIZE, sums);
   if (at < n) run_tile(&tile, at, n - at, sums);
   double total = 0;
   for (int i = 0; SUMS && i < BLOCK_SIZE; i++) total += sums[i];
@@ -145,7 +145,7 @@ static struct leaf read_leaf(const XLA_FFI_CallFrame *frame, int64_t n) {
   struct leaf leaf = {.places = (int32_t *)places->data + n * (SCALARS + 1), .size = size_of(first)};
   leaf.row = first->rank ? first->dims[first->rank - 1] : 1;
   // Each row starts a new block, so rows of other lengths cannot be taken together.
-  leaf.stretch = TILED && !SUMS && leaf.row % BLOCK_SIZE ? leaf.row : leaf.size;
+  leaf.stretch = HAS_BLOCKS && leaf.row % BLOCK_SIZE ? leaf.row : leaf.size;
   for (int k = 0; k < BUFFERS; k++) {
     const XLA_FFI_Buffer *buffer = k < ARRAYS ? frame->args.args[2 + n * ARRAYS + k]
                                               : frame->rets.rets[n * (BUFFERS - ARRAYS) + k - ARRAYS];

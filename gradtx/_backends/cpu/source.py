@@ -18,6 +18,9 @@ from gradtx._backends.kernel import (
     name_of,
 )
 from gradtx._backends.listing import Instruction
+from gradtx._backends.tiles import BLOCK
+
+_TILE = 128  # Elements, where there are no blocks.
 
 # For each dtype, its type in memory and in a variable.
 _TYPES = {
@@ -60,7 +63,7 @@ _TEMPLATES = {
 
 
 class Source:
-    """The C of a kernel. It holds no shape and no floating-point number, so it is rarely rebuilt.
+    """The C of a kernel. It holds no shape and no float but zero, so it is rarely rebuilt.
 
     With `sums`, the kernel returns the sum of its one output over all the leaves of a call.
     """
@@ -71,7 +74,7 @@ class Source:
         self.scalars = [i for i in kernel.operands if i not in self.arrays]
         self._names: dict[int, str] = {}
         for i, x in kernel.constants.items():
-            if x.dtype.kind in "iub":
+            if x.dtype.kind in "iub" or not any(x.tobytes()):
                 self._names[i] = f"(({self._type(i)}){int(x)}LL)"
             else:
                 self.scalars.append(i)
@@ -86,13 +89,14 @@ class Source:
         kernel = self.kernel
         extents = [kernel.extent(i).name for i in self._buffers]
         sizes = [kernel.dtype(i).itemsize for i in self._buffers]
-        is_tiled = self._sums or any(name_of(x) in (BLOCK_MAX, SPREAD) for x in kernel.body)
+        has_blocks = any(name_of(x) in (BLOCK_MAX, SPREAD) for x in kernel.body)
         return [
             f"#define ARRAYS {len(self.arrays)}",
             f"#define BUFFERS {len(self._buffers)}",
             f"#define SCALARS {len(self.scalars)}",
             f"#define SUMS {int(self._sums)}",
-            f"#define TILED {int(is_tiled)}",
+            f"#define HAS_BLOCKS {int(has_blocks)}",
+            f"#define TILE_SIZE {BLOCK if has_blocks or self._sums else _TILE}",
             f"#define EXTENTS {{{', '.join(extents)}}}",
             f"#define ITEM_SIZES {{{', '.join(map(str, sizes))}}}",
         ]
@@ -110,42 +114,28 @@ class Source:
             if kernel.extent(i) is not Extent.ELEMENT:
                 index = "at / BLOCK_SIZE" if kernel.extent(i) is Extent.BLOCK else "0"
                 lines.append(f"  const {self._type(i)} {names[i]} = p{n}[{index}];")
-        loops = self._loops()
+        loops = _loops(kernel)
+        reads = [{i for x in loop for i in x.inputs if self._is_element(i)} for loop in loops]
+        home = {x.outputs[0]: n for n, loop in enumerate(loops) for x in loop}
+        stores: list[list[int]] = [[] for _ in loops]
+        for i in filter(self._is_element, kernel.outputs):
+            # An output is stored once its buffer's old contents have been read for the last time.
+            readers = [n for n in range(len(loops)) if kernel.overwrites.get(i) in reads[n]]
+            last_loop = max([home[i], *readers])
+            stores[last_loop].append(i)
+            reads[last_loop].add(i)
         # What one loop hands to a later one goes through a small array.
-        home = dict.fromkeys(self.arrays, 0)
-        home |= {x.outputs[0]: n for n, loop in enumerate(loops) for x in loop}
-        reads = [{i for x in loop for i in x.inputs} for loop in loops]
-        reads[-1].update(kernel.outputs)
-        carried = [
-            i
-            for i in home
-            if kernel.extent(i) is Extent.ELEMENT
-            and any(i in later for later in reads[home[i] + 1 :])
-        ]
-        lines += [f"  {self._type(i)} {names[i]}s[BLOCK_SIZE];" for i in carried]
+        carried = [i for i in home if any(i in later for later in reads[home[i] + 1 :])]
+        lines += [f"  {self._type(i)} {names[i]}s[TILE_SIZE];" for i in carried]
         for n, loop in enumerate(loops):
-            first = [self._load(i) for i in self.arrays if self._is_element(i)] if n == 0 else []
+            first = [self._load(i) for i in self.arrays if i in reads[n]]
             first += [
                 self._line(i, f"{names[i]}s[i]") for i in carried if home[i] < n and i in reads[n]
             ]
             last = [f"{names[i]}s[i] = {names[i]};" for i in carried if home[i] == n]
-            if loop is loops[-1]:
-                last += [self._store(i) for i in kernel.outputs if self._is_element(i)]
-            lines += self._loop(loop, first, last)
+            lines += self._loop(loop, first, last + list(map(self._store, stores[n])))
         lines += ["  " + self._store(i) for i in kernel.outputs if not self._is_element(i)]
         return [*lines, "}"]
-
-    def _loops(self) -> list[list[Instruction]]:
-        """The body, cut wherever a block's maximum has to be known before the rest can go on."""
-        loops: list[list[Instruction]] = [[]]
-        ready: dict[int, int] = {}
-        for instruction in self.kernel.body:
-            n = max(ready.get(i, 0) for i in instruction.inputs)
-            ready[instruction.outputs[0]] = n + (name_of(instruction) == BLOCK_MAX)
-            if ready[instruction.outputs[0]] == len(loops):
-                loops.append([])
-            loops[n].append(instruction)
-        return loops
 
     def _loop(
         self, instructions: list[Instruction], first: list[str], last: list[str]
@@ -219,6 +209,29 @@ class Source:
 
     def _memory_type(self, value: int) -> str:
         return _types(self.kernel.dtype(value))[0]
+
+
+def _loops(kernel: Kernel) -> list[list[Instruction]]:
+    """The body as a few loops over a tile, one after the other.
+
+    A loop has to end where a block's maximum is needed. It also ends after a division: in one long
+    chain of slow instructions, the processor could not overlap one element's with the next one's.
+    """
+    cuts = {x.outputs[0] for x in kernel.body if name_of(x) in (BLOCK_MAX, "div")}
+    place: dict[int, int] = {}
+    for instruction in kernel.body:
+        earliest = max(place.get(i, 0) + (i in cuts) for i in instruction.inputs)
+        place[instruction.outputs[0]] = earliest
+    # All else is put off until it is needed, so that less is carried from loop to loop.
+    needed: dict[int, int] = {}
+    for instruction in reversed(kernel.body):
+        result = instruction.outputs[0]
+        if result not in cuts and result not in kernel.outputs:
+            place[result] = needed[result]
+        for i in instruction.inputs:
+            needed[i] = min(needed.get(i, place[result]), place[result])
+    count = max(place.values()) + 1
+    return [[x for x in kernel.body if place[x.outputs[0]] == n] for n in range(count)]
 
 
 def _types(dtype: np.dtype) -> tuple[str, str]:
