@@ -12,17 +12,25 @@ from pathlib import Path
 import jax
 
 from benchmarks import harness, report, results, workloads
-from benchmarks.cases import CASES
+from benchmarks.bars import Race
+from benchmarks.cases import CASES, SLOW, Contenders
+
+
+def _run(contenders: Contenders, rounds: int, compiles: int) -> tuple[Race, dict[str, str]]:
+    """The figures of the contenders that can run here, and why the others cannot."""
+    skipped = {name: x.reason for name, x in contenders.items() if isinstance(x, harness.Skipped)}
+    entered = {name: x for name, x in contenders.items() if isinstance(x, harness.Contender)}
+    return harness.race(entered, rounds, compiles), skipped
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="cases:\n" + "\n".join(f"  {name:16}{x.__doc__}" for name, x in CASES.items()),
+        epilog="cases:\n" + "\n".join(f"  {name:19}{x.__doc__}" for name, x in CASES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("cases", nargs="*", help="by default all but the slow `scaling`")
+    parser.add_argument("cases", nargs="*", help=f"by default all but {' and '.join(SLOW)}")
     parser.add_argument("--rounds", type=int, default=11, help="samples of each step time")
     parser.add_argument("--compiles", type=int, default=1, help="samples of each compile time")
     parser.add_argument("--report", action="store_true", help="run nothing; report from the JSON")
@@ -36,13 +44,14 @@ def main(argv: list[str] | None = None) -> None:
 
     path = args.out / ("tiny.json" if args.tiny else "suite.json")
     trees = workloads.TINY_TREES if args.tiny else workloads.TREES
-    usual = [name for name in CASES if name != "scaling"]
+    usual = [name for name in CASES if name not in SLOW]
     for name in () if args.report else args.cases or usual:
         case = CASES[name]
         print(f"{name}: {case.__doc__}", file=sys.stderr)
-        race = harness.race(case(trees), args.rounds, args.compiles)
+        race, skipped = _run(case(trees), args.rounds, args.compiles)
         machine = results.machine() + (", on toy trees" if args.tiny else "")
-        results.merge(path, name, {"title": case.__doc__, "machine": machine, "race": race})
+        entry = {"title": case.__doc__, "machine": machine, "race": race, "skipped": skipped}
+        results.merge(path, name, entry)
         jax.clear_caches()
         gc.collect()
 

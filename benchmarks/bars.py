@@ -17,6 +17,7 @@ class Bar(NamedTuple):
     limit: float
     at_most: bool = False
     peer: str | None = None
+    is_aim: bool = False  # An aim is reported, but is not counted among the bars.
 
     def holds(self, race: Race) -> bool:
         return (
@@ -25,12 +26,15 @@ class Bar(NamedTuple):
 
     def describe(self, race: Race) -> str:
         bound = f"{'≤' if self.at_most else '≥'} {self.limit:g}"
+        if self.is_aim:
+            verdict = "reached" if self.holds(race) else "not reached"
+            return f"{self.label.format(self.measure(race))} (aim {bound}: {verdict})"
         verdict = "met" if self.holds(race) else "MISSED"
         return f"{self.label.format(self.measure(race))} ({bound}: {verdict})"
 
 
 def bars_for(case: str, race: Race) -> list[Bar]:
-    """The case's bars, less those against a contender that was not installed."""
+    """The case's bars, less those of or against a contender that did not run."""
     return [x for x in BARS.get(case, ()) if x.row in race and x.peer in (None, *race)]
 
 
@@ -67,6 +71,35 @@ def _lean(row: str, limit: float) -> list[Bar]:
     ]
 
 
+def _aim(bar: Bar) -> Bar:
+    return bar._replace(is_aim=True)
+
+
+def _fused(option: str, limit: float, aim: float | None = None) -> list[Bar]:
+    """Speeds against Optax. Without `aim`, the aim is to come within 5% of the streaming limit."""
+    row, peer = f"gradtx fused, {option}", "Optax, float32"
+    best = _faster(row, peer, aim) if aim else _within(row, "limit: streaming 8 words", 1.05)
+    return [_faster(row, peer, limit), _aim(best), _temporaries(row, " MB", lambda _: 1e6, 1)]
+
+
+def _first_build(row: str, cached: str, limit: float) -> Bar:
+    def added(race: Race) -> float:
+        return race[row]["compile_seconds"]["median"] - race[cached]["compile_seconds"]["median"]
+
+    return Bar(row, "building adds {:.1f} s", added, limit, True, cached)
+
+
+_FUSED = [
+    _faster("gradtx fused, float32", "PyTorch fused, float32", 1.2),
+    *_fused("float32", 2.9),
+    *_fused("master 32", 2.7),
+    *_fused("stochastic, int8 state", 1.5, aim=2.2),
+    *_fused("master 24, int8 state", 1.1, aim=1.6),
+]
+_FUSED_CHAINS = [
+    _faster(f"gradtx fused, {x}", f"gradtx, {x}", 1)
+    for x in ("float16 gradients", "NAdam", "SGD-momentum", "by update")
+]
 _LARGE = [
     _faster("gradtx", "Optax", 2.1),
     _faster("gradtx", "PyTorch, fused", 1),
@@ -79,6 +112,10 @@ _SCALING = [_within("gradtx, 10,120 leaves", "gradtx, 1,012 leaves", 12, "compil
 BARS = {
     "gpt30": _LARGE,
     "gpt2": _LARGE,
+    "fused_gpt30": _FUSED,
+    "fused_gpt2": _FUSED,
+    "fused_chains": _FUSED_CHAINS,
+    "fused_chains_gpt2": _FUSED_CHAINS,
     "alone": [_faster(f"gradtx {x}", f"Optax {x}", 1) for x in ("AdamW", "NAdam", "SGD-momentum")],
     "mlp": [_faster("gradtx", "Optax", 1)],
     "deep": [
@@ -86,6 +123,9 @@ BARS = {
         _faster("gradtx, loss scale", "Optax", 1, "compile"),
         _faster("gradtx, packed", "Optax", 2),
         _faster("gradtx, packed", "Optax", 3, "compile"),
+        _faster("gradtx fused", "Optax", 5, "compile"),
+        _aim(_faster("gradtx fused", "Optax", 10, "compile")),
+        _first_build("gradtx fused, first build", "gradtx fused", 10),
     ],
     "scaling": _SCALING,
     "scaling_packed": _SCALING,
@@ -106,5 +146,5 @@ BARS = {
         _faster("gradtx Adam", "PyTorch SparseAdam", 1),
     ],
     "table_tall": [_within("gradtx, 10M rows", "gradtx, 1M rows", 1.5)],
-    "demo": [_faster("gradtx", "Optax", 1)],
+    "demo": [_faster("gradtx", "Optax", 1), _faster("gradtx fused", "Optax", 1)],
 }

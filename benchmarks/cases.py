@@ -1,5 +1,6 @@
 """The races of the suite. Each case takes the trees by name, and returns its contenders."""
 
+import copy
 import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,17 +12,26 @@ import optax
 from jax import lax
 
 import gradtx
-from benchmarks import workloads
-from benchmarks.harness import Contender, Jitted, optimizer, through_step, through_update
+from benchmarks import kernels, rivals, workloads
+from benchmarks.harness import (
+    ROUNDED,
+    Contender,
+    Jitted,
+    Skipped,
+    optimizer,
+    through_step,
+    through_update,
+)
 from benchmarks.recipes import DECAY, MAX_NORM, PRECISION_OPTIONS, RATE, clipped_adamw
 from benchmarks.workloads import PyTree
 
 Trees = Mapping[str, PyTree]
-Contenders = dict[str, Contender]
+Contenders = dict[str, Contender | Skipped]
 
 # The scale is a value in the state, so the program is the same at any scale. At 1, every contender
 # can be given the same gradients.
 LOSS_SCALE = gradtx.dynamic_loss_scale(init_scale=1)
+FUSED = gradtx.fused(strict=True)  # A leaf that fell back to XLA would spoil the comparison.
 
 
 class Field:
@@ -35,10 +45,22 @@ class Field:
         step = through_update(tx, optax.apply_updates)
         return optimizer(step, tx, self.params, self.grads, **options)
 
-    def gradtx(self, *stages: Any, by_step: bool = False, **options: Any) -> Contender:
+    def gradtx(self, *stages: Any, by_step: bool = False, **options: Any) -> Jitted:
         tx = gradtx.chain(*stages)
         step = through_step(tx) if by_step else through_update(tx, gradtx.apply_updates)
         return optimizer(step, tx, self.params, self.grads, **options)
+
+    def fused(self, *stages: Any, by_step: bool = True, **options: Any) -> Contender | Skipped:
+        return _with_kernels(lambda: self.gradtx(FUSED, *stages, by_step=by_step, **options))
+
+
+def _with_kernels(make: Callable[[], Jitted]) -> Contender | Skipped:
+    """A contender that uses `fused`, with its kernels built before anything is timed."""
+    if not kernels.can_build():
+        return Skipped(kernels.NO_COMPILER)
+    contender = make()
+    contender.build_kernels()
+    return contender
 
 
 def gpt30(trees: Trees) -> Contenders:
@@ -75,6 +97,62 @@ def _stream(size: int, peer: str) -> Contender:
     return Jitted(step, p, (m, v), [grads], peer=peer, tolerance=None)
 
 
+def fused_gpt30(trees: Trees) -> Contenders:
+    """Fused clip + AdamW by `step` on 30M parameters, in bfloat16 unless marked"""
+    return _fused(trees["gpt30"], with_rivals=True)
+
+
+def fused_gpt2(trees: Trees) -> Contenders:
+    """As `fused_gpt30`, on 124M parameters"""
+    return _fused(trees["gpt2"], with_rivals=False)  # With them, it would not fit in 24 GB.
+
+
+def _fused(shapes: PyTree, with_rivals: bool) -> Contenders:
+    wide, narrow = Field(shapes), Field(workloads.with_dtype(shapes, jnp.bfloat16))
+    ours, peer = clipped_adamw(gradtx), "Optax, float32"
+    contenders: Contenders = {
+        peer: wide.optax(clipped_adamw(optax)),
+        "gradtx fused, float32": wide.fused(ours, peer=peer),
+    }
+    for name in ("master 32", "stochastic, int8 state", "master 24, int8 state"):
+        _, stages = PRECISION_OPTIONS[name]
+        contenders[f"gradtx fused, {name}"] = narrow.fused(
+            *stages, ours, peer=peer, tolerance=ROUNDED
+        )
+    if pytorch := _pytorch():
+        contenders["PyTorch fused, float32"] = pytorch.clipped_adamw(wide.params, wide.grads, peer)
+    if with_rivals:
+        contenders |= rivals.installed(wide, narrow, peer)
+    return contenders | {"limit: streaming 8 words": _stream(workloads.size(shapes), peer)}
+
+
+def fused_chains(trees: Trees) -> Contenders:
+    """Other chains with and without `fused` on 30M parameters, by `step` unless marked"""
+    return _fused_chains(trees["gpt30"])
+
+
+def fused_chains_gpt2(trees: Trees) -> Contenders:
+    """As `fused_chains`, on 124M parameters"""
+    return _fused_chains(trees["gpt2"])
+
+
+def _fused_chains(shapes: PyTree) -> Contenders:
+    field, contenders = Field(shapes), {}
+    half = copy.copy(field)
+    half.grads = workloads.gradients(workloads.with_dtype(shapes, jnp.float16))
+
+    def pair(name: str, field: Field, *stages: Any, by_step: bool = True) -> None:
+        peer = f"gradtx, {name}"
+        contenders[peer] = field.gradtx(*stages, by_step=by_step)
+        contenders[f"gradtx fused, {name}"] = field.fused(*stages, by_step=by_step, peer=peer)
+
+    pair("float16 gradients", half, LOSS_SCALE, clipped_adamw(gradtx))
+    pair("NAdam", field, gradtx.nadam(RATE))
+    pair("SGD-momentum", field, gradtx.sgd(1.0, momentum=0.9))
+    pair("by update", field, clipped_adamw(gradtx), by_step=False)
+    return contenders
+
+
 def alone(trees: Trees) -> Contenders:
     """Optimizers without clipping on 30M parameters"""
     field, contenders = Field(trees["gpt30"]), {}
@@ -106,8 +184,18 @@ def deep(trees: Trees) -> Contenders:
         "gradtx": field.gradtx(ours, peer="Optax"),
         "gradtx, loss scale": field.gradtx(LOSS_SCALE, ours, peer="Optax"),
         "gradtx, packed": field.gradtx(gradtx.packed(), ours, peer="Optax"),
+        "gradtx fused": field.fused(ours, peer="Optax"),
+        "gradtx fused, first build": _first_build(gradtx.chain(FUSED, ours), trees["deep"]),
         "limit: no state": field.optax(optax.scale(-RATE), peer="Optax", tolerance=None),
     }
+
+
+def _first_build(tx: Any, shapes: PyTree) -> Contender | Skipped:
+    if jax.default_backend() != "cpu":
+        return Skipped("kernels are built only for a CPU")
+    if not kernels.can_build():
+        return Skipped(kernels.NO_COMPILER)
+    return kernels.FirstBuild(tx, shapes)
 
 
 def scaling(trees: Trees) -> Contenders:
@@ -187,8 +275,7 @@ def precision_gpt2(trees: Trees) -> Contenders:
 def _precision(shapes: PyTree, names: list[str], run: bool = True) -> Contenders:
     dtypes, peer = (jnp.float32, jnp.bfloat16), "Optax, float32"
     fields = {dtype: Field(workloads.with_dtype(shapes, dtype), run=run) for dtype in dtypes}
-    # Rounding a weight to bfloat16 is an error of some percent of two steps' change.
-    rounded = {"peer": peer, "tolerance": 0.1}
+    rounded = {"peer": peer, "tolerance": ROUNDED}
     contenders = {
         peer: fields[jnp.float32].optax(clipped_adamw(optax)),
         "Optax, bfloat16": fields[jnp.bfloat16].optax(clipped_adamw(optax), **rounded),
@@ -264,23 +351,25 @@ def demo(trees: Trees) -> Contenders:
         schedule = library.warmup_cosine_decay_schedule(0.0, 5e-3, 60, 1200)
         return clipped_adamw(library, schedule, mask=jax.tree.map(lambda x: x.ndim > 1, params))
 
-    def training(tx: Any, apply: Any, scaled: Any, **options: Any) -> Contender:
+    def training(tx: Any, apply: Any, scaled: Any, **options: Any) -> Jitted:
         def step(params: PyTree, state: PyTree, windows: jax.Array) -> tuple[PyTree, PyTree]:
             grads = jax.grad(lambda p: scaled(char_model.loss(model, p, windows), state))(params)
             return apply(params, state, grads)
 
         return optimizer(step, tx, params, batches, **options)
 
-    ours = gradtx.chain(gradtx.dynamic_loss_scale(scale), recipe(gradtx))
+    def ours(*first: Any) -> Jitted:
+        tx = gradtx.chain(*first, gradtx.dynamic_loss_scale(scale), recipe(gradtx))
+        # The first steps of the warm-up move a norm's scale by only some hundred roundings.
+        return training(tx, through_step(tx), gradtx.scale_loss, peer="Optax", tolerance=2e-3)
+
     # Optax has no dynamic loss scale, so it gets a fixed one.
     theirs = optax.apply_if_finite(optax.chain(optax.scale(1 / scale), recipe(optax)), 10)
     by_optax = through_update(theirs, optax.apply_updates)
     return {
         "Optax": training(theirs, by_optax, lambda loss, _: scale * loss),
-        # The first steps of the warm-up move a norm's scale by only some hundred roundings.
-        "gradtx": training(
-            ours, through_step(ours), gradtx.scale_loss, peer="Optax", tolerance=2e-3
-        ),
+        "gradtx": ours(),
+        "gradtx fused": _with_kernels(lambda: ours(FUSED)),
     }
 
 
@@ -296,7 +385,9 @@ def _pytorch() -> Any:
 CASES: dict[str, Callable[[Trees], Contenders]] = {
     case.__name__: case
     for case in (
-        *(gpt30, gpt2, alone, mlp, deep, scaling, scaling_packed, eager, accumulate),
+        *(gpt30, gpt2, fused_gpt30, fused_gpt2, fused_chains, fused_chains_gpt2),
+        *(alone, mlp, deep, scaling, scaling_packed, eager, accumulate),
         *(precision, precision_state, precision_gpt2, table, table_tall, demo),
     )
 }
+SLOW = ("scaling", "fused_chains_gpt2")  # These run only when they are named.

@@ -9,7 +9,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,15 @@ from benchmarks.workloads import PyTree, nbytes, size
 
 Step = Callable[[PyTree, PyTree, Any], tuple[PyTree, PyTree]]  # (params, state, input)
 Figures = dict[str, Any]
+
+# A tolerance. Rounding a weight to bfloat16 is an error of some percent of two steps' change.
+ROUNDED = 0.1
+
+
+class Skipped(NamedTuple):
+    """Stands in for a contender that cannot run here."""
+
+    reason: str
 
 
 class Disagreement(Exception):
@@ -94,6 +103,10 @@ class Jitted(Contender):
         params = jax.tree.map(jnp.copy, params) if concrete else params
         super().__init__(step, params, state, inputs if concrete else (), **options)
         self._source, self._example = step, inputs[0]
+
+    def build_kernels(self) -> None:
+        """Lowers `step` once, so that `compile` finds the kernels of `fused` in the cache."""
+        jax.jit(self._source, donate_argnums=(0, 1)).lower(self.params, self.state, self._example)
 
     def compile(self) -> float:
         jax.clear_caches()

@@ -10,13 +10,14 @@ from benchmarks.bars import Race, bars_for, bytes_per_parameter, speedup
 from benchmarks.harness import Figures
 from benchmarks.results import markdown
 
-Results = Mapping[str, Mapping[str, Any]]  # By case: its `title`, `machine` and `race`.
+Results = Mapping[str, Mapping[str, Any]]  # By case: its `title`, `machine`, `race`, `skipped`.
 
 COLUMNS = (
     *("Case", "Contender", "Step, ms (quartiles)", "Speed against peer", "Compile, s"),
     *("Temporaries, MB", "State, MB", "Bytes a parameter", "Bars"),
 )
 COLOURS = {"gradtx": "#0072b2", "Optax": "#e69f00", "PyTorch": "#cc79a7", "limit": "#999999"}
+COLOURS |= {"flashoptim": "#009e73", "rollfast": "#d55e00"}
 
 
 def text(results: Results) -> str:
@@ -27,8 +28,18 @@ def text(results: Results) -> str:
         for i, name in enumerate(result["race"])
     ]
     key = [f"- `{case}`: {result['title']}." for case, result in results.items()]
+    key += [
+        f"- Skipped in `{case}`: {name}, because {reason}."
+        for case, result in results.items()
+        for name, reason in result.get("skipped", {}).items()
+    ]
     machines = dict.fromkeys(result["machine"] for result in results.values())
-    held = [x.holds(r["race"]) for case, r in results.items() for x in bars_for(case, r["race"])]
+    held = [
+        bar.holds(result["race"])
+        for case, result in results.items()
+        for bar in bars_for(case, result["race"])
+        if not bar.is_aim
+    ]
     notes = (
         "Times are medians of interleaved rounds. Compile includes tracing. Bytes a parameter "
         "counts weights, dense gradients and state.\n"
@@ -41,6 +52,7 @@ def _cells(case: str, race: Race, name: str) -> list[str]:
     row = race[name]
     step, compiling, peer = row["step_seconds"], row["compile_seconds"], row["peer"]
     median, low, high = (_number(step and step[x], 1e3) for x in ("median", "low", "high"))
+    is_about_memory = case.startswith(("precision", "fused_gpt"))
     return [
         name,
         f"{median} ({low}–{high})" if step else "",
@@ -48,7 +60,7 @@ def _cells(case: str, race: Race, name: str) -> list[str]:
         _number(compiling and compiling["median"]),
         _number(row["temp_bytes"], 1e-6),
         _number(row["state_bytes"], 1e-6),
-        f"{bytes_per_parameter(row):.2f}" if case.startswith("precision") else "",
+        f"{bytes_per_parameter(row):.2f}" if is_about_memory else "",
         "; ".join(bar.describe(race) for bar in bars_for(case, race) if bar.row == name),
     ]
 
@@ -77,10 +89,11 @@ def chart(results: Results, path: Path) -> None:
 
 
 def _panel(axes: Any, title: str, race: Race) -> None:
-    ran = all(row["step_seconds"] for row in race.values())
+    ran = any(row["step_seconds"] for row in race.values())
     key, unit, suffix = (
         ("step_seconds", 1e3, "ms") if ran else ("compile_seconds", 1, "s to compile")
     )
+    race = {name: row for name, row in race.items() if row[key]}
     times: list[Figures] = [row[key] for row in race.values()]
     bars = axes.barh(
         list(race),

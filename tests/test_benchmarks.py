@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +7,7 @@ import optax
 import pytest
 
 import gradtx
-from benchmarks import bars, harness, workloads
+from benchmarks import bars, cases, harness, kernels, report, rivals, workloads
 from benchmarks.__main__ import main
 
 SHAPES = workloads.mlp(4, 3)
@@ -87,6 +88,81 @@ def test_bars_compare_medians(seconds, holds):
     (bar,) = bars.bars_for("accumulate", race)
     assert bar.holds(race) == holds
     assert ("MISSED" not in bar.describe(race)) == holds
+
+
+@pytest.fixture
+def one_leaf(monkeypatch):
+    """Makes `--tiny` quicker still."""
+    tree = {"w": jax.ShapeDtypeStruct((64, 64), jnp.float32)}
+    monkeypatch.setattr(workloads, "TINY_TREES", dict.fromkeys(workloads.TREES, tree))
+    return workloads.TINY_TREES
+
+
+@pytest.mark.parametrize("case", ["fused_gpt30", "fused_chains", "deep"])
+def test_fused_bars_name_contenders_of_their_case(case, one_leaf, monkeypatch):
+    monkeypatch.setenv("CC", "/nonexistent")
+    monkeypatch.setattr(cases, "_pytorch", lambda: None)
+    named = {name for bar in bars.BARS[case] for name in (bar.row, bar.peer)}
+    assert named - set(cases.CASES[case](one_leaf)) <= {None, "PyTorch fused, float32"}
+
+
+def test_fused_rows_are_skipped_with_a_note_without_a_compiler(
+    one_leaf, monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setenv("CC", "/nonexistent")
+    main(["fused_chains", "--tiny", "--rounds=1", f"--out={tmp_path}"])
+    printed = capsys.readouterr().out
+    assert "| gradtx, NAdam " in printed
+    assert "| gradtx fused" not in printed
+    assert "gradtx fused, NAdam, because there is no working C compiler." in printed
+
+
+def test_a_first_build_runs_the_compiler_for_a_kernel_that_is_cached(monkeypatch, tmp_path):
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    compiler, log = tmp_path / "logging-cc", tmp_path / "log"
+    compiler.write_text(f'#!/bin/sh\necho "$@" >> "{log}"\nexec cc "$@"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setenv("CC", str(compiler))
+    tx = gradtx.chain(cases.FUSED, gradtx.sgd(1.0))
+    cached = harness.optimizer(harness.through_step(tx), tx, SHAPES, [SHAPES])
+
+    def builds(action):
+        log.write_text("")
+        action()
+        return log.read_text().count("kernel.c")
+
+    assert builds(cached.build_kernels) > 0
+    assert builds(cached.compile) == 0
+    assert builds(kernels.FirstBuild(tx, SHAPES).compile) > 0
+
+
+def test_aims_are_reported_but_not_counted_as_bars(tmp_path):
+    seconds = {"Optax": 21.0, "gradtx fused": 3.0, "gradtx fused, first build": 14.0}
+    row = {"peer": None, "temp_bytes": None, "state_bytes": 0}
+    race = {
+        name: row | {"step_seconds": None, "compile_seconds": harness.spread([x])}
+        for name, x in seconds.items()
+    }
+    race["Optax"]["step_seconds"] = harness.spread([1.0])
+    results = {"deep": {"title": "Deep", "machine": "a machine", "race": race}}
+    text = report.text(results)
+    assert "7.00x as fast as Optax (aim ≥ 10: not reached)" in text
+    assert "building adds 11.0 s (≤ 10: MISSED)" in text
+    assert "Bars met: 1 of 2." in text
+    report.chart(results, tmp_path / "chart.png")  # Some rows have no step time.
+
+
+@pytest.mark.parametrize("library", ["flashoptim_jax", "rollfast"])
+def test_an_installed_rival_agrees_with_optax(library, one_leaf):
+    pytest.importorskip(library)
+    wide = cases.Field(one_leaf["gpt30"])
+    narrow = cases.Field(workloads.with_dtype(one_leaf["gpt30"], jnp.bfloat16))
+    found = rivals.installed(wide, narrow, "Optax")
+    own = {name: x for name, x in found.items() if name.startswith(library.removesuffix("_jax"))}
+    assert len(own) == 2
+    optax_row = wide.optax(cases.clipped_adamw(optax))
+    harness.race({"Optax": optax_row} | own, rounds=1, sample_seconds=1e-4)
 
 
 def test_separate_runs_merge_into_one_report(tmp_path, capsys):
