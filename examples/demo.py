@@ -33,6 +33,7 @@ model = char_model.Transformer(width, layers, dtype=jnp.float16)
 
 schedule = gradtx.warmup_cosine_decay_schedule(0.0, 5e-3, steps // 20, steps)
 tx = gradtx.chain(
+    gradtx.fused(),  # One kernel for each leaf. Without a C compiler, it warns and uses XLA.
     gradtx.data_parallel("batch"),  # Averages the gradients over devices.
     gradtx.dynamic_loss_scale(),  # Unscales them. On overflow, skips everything below.
     gradtx.clip_by_global_norm(1.0),

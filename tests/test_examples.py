@@ -5,6 +5,7 @@ import math
 import os
 import re
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import tokenizers
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCRIPTS = ["demo", "embeddings", "equinox_terrain", "finetune", "fsdp", "zero"]
 GUESSING = math.log(128)  # The loss of a uniform guess at the next character.
+NO_COMPILER = "there is no working C compiler"
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +35,12 @@ def run(tmp_path_factory):
         "XLA_FLAGS": "",
     }
 
-    def run(script, *args, interrupt=False):
+    def run(script, *args, interrupt=False, **variables):
         command = [sys.executable, EXAMPLES / f"{script}.py", "--quick", *args]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        with subprocess.Popen(command, cwd=folder, env=env, bufsize=0, **pipes) as process:
+        with subprocess.Popen(
+            command, cwd=folder, env=env | variables, bufsize=0, **pipes
+        ) as process:
             early = b""
             if interrupt:
                 while b"step/s" not in early and (more := process.stderr.read(1024)):
@@ -86,10 +90,19 @@ def test_demo_learns_resumes_exactly_and_then_starts_afresh(run, tmp_path):
 
     unbroken = run("demo", "--out", tmp_path)
     assert "Resuming" not in unbroken
+    assert (NO_COMPILER in unbroken) == (
+        shutil.which(os.environ.get("CC", "cc").split()[0]) is None
+    )
     assert re.search(r"150/150.*loss \d\.\d+, grad norm \d\.\d+, scale \d+", unbroken)
     assert figures(unbroken, "Held-out loss")[0] < 0.6 * GUESSING
     assert figures(resumed, "Held-out loss") == figures(unbroken, "Held-out loss")
     assert plot == (tmp_path / "loss.png").read_bytes()  # So is the whole curve.
+
+
+def test_demo_warns_once_and_learns_without_a_c_compiler(run, tmp_path):
+    output = run("demo", "--out", tmp_path, CC="/nonexistent")
+    assert output.count(NO_COMPILER) == 1
+    assert figures(output, "Held-out loss")[0] < 0.6 * GUESSING
 
 
 def test_row_sparse_embeddings_learn_as_dense_ones_do(run):
