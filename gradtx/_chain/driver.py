@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx._backends.memory import beside, on_device
 from gradtx._chain.entry import check_call, check_keywords, check_trainable, enter
 from gradtx._chain.meshes import mesh_of, plan_shardings, sharding_on, with_auto_axes
-from gradtx._chain.parameters import as_stages_need, beside, on_device
+from gradtx._chain.parameters import as_stages_need
 from gradtx._chain.plans import blank_flow, build_state, over_arrays
 from gradtx._chain.program import Program, States
 from gradtx._spec import numerics

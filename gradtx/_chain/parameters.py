@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from gradtx._backends.memory import in_host_memory, on_device
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import Program
 from gradtx._chain.traits import Trait
@@ -52,33 +53,9 @@ def as_stages_need(program: Program, params: PyTree) -> PyTree:
                 "stage, so small steps are lost. Put the stage that rounds in the outer chain."
             )
         params = _narrowed(Tree(params), widened.layouts)
-    if any(is_ref(x) or _in_host_memory(x) for x in jax.tree.leaves(params)):
+    if any(is_ref(x) or in_host_memory(x) for x in jax.tree.leaves(params)):
         params = jax.tree.map(lambda x: on_device(x[...] if is_ref(x) else x), params)
     return params
-
-
-def on_device(x: Any) -> Any:
-    if not _in_host_memory(x):
-        return x
-    if isinstance(x, jax.core.Tracer):
-        return jax.device_put(x, jax.memory.Space.Device)
-    sharding = x.sharding.with_memory_kind("device")
-    is_abstract = isinstance(x, jax.ShapeDtypeStruct)
-    return x.update(sharding=sharding) if is_abstract else jax.device_put(x, sharding)
-
-
-def beside(new: jax.Array, old: Any) -> jax.Array:
-    """`new` in the kind of memory that `old` is in."""
-    if not _in_host_memory(old):
-        return new
-    is_traced = isinstance(new, jax.core.Tracer)
-    return jax.device_put(new, jax.memory.Space.Host if is_traced else old.sharding)
-
-
-def _in_host_memory(x: Any) -> bool:
-    if isinstance(x, jax.core.Tracer):
-        return getattr(jax.typeof(x), "memory_space", None) == jax.memory.Space.Host
-    return getattr(getattr(x, "sharding", None), "memory_kind", None) == "pinned_host"
 
 
 def _narrowed(tree: Tree, layouts: dict[Any, Any]) -> PyTree:

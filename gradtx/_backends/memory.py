@@ -1,0 +1,48 @@
+"""Moving arrays, and single layers of them, between the host's memory and the device's."""
+
+from typing import Any
+
+import jax
+from jax import lax
+
+HOST = "pinned_host"
+"""The `memory_kind` of a sharding in host memory."""
+
+
+def in_host_memory(x: Any) -> bool:
+    if isinstance(x, jax.core.Tracer):
+        return getattr(jax.typeof(x), "memory_space", None) == jax.memory.Space.Host
+    return getattr(getattr(x, "sharding", None), "memory_kind", None) == HOST
+
+
+def on_device(x: Any) -> Any:
+    if not in_host_memory(x):
+        return x
+    if isinstance(x, jax.core.Tracer):
+        return jax.device_put(x, jax.memory.Space.Device)
+    sharding = x.sharding.with_memory_kind("device")
+    is_abstract = isinstance(x, jax.ShapeDtypeStruct)
+    return x.update(sharding=sharding) if is_abstract else jax.device_put(x, sharding)
+
+
+def on_host(x: jax.Array) -> jax.Array:
+    return x if in_host_memory(x) else jax.device_put(x, jax.memory.Space.Host)
+
+
+def beside(new: jax.Array, old: Any) -> jax.Array:
+    """`new` in the kind of memory that `old` is in."""
+    if not in_host_memory(old):
+        return new
+    return on_host(new) if isinstance(new, jax.core.Tracer) else jax.device_put(new, old.sharding)
+
+
+def layer_of(array: jax.Array, index: Any) -> jax.Array:
+    """`array[index : index + 1]`, on the device. Of an array on the host, only that is fetched."""
+    # The compilers make one transfer of a slice and a move, if nothing stands between the two.
+    return on_device(lax.dynamic_slice_in_dim(array, index, 1, allow_negative_indices=False))
+
+
+def with_layer(array: jax.Array, layer: jax.Array, index: Any) -> jax.Array:
+    """The inverse of `layer_of`. The result is in the kind of memory that `array` is in."""
+    layer = beside(on_device(layer), array)
+    return lax.dynamic_update_slice_in_dim(array, layer, index, 0, allow_negative_indices=False)
