@@ -2,6 +2,7 @@
 
 from gradtx import _legacy, schedules
 from gradtx._autodiff.row_grad import value_and_row_grad
+from gradtx._autodiff.value_and_step import value_and_step
 from gradtx._chain.chain import chain, identity, named_chain
 from gradtx._chain.driver import apply_updates
 from gradtx._chain.foreign import GradientTransformation
@@ -240,6 +241,7 @@ __all__ = [
     "trace",
     "upgrade_state",
     "value_and_row_grad",
+    "value_and_step",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",
     "warmup_exponential_decay_schedule",

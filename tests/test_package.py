@@ -12,8 +12,8 @@ import gradtx
 PACKAGE = Path(gradtx.__file__).parent
 CORE = ["_spec", "_backends", "_storage", "_chain"]
 # Each layer may import from itself and from those before it.
-LAYERS = [*CORE, "_schedules", "_transforms", "_optimizers", "_wrappers", "_autodiff"]
-LAYERS += ["_inspect", "_checkpoint", "_convert", "_config", "_legacy", "schedules", "__init__"]
+LAYERS = [*CORE, "_schedules", "_transforms", "_optimizers", "_wrappers", "_inspect"]
+LAYERS += ["_autodiff", "_checkpoint", "_convert", "_config", "_legacy", "schedules", "__init__"]
 
 
 def name_of(file):

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradtx._backends.memory import in_host_memory
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.axes import on_auto_mesh
+from gradtx._spec.axes import on_auto_mesh, varying_axes
 
 # XLA on the CPU gathers rows of these widths up to three times as fast when it sees them in pieces.
 _PIECE, _NARROW = 8, (24, 32, 40, 48, 56, 64)
@@ -34,6 +35,43 @@ def gradtx_computed_once(x: jax.Array) -> jax.Array:
     return lax.platform_dependent(
         x, cpu=lambda x: x / jnp.where(jnp.isnan(x), 2, 1).astype(x.dtype), default=lambda x: x
     )
+
+
+def ready_after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
+    """`x`, which is not ready until all of `earlier` are."""
+
+    def behind_barrier() -> jax.Array:
+        return lax.optimization_barrier((earlier, x))[1]
+
+    def computed_from_them() -> jax.Array:
+        return jnp.where(_never(earlier), jnp.zeros_like(x), x)
+
+    if any(varying_axes(y) - varying_axes(x) for y in earlier):
+        return x  # It would come to vary like them, which changes its type.
+    if any(y.ndim and on_auto_mesh(y) for y in earlier):
+        return behind_barrier()  # Reading one element of a sharded array would be a collective.
+    # The CPU compiler removes barriers before it looks for work that is done twice.
+    return lax.platform_dependent(cpu=computed_from_them, default=behind_barrier)
+
+
+def in_place(update: Callable[[Any], Any], arrays: PyTree, earlier: Sequence[jax.Array]) -> PyTree:
+    """`update(arrays)`, for a loop's carry from which `earlier` have been computed.
+
+    The CPU compiler would copy the whole carry, unless a `cond` keeps the writes after the reads.
+    """
+    of_arrays = jax.jit(update, inline=True)  # So that it is traced once for both platforms.
+    return lax.platform_dependent(
+        cpu=lambda: lax.cond(_never(earlier), lambda arrays: arrays, of_arrays, arrays),
+        default=lambda: of_arrays(arrays),
+    )
+
+
+def _never(arrays: Sequence[jax.Array]) -> jax.Array:
+    """False, in a way that XLA cannot see, and only once all the arrays have been computed."""
+    arrays = [x for x in arrays if x.size and not in_host_memory(x)]
+    firsts = [x[(0,) * x.ndim].real.astype(jnp.float32) for x in arrays]
+    total = sum(firsts, jnp.float32(0))
+    return jnp.isnan(total) & (total == 0)
 
 
 def sharded_like(model: jax.Array, x: jax.Array) -> jax.Array:
@@ -89,10 +127,8 @@ def _with_unknown_offsets(stacks: dict[int, Any]) -> tuple[dict[int, Any], list[
     offsets = list(np.arange(max(map(len, stacks.values())), dtype=np.uint32))
 
     def branch() -> tuple[dict[int, Any], list[Any]]:
-        first = x[(0,) * x.ndim]
-        never = jnp.isnan(first) & (first == 0)
         return lax.cond(
-            never,
+            _never([x]),
             lambda: (jax.tree.map(jnp.zeros_like, stacks), offsets),
             lambda: (stacks, offsets),
         )

@@ -25,6 +25,8 @@ class Arguments(NamedTuple):
     stored: Stored
     inputs: Any
     """All else that is only read, such as scalars and masks."""
+    layer: Any = None
+    """Where the arrays are one layer of a stacked parameter's, the index of that layer."""
 
 
 class Job(NamedTuple):

@@ -154,6 +154,8 @@ def kernel_for(
 
     `None` means that nothing is written in place, so that XLA's one loop is as good.
     """
+    if not replaces_param and results.num_leaves == 1:
+        return None
     if closed.effects:
         raise Unfusable("it has a collective or another effect")
     listing = listing_of(closed)

@@ -49,6 +49,7 @@ def update(
     params: PyTree,
     extra: Mapping[str, Any],
     apply: bool,
+    scheduler: Any = None,
 ) -> tuple[PyTree, States]:
     """Returns the updates, or with `apply` the new parameters, and the new state."""
     check_call(program, grads, state, params)
@@ -61,7 +62,8 @@ def update(
 
     def run(args: tuple[Any, ...]) -> tuple[list[Any], States]:
         grads, state, params, extra = args
-        flow = enter(program, grads, state, params).replace(extra=extra, may_apply=apply)
+        flow = enter(program, grads, state, params, scheduler)
+        flow = flow.replace(extra=extra, may_apply=apply)
         flow, state = program.run(flow, dict(state))
         results = [None] * len(tree.values)
         for leaf in compute(x.applied() if apply else x.narrowed() for x in flow.leaves):

@@ -156,6 +156,8 @@ class Sweep:
                 if stores and not any(self.trees[name].has(leaf) for name, _ in stores):
                     continue
             alone = not self._rule.batched or leaf.layout.stack or leaf.touched is not None
+            # A batch would have to wait for the last of its gradients.
+            alone = alone or leaf.scheduler
             route = self._routes and self._routes[leaf.members[0]]
             batches[leaf.members if alone else (leaf.layout, route)].append(leaf)
         return list(batches.values())

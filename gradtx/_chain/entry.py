@@ -68,7 +68,9 @@ def check_trainable(param: Any, change: Any, tree: Tree, position: int) -> None:
         )
 
 
-def enter(program: Program, grads: PyTree, state: Any, params: PyTree) -> Flow:
+def enter(
+    program: Program, grads: PyTree, state: Any, params: PyTree, scheduler: Any = None
+) -> Flow:
     has_params, axes = params is not None, program.replica_axes
     tree = Tree(params if has_params else grads)
     gradients = map(unbox, tree.split(grads, "the gradients")) if has_params else tree.values
@@ -81,7 +83,8 @@ def enter(program: Program, grads: PyTree, state: Any, params: PyTree) -> Flow:
         if layout is None:
             check_trainable(param, grad, tree, i)
             continue
-        leaf = Leaf((i,), layout, param=_as_array(param) if has_params else None, backend=backend)
+        param = _as_array(param) if has_params else None
+        leaf = Leaf((i,), layout, param=param, backend=backend, scheduler=scheduler)
         try:
             leaves.append(_with_gradient(leaf, grad, axes))
         except Misuse as error:

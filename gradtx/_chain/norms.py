@@ -47,16 +47,21 @@ def tree_norm(flow: Flow, order: Scalar = 2) -> jax.Array:
     is_euclidean = isinstance(order, int | float) and order == 2
     if is_euclidean and flow.norm is not None:
         return flow.norm
-    groups, dtype = collections.defaultdict(list), flow.scalar_dtype
+    groups, dtype = collections.defaultdict[Any, Any](dict), flow.scalar_dtype
     for leaf in compute(flow.active):
         operand = Operand(leaf.array, leaf.factor, leaf.layout.wide)
-        groups[leaf.backend, leaf.layout.axes].append(operand)
+        groups[leaf.scheduler, leaf.backend, leaf.layout.axes][leaf.members] = operand
 
     def reduce(reduction: Reduction, combine: Reduction, across: Callable[..., Any]) -> jax.Array:
         totals = []
-        for (backend, axes), operands in groups.items():
-            parts = [numerics.cast(x, dtype) for x in backend.reduce(operands, reduction)]
-            totals.append(across(combine(jnp.stack(parts)), axes))
+        for (scheduler, backend, axes), operands in groups.items():
+            if scheduler:
+                parts = scheduler.reduce(operands, reduction, backend)
+                joined = jnp.concatenate([numerics.cast(x, dtype).ravel() for x in parts])
+            else:
+                parts = backend.reduce(list(operands.values()), reduction)
+                joined = jnp.stack([numerics.cast(x, dtype) for x in parts])
+            totals.append(across(combine(joined), axes))
         if not totals:
             return jnp.zeros((), dtype)
         return totals[0] if len(totals) == 1 else combine(jnp.stack(totals))

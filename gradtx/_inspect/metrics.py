@@ -96,10 +96,14 @@ def _metrics(state: Any) -> dict[str, jax.Array]:
     return found | of_groups
 
 
+def loss_scales(state: Any) -> list[jax.Array]:
+    stages = _stages(state_in(state))
+    return [unbox(stage["loss_scale"]) for stage in stages if "loss_scale" in stage]
+
+
 def scale_loss(loss: jax.Array, state: Any) -> jax.Array:
     """The loss, in float32 or wider, times the scale of the chain's loss-scaling stage."""
-    stages = _stages(state_in(state))
-    scales = [unbox(stage["loss_scale"]) for stage in stages if "loss_scale" in stage]
+    scales = loss_scales(state)
     if len(scales) != 1:
         raise ValueError(
             f"scale_loss: the state must have one dynamic_loss_scale or static_loss_scale, but has "

@@ -28,11 +28,7 @@ def evaluate(body: Any, inputs: Sequence[Any], handle: Handler) -> list[Any]:
         return atom.val if isinstance(atom, Literal) else env[atom]
 
     for eqn in jaxpr.eqns:
-        # Profiles and error messages should point at the user's scopes and lines, not at this one.
-        scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes)
-        with origin, eqn.ctx.manager:
-            outputs = handle(eqn, [read(atom) for atom in eqn.invars])
+        outputs = replay(eqn, [read(atom) for atom in eqn.invars], handle)
         env |= zip(eqn.outvars, outputs, strict=True)
     return [read(atom) for atom in jaxpr.outvars]
 
@@ -42,6 +38,14 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     primitive: Any = eqn.primitive
     outputs = primitive.bind(*args, **primitive.get_bind_params(eqn.params))
     return list(outputs) if primitive.multiple_results else [outputs]
+
+
+def replay(eqn: JaxprEqn, args: list[Any], handle: Handler = bind) -> Sequence[Any]:
+    """Handles an equation so that profiles and errors point at the user's scopes and lines."""
+    scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes)
+    with origin, eqn.ctx.manager:
+        return handle(eqn, args)
 
 
 def is_call(eqn: JaxprEqn) -> bool:

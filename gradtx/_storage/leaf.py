@@ -7,7 +7,7 @@ value is really needed, `compute` hands all the leaf's operations to a back end 
 import collections
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -81,9 +81,11 @@ class Leaf(NamedTuple):
     touched: Any = None
     """The rows of a dense leaf that take part in this step."""
     shard_index: Any = None
-    """Inside a leaf's function, which part of the parameter this device has, over `layout.axes`."""
+    """Inside a leaf's function, which of the parameter's equal parts this is, if it is cut up."""
     work: Work | None = None
     backend: Any = None
+    scheduler: Any = None
+    """If there is one, it decides where in the caller's program the back end runs."""
     used_keywords: frozenset[str] = frozenset()
     """Those keyword arguments of `update` that have already gone into its value."""
 
@@ -192,12 +194,22 @@ class _Composition(NamedTuple):
     """A leaf's operations, one after another, each with the layout that it was deferred on."""
 
     steps: tuple[tuple[Operation, Layout], ...]
+    layers: int = 1
+    """How many layers the parameter has, if the function takes one at a time."""
+
+    def for_one_layer(self) -> "_Composition":
+        """The function for arrays of shape `(1, ...)`, cut from the first axis of this one's."""
+        steps = [(x, layout.replace(shape=(1, *layout.shape[1:]))) for x, layout in self.steps]
+        return _Composition(tuple(steps), layers=self.steps[0][1].shape[0])
 
     def __call__(self, arguments: Arguments) -> Result:
         value, factor, written = arguments.value, arguments.factor, []
         steps = zip(self.steps, arguments.stored, arguments.inputs, strict=True)
         for (operation, layout), stored, (inputs, context) in steps:
             leaf = Leaf((), layout, Holds.UPDATE, value, factor, *context)
+            if arguments.layer is not None:
+                first = 0 if leaf.shard_index is None else leaf.shard_index * self.layers
+                leaf = leaf._replace(shard_index=first + arguments.layer)
             (value, new), factor = operation(leaf, stored, inputs), None
             written.append(new)
         return value, tuple(written)
@@ -205,17 +217,23 @@ class _Composition(NamedTuple):
 
 def compute(leaves: Iterable[Leaf]) -> list[Leaf]:
     """The same leaves, with their deferred work done."""
-    leaves, waiting = list(leaves), collections.defaultdict(list)
-    for leaf in leaves:
-        if leaf.work is not None and leaf.work.output is None:
-            waiting[leaf.backend].append(leaf)
-    for backend, group in waiting.items():
-        for leaf, (output, written) in zip(group, backend.run(map(_job, group)), strict=True):
-            works = _pending(leaf)
-            works[-1].output = output
-            for work, new in zip(works, written, strict=True):
-                work.written = new
+    leaves = list(leaves)
+    waiting = [x for x in leaves if x.work is not None and x.work.output is None]
+    for leaf, (output, written) in _run(waiting):
+        works = _pending(leaf)
+        works[-1].output = output
+        for work, new in zip(works, written, strict=True):
+            work.written = new
     return [x if x.work is None else x.with_value(x.work.output, x.holds) for x in leaves]
+
+
+def _run(leaves: list[Leaf]) -> Iterator[tuple[Leaf, Result]]:
+    groups = collections.defaultdict(list)
+    for leaf in leaves:
+        groups[leaf.scheduler or leaf.backend].append(leaf)
+    for runner, group in groups.items():
+        jobs = ((_job(x), x.backend) if x.scheduler else _job(x) for x in group)
+        yield from zip(group, runner.run(jobs), strict=True)
 
 
 def _pending(leaf: Leaf) -> list[Work]:

@@ -42,7 +42,7 @@ def _element_bits(leaf: Leaf, salt: Any) -> jax.Array:
     if leaf.rows is not None:
         shape = layout.shape[1:]
         first += leaf.rows.astype(jnp.uint32) * _steps(math.prod(shape))
-    if layout.axes:
+    if leaf.shard_index is not None:
         first += leaf.shard_index.astype(jnp.uint32) * _steps(math.prod(layout.part))
     return scramble(tiles.gradtx_progression(first, _GOLDEN, shape) if shape else first)
 

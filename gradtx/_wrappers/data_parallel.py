@@ -17,7 +17,7 @@ from gradtx._spec.arguments import Flag, wrong_type
 from gradtx._spec.axes import is_bound, tracks_variation, vary, varying_axes
 from gradtx._spec.errors import Misuse, listing
 from gradtx._spec.values import constructor
-from gradtx._storage.leaf import Leaf, compute
+from gradtx._storage.leaf import Leaf, Operation, compute
 from gradtx._wrappers.shared.weighting import WEIGHT, batch_loss, batch_weight, marked, weighed
 
 
@@ -85,20 +85,21 @@ class DataParallel(Wrapper):
                 numerics.cast(total, flow.scalar_dtype),
             )
             governed = governed.replace(extra={**governed.extra, "value": loss})
-        leaves = [self._sharded(leaf, flow) for leaf in flow.leaves]
-        for i, (leaf, whole) in enumerate(zip(leaves, flow.leaves, strict=True)):
-            if leaf.active:
-                leaves[i] = leaf.with_value(self._sum(weighed(whole.value, weight), leaf))
+        leaves = compute(self._summed(leaf, weight, flow) for leaf in flow.leaves)
         mean = governed.with_leaves(leaves).scaled(
             numerics.ratio(1.0, numerics.cast(total, flow.scalar_dtype))
         )
         leaves = [leaf.masked(moves) for leaf in inner(mean)]
         return list(map(_gathered, compute(leaves), flow.leaves)) if self.shard_state else leaves
 
-    def _sum(self, g: jax.Array, leaf: Leaf) -> jax.Array:
-        if self.shard_state:
-            return lax.psum_scatter(leaf.layout.to_shards(g), self.axis_name)
-        return lax.psum(g, self.averages_over)
+    def _summed(self, whole: Leaf, weight: jax.Array | None, flow: Flow) -> Leaf:
+        leaf = self._sharded(whole, flow)
+        if not leaf.active:
+            return leaf
+        if not self.shard_state:
+            return leaf.defer(_Sum(self.averages_over), weight)
+        shards = leaf.layout.to_shards(weighed(whole.value, weight))
+        return leaf.with_value(lax.psum_scatter(shards, self.axis_name))
 
     def _averaged(self, flow: Flow) -> Flow:
         return flow.replace(
@@ -128,6 +129,13 @@ class DataParallel(Wrapper):
                     f"to `jax.lax.pcast(params, {axis!r}, to='varying')`, or leave data_parallel "
                     "out and take `jax.lax.pmean` of the loss."
                 )
+
+
+class _Sum(Operation):
+    axes: tuple[Hashable, ...]
+
+    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+        return lax.psum(weighed(leaf.value, inputs), self.axes), {}
 
 
 def _packer(inner: Program) -> Any:

@@ -1,0 +1,163 @@
+"""Running a traced backward pass again, and handing each gradient on as soon as it is complete."""
+
+import collections
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._autodiff.loops import Loop, is_stacked_output
+from gradtx._backends import hints
+from gradtx._backends.listing import Instruction, Listing
+from gradtx._chain.plans import over_arrays
+from gradtx._spec import jaxprs
+
+# Ordering the work on a smaller leaf would cost more time than its gradient takes memory.
+_LARGE = 2**16
+# After these, a stacked gradient is still its loop's output, layer for layer.
+_KEEPS_LAYERS = {"convert_element_type", "copy", "sharding_constraint"}
+# XLA may do these anew inside each reader, which so reads the parameter itself.
+_VIEWS = _KEEPS_LAYERS | {"transpose", "reshape", "broadcast_in_dim", "squeeze", "slice", "pvary"}
+
+
+class Consumer(Protocol):
+    """What is to be done with one gradient."""
+
+    def whole(self, gradient: jax.Array) -> Any:
+        """The result, from the whole gradient."""
+
+    def why_not_by_layer(self) -> str | None:
+        """Why it cannot take one layer of a stacked gradient at a time, if it cannot."""
+
+    def start(self) -> list[Any]:
+        """The stacked arrays that `layer` updates."""
+
+    def layer(self, gradient: jax.Array, arrays: list[Any], index: jax.Array) -> tuple[Any, Any]:
+        """Takes one layer, of shape `(1, ...)`. Returns the arrays, and anything to be stacked."""
+
+    def finish(self, arrays: list[Any], stacked: Any) -> Any:
+        """The result, after the last layer."""
+
+
+class BackwardPass:
+    """Traces `differentiate(params, scale) -> (value, gradients)`, and runs it once as it is.
+
+    So `gradients` are ordinary arrays, which anything may read. If nothing does, `jit` drops them.
+    """
+
+    def __init__(
+        self, differentiate: Callable[..., Any], params: dict[int, Any], scale: Any
+    ) -> None:
+        found: list[Any] = []
+
+        def arrays_of(params: dict[int, Any], scale: Any) -> Any:
+            value, gradients = differentiate(params, scale)
+            rebuild, arrays = over_arrays(lambda value: value, value)
+            found.append(rebuild)
+            return gradients, arrays
+
+        closed = jax.make_jaxpr(arrays_of)(params, scale)
+        self._listing = listing = Listing(closed, inline=_is_plain_call)
+        self._scale = len(params)
+        self._params = {position: i for i, position in enumerate(sorted(params))}
+        self._numbers = dict(zip(sorted(params), listing.outputs, strict=False))
+        self._values = listing.constants | dict(
+            enumerate([*map(params.get, sorted(params)), scale])
+        )
+        self._backward, self._seeded = list[Instruction](), {self._scale}
+        for instruction in listing.instructions:
+            _replay(instruction, self._values)
+            if not self._seeded.isdisjoint(instruction.inputs):
+                self._backward.append(instruction)
+                self._seeded.update(instruction.outputs)
+        self.gradients = {at: jnp.asarray(self._values[i]) for at, i in self._numbers.items()}
+        self.value = found[0](
+            [jnp.asarray(self._values[i]) for i in listing.outputs[len(params) :]]
+        )
+        effects = {type(x).__name__ for each in self._backward for x in each.equation.effects}
+        self.has_effects = bool(effects - {"NamedAxisEffect"})
+        """Whether it prints or writes, and so must not run again."""
+
+    def run(
+        self, consumers: dict[int, Consumer], after: list[jax.Array], notes: dict[int, str]
+    ) -> dict[int, Any]:
+        """Each consumer's result, from a pass that does not start until `after` is ready."""
+        wanted = [self._numbers[at] for at in consumers]
+        needed = {id(x) for x in self._listing.needed_for(wanted)}
+        instructions = [x for x in self._backward if id(x) in needed]
+        loops, due = self._schedule(consumers, instructions, notes)
+        values, results, earlier = dict(self._values), {}, None
+        if after:
+            values[self._scale] = hints.ready_after(after, jnp.asarray(values[self._scale]))
+        for n, instruction in enumerate([*instructions, None]):
+            for at in due[n]:
+                gradient = jnp.asarray(values[self._numbers[at]])
+                results[at] = consumers[at].whole(gradient)
+                earlier = jax.tree.leaves(results[at]) if gradient.size >= _LARGE else earlier
+            if instruction is None:
+                break
+            # Left to itself, XLA would compute all the gradients before it used the first.
+            if earlier is not None and (i := self._cotangent(instruction)) is not None:
+                values[i], earlier = hints.ready_after(earlier, values[i]), None
+            if n in loops:
+                results |= loops[n].run(values)
+            else:
+                _replay(instruction, values)
+        return results
+
+    def _schedule(
+        self, consumers: dict[int, Consumer], instructions: list[Instruction], notes: dict[int, str]
+    ) -> tuple[dict[int, Loop], dict[int, list[int]]]:
+        """The loops that take consumers in, and before which instruction each other one is due."""
+        maker = {i: n for n, x in enumerate(instructions) for i in x.outputs}
+        last_read = {i: n for n, x in enumerate(instructions) for i in x.inputs}
+        for x in reversed(self._listing.instructions):
+            if x.name in _VIEWS and x.outputs[0] in last_read:
+                last_read[x.inputs[0]] = max(last_read.get(x.inputs[0], 0), last_read[x.outputs[0]])
+        loops, due = dict[int, Loop](), collections.defaultdict(list)
+        for at, consumer in consumers.items():
+            number, casts = self._numbers[at], list[Any]()
+            while number in maker and instructions[maker[number]].name in _KEEPS_LAYERS:
+                casts.insert(0, self._listing.types[number].dtype)
+                number = instructions[maker[number]].inputs[0]
+            n = maker.get(number)
+            if n is not None and is_stacked_output(instructions[n], number):
+                reason = consumer.why_not_by_layer()
+                notes[at] = f"kept until its loop ends: {reason}" if reason else _BY_LAYER
+                if reason is None:
+                    loops.setdefault(n, Loop(instructions[n])).add(at, consumer, number, casts)
+                    continue
+            else:
+                is_sum = n is not None and instructions[n].name == "add_any"
+                notes[at] = _AFTER_LAST_USE if is_sum else _ON_ARRIVAL
+            # The parameter is overwritten, so the pass must have finished reading it.
+            ready = max(maker.get(self._numbers[at], -1), last_read.get(self._params[at], -1)) + 1
+            is_large = self._listing.types[self._numbers[at]].size >= _LARGE
+            due[ready if is_large else len(instructions)].append(at)
+        return loops, due
+
+    def _cotangent(self, instruction: Instruction) -> int | None:
+        """The smallest floating-point input that belongs to the backward pass."""
+        types = self._listing.types
+        own = [i for i in instruction.inputs if i in self._seeded]
+        own = [i for i in own if jax.dtypes.issubdtype(types[i].dtype, jnp.inexact)]
+        return min(own, key=lambda i: types[i].size, default=None)
+
+
+_BY_LAYER = "released layer by layer, inside its backward loop"
+_ON_ARRIVAL = "released as soon as it is computed"
+_AFTER_LAST_USE = "released once all the uses of its parameter have been added up"
+
+
+def _is_plain_call(equation: Any) -> bool:
+    """Whether it is a `jit` to which the user gave no shardings."""
+    if equation.primitive.name != "jit":
+        return False
+    shardings = *equation.params["in_shardings"], *equation.params["out_shardings"]
+    return not any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+
+
+def _replay(instruction: Instruction, values: dict[int, Any]) -> None:
+    outputs = jaxprs.replay(instruction.equation, [values[i] for i in instruction.inputs])
+    values.update(zip(instruction.outputs, outputs, strict=True))

@@ -1,0 +1,100 @@
+"""Running a backward `scan` with the work on each layer's gradient inside it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradtx._backends import hints
+from gradtx._backends.listing import Instruction
+from gradtx._spec import jaxprs
+
+
+def is_stacked_output(instruction: Instruction, number: int) -> bool:
+    """Whether a value is one that a `scan` stacks, as opposed to one that it carries."""
+    if instruction.name != "scan":
+        return False
+    equation, body = instruction.equation, _body(instruction)
+    if (len(equation.invars), len(equation.outvars)) != (len(body.invars), len(body.outvars)):
+        return False
+    return _are_stacked(equation.outvars, body.outvars)[instruction.outputs.index(number)]
+
+
+def _body(instruction: Instruction) -> Any:
+    body = instruction.equation.params["jaxpr"]
+    return getattr(body, "jaxpr", body)
+
+
+def _are_stacked(outside: Sequence[Any], inside: Sequence[Any]) -> list[bool]:
+    return [x.aval.ndim > y.aval.ndim for x, y in zip(outside, inside, strict=True)]
+
+
+class Loop:
+    """A `scan`, whose inputs are constants, then carries, then stacked arrays."""
+
+    def __init__(self, instruction: Instruction) -> None:
+        self._instruction, equation, body = instruction, instruction.equation, _body(instruction)
+        self._carries = _are_stacked(equation.outvars, body.outvars).count(False)
+        self._constants = _are_stacked(equation.invars, body.invars).count(False) - self._carries
+        self._consumers: dict[int, Any] = {}
+        self._sources: dict[int, tuple[int, list[Any]]] = {}
+
+    def add(self, position: int, consumer: Any, number: int, casts: list[Any]) -> None:
+        """Hands `consumer` the output `number`, converted to each of `casts` in turn."""
+        self._consumers[position] = consumer
+        self._sources[position] = self._instruction.outputs.index(number), casts
+
+    def run(self, values: dict[int, Any]) -> dict[int, Any]:
+        """Puts the loop's outputs into `values`, and returns each consumer's result."""
+        settings, inputs = (
+            self._instruction.equation.params,
+            [values[i] for i in self._instruction.inputs],
+        )
+        constants, inputs = inputs[: self._constants], inputs[self._constants :]
+        first, stacked = inputs[: self._carries], inputs[self._carries :]
+        arrays = {at: consumer.start() for at, consumer in self._consumers.items()}
+        # Weights that are being updated are read from the carry. Read from the old array, they
+        # would have to be copied whole.
+        places = {id(x): (at, k) for at, own in arrays.items() for k, x in enumerate(own)}
+
+        def step(carry: Any, layer: Any) -> Any:
+            (own, arrays), (index, layers) = carry, layer
+            for i, x in enumerate(stacked):
+                if id(x) in places:
+                    at, k = places[id(x)]
+                    layers[i] = lax.dynamic_index_in_dim(arrays[at][k], index, keepdims=False)
+            outputs = jaxprs.evaluate(settings["jaxpr"], [*constants, *own, *layers], jaxprs.bind)
+            arrays, results = self._consume(outputs, arrays, index)
+            return (outputs[: self._carries], arrays), (outputs[self._carries :], results)
+
+        layers = [None if id(x) in places else x for x in stacked]
+        (last, arrays), (outputs, results) = lax.scan(
+            step,
+            (first, arrays),
+            (jnp.arange(settings["length"], dtype=jnp.int32), layers),
+            reverse=settings["reverse"],
+            unroll=settings["unroll"],
+        )
+        values.update(zip(self._instruction.outputs, [*last, *outputs], strict=True))
+        return {at: x.finish(arrays[at], results[at]) for at, x in self._consumers.items()}
+
+    def _consume(self, outputs: list[Any], arrays: dict[int, Any], index: jax.Array) -> Any:
+        gradients = {}
+        for at, (output, casts) in self._sources.items():
+            gradients[at] = functools.reduce(jnp.astype, casts, jnp.asarray(outputs[output]))
+
+        def consume(arrays: dict[int, Any]) -> tuple[dict[int, Any], dict[int, Any]]:
+            done = {
+                at: consumer.layer(gradients[at][None], arrays[at], index)
+                for at, consumer in self._consumers.items()
+            }
+            return {at: x for at, (x, _) in done.items()}, {at: y for at, (_, y) in done.items()}
+
+        if not jax.tree.leaves(arrays):
+            return consume(arrays)
+        earlier = [*outputs[: self._carries], *gradients.values()]
+        updated = hints.in_place(lambda arrays: consume(arrays)[0], arrays, earlier)
+        return updated, dict.fromkeys(updated)

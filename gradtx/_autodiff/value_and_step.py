@@ -1,0 +1,141 @@
+"""Differentiating and stepping in one call, so that the gradient never exists all at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx._autodiff.backward import BackwardPass
+from gradtx._autodiff.scheduler import Scheduler
+from gradtx._backends.jobs import is_staging
+from gradtx._backends.listing import Listing
+from gradtx._chain import driver
+from gradtx._chain.chain import as_transform
+from gradtx._chain.foreign import GradientTransformation
+from gradtx._chain.plans import over_arrays
+from gradtx._chain.transform import Transform
+from gradtx._inspect.metrics import loss_scales, scale_loss
+from gradtx._spec.arguments import Flag, Function, PyTree, check_argument
+from gradtx._spec.axes import vary, varying_axes
+from gradtx._spec.errors import blaming
+from gradtx._spec.trees import Tree, dtype_of, is_array
+
+
+class TrainStep:
+    """What `value_and_step` returns."""
+
+    def __init__(self, loss_fn: Callable[..., Any], tx: Transform, has_aux: bool) -> None:
+        self._loss_fn, self._tx, self._has_aux = loss_fn, tx, has_aux
+        self.__name__ = getattr(loss_fn, "__name__", "value_and_step")
+
+    def __call__(
+        self, params: PyTree, state: Any, *args: Any, **extra: Any
+    ) -> tuple[Any, PyTree, Any]:
+        return self._run(params, state, args, extra)[0]
+
+    def explain(self, params: PyTree, state: Any, *args: Any, **extra: Any) -> dict[str, str]:
+        """For each parameter's path, when its gradient is released, or why it is kept.
+
+        It only traces, so the arguments may be abstract. Each sentence starts with "released",
+        "kept" or "unused". For a chain with `data_parallel`, call it inside the map.
+        """
+        found: list[tuple[dict[int, str], list[int]]] = []
+
+        def trace(arguments: Any) -> Any:
+            results, gradients, notes = self._run(*arguments)
+            found.append((notes, list(gradients)))
+            return list(gradients.values()), [x for x in jax.tree.leaves(results) if is_array(x)]
+
+        of_arrays, arrays = over_arrays(trace, (params, state, args, extra))
+        listing = Listing(jax.make_jaxpr(of_arrays)(arrays))
+        (notes, positions), paths = found[0], Tree(params).paths
+        results = listing.outputs[len(positions) :]
+        read = {i for instruction in listing.needed_for(results) for i in instruction.inputs}
+        sentences = {}
+        for position, gradient in zip(positions, listing.outputs, strict=False):
+            note = notes.get(position, "")
+            if gradient in read and not note.startswith("kept"):
+                note = "kept: a stage needs the whole gradient, as to stack, shard or hand it on"
+            sentences[paths[position]] = note or "unused: it is never computed"
+        return sentences
+
+    def _run(
+        self, params: PyTree, state: Any, args: tuple[Any, ...], extra: dict[str, Any]
+    ) -> tuple[tuple[Any, PyTree, Any], dict[int, Any], dict[int, str]]:
+        """The results, the gradients by their positions, and what became of each."""
+        tree, tx = Tree(params), self._tx
+        arrays = {i: x for i, x in enumerate(tree.values) if dtype_of(x) is not None}
+        scale = scale_loss(np.float32(1), state) if loss_scales(state) else np.float32(1)
+
+        def differentiate(arrays: dict[int, Any], scale: jax.Array) -> tuple[Any, dict[int, Any]]:
+            def loss_of(arrays: dict[int, Any]) -> tuple[jax.Array, Any]:
+                value = self._loss_fn(
+                    tree.like([arrays.get(i, x) for i, x in enumerate(tree.values)]), *args
+                )
+                return self._loss_in(value), value
+
+            loss, pull_back, value = jax.vjp(loss_of, arrays, has_aux=True)
+            seed = vary(scale.astype(loss.dtype), tuple(varying_axes(loss)))
+            return value, pull_back(seed)[0]
+
+        # Outside `jit` every array is computed, and so nothing could be saved.
+        if is_staging() and not isinstance(tx, GradientTransformation):
+            backward = BackwardPass(differentiate, arrays, scale)
+            value, gradients, scheduler = backward.value, backward.gradients, Scheduler(backward)
+        else:
+            (value, gradients), scheduler = differentiate(arrays, jnp.asarray(scale)), None
+        grads = tree.like([gradients.get(i) for i in range(len(tree.values))])
+        extra = {"value": self._loss_in(value)} | extra
+        if scheduler is None:
+            return (value, *tx.step(grads, state, params, **extra)), gradients, {}
+        with blaming("value_and_step"):
+            new = driver.update(tx._program, grads, state, params, extra, True, scheduler)
+        return (value, *new), gradients, scheduler.notes
+
+    def _loss_in(self, value: Any) -> jax.Array:
+        if self._has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
+            found = type(value).__name__
+            raise TypeError(f"value_and_step: with `has_aux`, expected (loss, aux), not a {found}.")
+        loss = value[0] if self._has_aux else value
+        dtype = dtype_of(loss)
+        if dtype is None or dtype.kind == "c" or np.shape(loss) != ():
+            found = jax.typeof(loss).str_short() if is_array(loss) else f"a {type(loss).__name__}"
+            raise TypeError(
+                f"value_and_step: the loss must be a real floating-point scalar, but is {found}. "
+                "To return more, pass `has_aux=True`."
+            )
+        return jnp.asarray(loss)
+
+
+def value_and_step(loss_fn: Callable[..., Any], tx: Transform, has_aux: bool = False) -> TrainStep:
+    """`jax.value_and_grad` and `tx.step` in one call, which releases each gradient once it is used.
+
+    The results and the state are those of the two calls, for any model and any chain. Under `jit`,
+    with the parameters and the state donated, layers that are stacked under `lax.scan` are updated
+    one at a time inside the backward loop, and other leaves as their gradients arrive. A global
+    clip or a guard needs the norm first, and so costs a second backward pass.
+
+    Args:
+        loss_fn: Takes `(params, *args)`, and returns the loss without any loss scale. The chain's
+            scale is applied here.
+        has_aux: `loss_fn` returns `(loss, aux)`.
+
+    Returns:
+        A function `f(params, state, *args, **extra)` that returns `(value, params, state)`. `value`
+        is what `loss_fn` returns. `extra` goes to `tx`, which also gets the loss as `value=`. With
+        the same arguments, `f.explain` says for each leaf when its gradient is released.
+
+    Examples:
+        >>> tx, w = gradtx.sgd(0.25), jnp.array(3.0)
+        >>> train_step = jax.jit(gradtx.value_and_step(lambda w, y: (w - y) ** 2, tx))
+        >>> loss, w, state = train_step(w, tx.init(w), 1.0)
+        >>> print(loss, w)
+        4.0 2.0
+    """
+    if isinstance(loss_fn, Transform):
+        raise TypeError("value_and_step: the order of the arguments is (loss_fn, tx).")
+    loss_fn = check_argument(Function, loss_fn, "value_and_step: `loss_fn`")
+    has_aux = check_argument(Flag, has_aux, "value_and_step: `has_aux`")
+    return TrainStep(loss_fn, as_transform(tx, "value_and_step"), has_aux)
