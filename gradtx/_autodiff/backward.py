@@ -87,7 +87,8 @@ class BackwardPass:
         needed = {id(x) for x in self._listing.needed_for(wanted)}
         instructions = [x for x in self._backward if id(x) in needed]
         loops, due = self._schedule(consumers, instructions, notes)
-        values, results, earlier = dict(self._values), {}, None
+        values: dict[int, Any] = dict(self._values)
+        results, earlier = {}, None
         if after:
             values[self._scale] = hints.ready_after(after, jnp.asarray(values[self._scale]))
         for n, instruction in enumerate([*instructions, None]):

@@ -67,7 +67,8 @@ class TrainStep:
         """The results, the gradients by their positions, and what became of each."""
         tree, tx = Tree(params), self._tx
         arrays = {i: x for i, x in enumerate(tree.values) if dtype_of(x) is not None}
-        scale = scale_loss(np.float32(1), state) if loss_scales(state) else np.float32(1)
+        one = jnp.ones((), jnp.float32)
+        scale = scale_loss(one, state) if loss_scales(state) else one
 
         def differentiate(arrays: dict[int, Any], scale: jax.Array) -> tuple[Any, dict[int, Any]]:
             def loss_of(arrays: dict[int, Any]) -> tuple[jax.Array, Any]:
