@@ -31,10 +31,13 @@ class Consumer(Protocol):
         """Why it cannot take one layer of a stacked gradient at a time, if it cannot."""
 
     def start(self) -> list[Any]:
-        """The stacked arrays that `layer` updates."""
+        """The stacked arrays that `layer` reads and updates."""
 
     def layer(self, gradient: jax.Array, arrays: list[Any], index: jax.Array) -> tuple[Any, Any]:
-        """Takes one layer, of shape `(1, ...)`. Returns the arrays, and anything to be stacked."""
+        """Takes one layer, of shape `(1, ...)`.
+
+        Returns the new layers of `arrays`, by their places in it, and anything to be stacked.
+        """
 
     def finish(self, arrays: list[Any], stacked: Any) -> Any:
         """The result, after the last layer."""

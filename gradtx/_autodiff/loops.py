@@ -10,6 +10,7 @@ from jax import lax
 
 from gradtx._backends import hints
 from gradtx._backends.listing import Instruction
+from gradtx._backends.memory import with_layer
 from gradtx._spec import jaxprs
 
 
@@ -86,15 +87,16 @@ class Loop:
         for at, (output, casts) in self._sources.items():
             gradients[at] = functools.reduce(jnp.astype, casts, jnp.asarray(outputs[output]))
 
-        def consume(arrays: dict[int, Any]) -> tuple[dict[int, Any], dict[int, Any]]:
-            done = {
+        def consume() -> dict[int, Any]:
+            return {
                 at: consumer.layer(gradients[at][None], arrays[at], index)
                 for at, consumer in self._consumers.items()
             }
-            return {at: x for at, (x, _) in done.items()}, {at: y for at, (_, y) in done.items()}
 
-        if not jax.tree.leaves(arrays):
-            return consume(arrays)
         earlier = [*outputs[: self._carries], *gradients.values()]
-        updated = hints.in_place(lambda arrays: consume(arrays)[0], arrays, earlier)
-        return updated, dict.fromkeys(updated)
+        done = hints.computed_apart(earlier, consume) if any(arrays.values()) else consume()
+        updated = {at: list(own) for at, own in arrays.items()}
+        for at, (layers, _) in done.items():
+            for k, layer in layers.items():
+                updated[at][k] = with_layer(arrays[at][k], layer, index)
+        return updated, {at: results for at, (_, results) in done.items()}

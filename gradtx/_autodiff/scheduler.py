@@ -19,7 +19,6 @@ from gradtx._backends.jobs import (
     flatten,
     replaced_arrays,
 )
-from gradtx._backends.memory import with_layer
 
 Step = tuple[Job, Backend]
 
@@ -135,7 +134,7 @@ class _Reduce(_Steps):
         return []
 
     def layer(self, gradient: jax.Array, arrays: list[Any], index: jax.Array) -> tuple[Any, Any]:
-        return [], self._reduce(self._run(gradient, index)[0])
+        return {}, self._reduce(self._run(gradient, index)[0])
 
     def finish(self, arrays: list[Any], stacked: Any) -> Any:
         return stacked
@@ -179,10 +178,7 @@ class _Update(_Steps):
     def layer(self, gradient: jax.Array, arrays: list[Any], index: jax.Array) -> tuple[Any, Any]:
         current = {id(old): new for old, new in zip(self.start(), arrays, strict=True)}
         result = self._run(gradient, index, current)
-        layers = dict(zip(jax.tree.leaves(self._result), jax.tree.leaves(result), strict=True))
-        return [
-            with_layer(x, layers[k], index) if k in layers else x for k, x in enumerate(arrays)
-        ], None
+        return dict(zip(jax.tree.leaves(self._result), jax.tree.leaves(result), strict=True)), None
 
     def finish(self, arrays: list[Any], stacked: Any) -> Any:
         return jax.tree.map(arrays.__getitem__, self._result)

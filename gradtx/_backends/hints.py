@@ -54,16 +54,18 @@ def ready_after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
     return lax.platform_dependent(cpu=computed_from_them, default=behind_barrier)
 
 
-def in_place(update: Callable[[Any], Any], arrays: PyTree, earlier: Sequence[jax.Array]) -> PyTree:
-    """`update(arrays)`, for a loop's carry from which `earlier` have been computed.
+def computed_apart(earlier: Sequence[jax.Array], function: Callable[[], Any]) -> PyTree:
+    """`function()`, of which XLA moves no part before `earlier`, or into the results' readers.
 
-    The CPU compiler would copy the whole carry, unless a `cond` keeps the writes after the reads.
+    Where those overwrite what `function` and `earlier` read, the CPU compiler would otherwise copy
+    it whole. A barrier does not stop it, and on other platforms the `cond` would only cost time.
     """
-    of_arrays = jax.jit(update, inline=True)  # So that it is traced once for both platforms.
-    return lax.platform_dependent(
-        cpu=lambda: lax.cond(_never(earlier), lambda arrays: arrays, of_arrays, arrays),
-        default=lambda: of_arrays(arrays),
-    )
+    run = jax.jit(function, inline=True)  # It is traced once for all three uses.
+
+    def zeros() -> PyTree:
+        return jax.tree.map(jnp.zeros_like, run())
+
+    return lax.platform_dependent(cpu=lambda: lax.cond(_never(earlier), zeros, run), default=run)
 
 
 def _never(arrays: Sequence[jax.Array]) -> jax.Array:
