@@ -93,6 +93,7 @@ from gradtx._wrappers.injection import inject_hyperparams
 from gradtx._wrappers.lazy_rows import lazy_rows
 from gradtx._wrappers.loss_scaling import dynamic_loss_scale, static_loss_scale
 from gradtx._wrappers.masking import freeze, masked
+from gradtx._wrappers.offloading import offload_state
 from gradtx._wrappers.packing import packed
 from gradtx._wrappers.precision import master_weights, stochastic_rounding
 
@@ -175,6 +176,7 @@ __all__ = [
     "noam_schedule",
     "noisy_sgd",
     "novograd",
+    "offload_state",
     "packed",
     "partition",
     "piecewise_constant_schedule",

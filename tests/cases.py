@@ -79,6 +79,7 @@ CASES = {
     "compress_bfloat16": chain(gradtx.compress_state("bfloat16"), ADAM),
     "compress_int8": chain(gradtx.compress_state("int8"), ADAM),
     "lazy_rows": chain(gradtx.lazy_rows(decay="all"), gradtx.nadamw(1e-2)),
+    "offload_state": chain(gradtx.offload_state(), ADAM),
     "packed": chain(gradtx.packed(), gradtx.clip_by_norm(1.0), ADAM),
 }
 

@@ -40,6 +40,7 @@ FEATURES = {
     "stochastic_rounding": Feature(gradtx.stochastic_rounding(), plain.through),
     "compress_state": Feature(gradtx.compress_state("int8"), plain.compress),
     "packed": Feature(gradtx.packed(), plain.through),
+    "offload_state": Feature(gradtx.offload_state(), plain.through),
     "freeze": Feature(gradtx.freeze(select("c")), plain.freeze("c")),
     "lazy_rows": Feature(gradtx.lazy_rows(), plain.lazy_rows),
     "clip": Feature(gradtx.clip(1.0), rule(lambda g, *_: np.clip(g, -1, 1))),

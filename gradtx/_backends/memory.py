@@ -33,7 +33,13 @@ def beside(new: jax.Array, old: Any) -> jax.Array:
     """`new` in the kind of memory that `old` is in."""
     if not in_host_memory(old):
         return new
-    return on_host(new) if isinstance(new, jax.core.Tracer) else jax.device_put(new, old.sharding)
+    is_traced = isinstance(new, jax.core.Tracer) or isinstance(old, jax.core.Tracer)
+    return on_host(new) if is_traced else jax.device_put(new, old.sharding)
+
+
+def sharding_beside(sharding: Any, x: Any) -> Any:
+    """`sharding`, in host memory if `x` is there."""
+    return sharding.with_memory_kind(HOST) if in_host_memory(x) else sharding
 
 
 def layer_of(array: jax.Array, index: Any) -> jax.Array:

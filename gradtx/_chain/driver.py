@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._backends.memory import beside, on_device
+from gradtx._backends.memory import beside, on_device, sharding_beside
 from gradtx._chain.entry import check_call, check_keywords, check_trainable, enter
 from gradtx._chain.meshes import mesh_of, plan_shardings, sharding_on, with_auto_axes
 from gradtx._chain.parameters import as_stages_need
@@ -156,4 +156,7 @@ def _committed(state: States, tree: Tree) -> States:
     if any(isinstance(x, jax.core.Tracer) for x in concrete + jax.tree.leaves(state)):
         return state
     homes = {x.sharding for x in concrete if x.committed}
-    return jax.device_put(state, homes.pop()) if len(homes) == 1 else state
+    if len(homes) != 1:
+        return state
+    home = homes.pop()
+    return jax.device_put(state, jax.tree.map(lambda x: sharding_beside(home, x), state))

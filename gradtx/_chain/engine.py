@@ -158,6 +158,8 @@ class Sweep:
             alone = not self._rule.batched or leaf.layout.stack or leaf.touched is not None
             # A batch would have to wait for the last of its gradients.
             alone = alone or leaf.scheduler
+            # A batch would bring the slots of all its leaves to the device at once.
+            alone = alone or self._flow.slots_on_host
             route = self._routes and self._routes[leaf.members[0]]
             batches[leaf.members if alone else (leaf.layout, route)].append(leaf)
         return list(batches.values())

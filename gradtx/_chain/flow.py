@@ -42,6 +42,8 @@ class Flow:
     """Those of `replicas` that have not been averaged over yet."""
     storage: str | None = None
     """The name of the format in which slots are kept, if not the wide one."""
+    slots_on_host: bool = False
+    """Whether slots are kept in host memory."""
     may_apply: bool = False
     """Whether a stage may return new parameters, because nothing else will read the updates."""
 
@@ -109,7 +111,8 @@ class Flow:
     def slot_plan(self, slot: Slot) -> SlotPlan:
         """The entry of a stage's plan for one slot of all these leaves."""
         stores = [(leaf, slot.store(leaf.layout, self.storage)) for leaf in self.leaves]
-        return SlotPlan(slot, [(leaf, x) for leaf, x in stores if x], self.unreduced_axes)
+        kept = [(leaf, store) for leaf, store in stores if store]
+        return SlotPlan(slot, kept, self.unreduced_axes, self.slots_on_host)
 
     def commit(self, new: PyTree, old: PyTree) -> PyTree:
         """The scalars to store: `new` in the dtypes of `old`, or `old` if the step is skipped."""

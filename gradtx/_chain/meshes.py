@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from gradtx._backends.memory import HOST, sharding_beside
 from gradtx._chain.plans import Opaque, map_plan, over_arrays
 from gradtx._chain.program import States
 from gradtx._spec.arguments import PyTree
@@ -32,7 +33,7 @@ def mesh_of(arrays: Iterable[Any]) -> Any:
 def sharding_on(mesh: Any, x: Any) -> NamedSharding:
     """The sharding of `x`, which is taken as replicated if it has none."""
     sharding = named_sharding(x)
-    return NamedSharding(mesh, sharding.spec if sharding else PartitionSpec())
+    return sharding_beside(NamedSharding(mesh, sharding.spec if sharding else PartitionSpec()), x)
 
 
 def with_auto_axes(f: Callable[[Any], Any], args: PyTree, mesh: Any, shardings: PyTree) -> Any:
@@ -86,7 +87,10 @@ def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = N
 
     def of_entry(entry: Any) -> Any:
         if isinstance(entry, SlotPlan):
-            return entry.assemble(tree, [of_slot(entry, *pair) for pair in entry.stores])
+            shardings = [of_slot(entry, *pair) for pair in entry.stores]
+            if entry.on_host:
+                shardings = jax.tree.map(lambda x: x.with_memory_kind(HOST), shardings)
+            return entry.assemble(tree, shardings)
         return of_foreign(entry) if isinstance(entry, Opaque) else fit((), ())
 
     return map_plan(of_entry, plan)

@@ -54,6 +54,7 @@ class StateEntry(NamedTuple):
     format: Format | None = None
     """How it is encoded, unless it is stored as it is."""
     padding: Any = 0
+    on_host: bool = False
 
     @property
     def parts(self) -> dict[Keys, tuple[int, ...]]:
@@ -186,6 +187,7 @@ class StateIndex:
                 unreduced_axes=entry.per_replica,
                 format=None if isinstance(store.format, Plain) else store.format,
                 padding=0 if callable(slot.init) else slot.init,
+                on_host=entry.on_host,
             )
 
     def _of_foreign(

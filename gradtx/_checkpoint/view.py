@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from gradtx._backends.memory import on_host
 from gradtx._chain.meshes import mesh_of, named_sharding, plan_shardings
 from gradtx._chain.plans import Opaque, map_plan
 from gradtx._chain.transform import Transform
@@ -96,6 +97,9 @@ class StateView:
             for keys, x in zip(site.parts, site.pack(values), strict=True):
                 x = x if self.lead else np.moveaxis(x, 0, len(site.layout.lead))
                 placed[keys] = placed_like(x.reshape(self.arrays[keys].shape), models[keys])
+                # An abstract state may not tell its memory, and `pmap` cannot use the host's.
+                if site.on_host and not self.lead and not isinstance(models[keys], jax.Array):
+                    placed[keys] = on_host(placed[keys])
         return self.tree.like([placed.get(keys, x) for keys, x in models.items()])
 
     def _pieces(self, site: StateEntry) -> int:

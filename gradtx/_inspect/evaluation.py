@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradtx._backends.memory import on_device
 from gradtx._chain.transform import Transform
 from gradtx._inspect.containers import state_in
 from gradtx._inspect.weights import chosen_names, find_holders, warn_if_ambiguous
@@ -77,4 +78,4 @@ def _mirrored(stage: Mapping[str, Any], tree: Tree) -> Iterator[tuple[int, jax.A
                 f"{jnp.shape(tree.values[at])}. Under `packed` or `shard_state=True`, pass the "
                 "optimizer as `tx=`. With a replica axis, call this inside the map."
             )
-        yield at, z
+        yield at, on_device(z)

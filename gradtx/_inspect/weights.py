@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx._backends.memory import beside, on_device
 from gradtx._chain.chain import as_transform
 from gradtx._chain.flow import Flow
 from gradtx._chain.plans import blank_flow
@@ -51,7 +52,7 @@ class Holder:
             )
         nodes = self._nodes(slot)
         for leaf, store in self.plan[slot].stores:
-            value = store.decode(unbox(nodes[leaf.members[0]]))
+            value = store.decode(on_device(unbox(nodes[leaf.members[0]])))
             yield from zip(leaf.members, leaf.layout.separate(value), strict=True)
 
     def write(self, slot: str, value_at: Callable[[int], jax.Array]) -> None:
@@ -59,7 +60,8 @@ class Holder:
         nodes = self._nodes(slot)
         for leaf, store in plan.stores:
             value = store.format.encode(leaf.layout.arrange([value_at(i) for i in leaf.members]))
-            nodes[leaf.members[0]] = rebox(nodes[leaf.members[0]], value)
+            node = nodes[leaf.members[0]]
+            nodes[leaf.members[0]] = rebox(node, beside(value, unbox(node)))
         self.state[slot] = self.tree.join(nodes)
 
 

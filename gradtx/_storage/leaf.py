@@ -17,6 +17,7 @@ from jax import lax
 
 from gradtx._backends import tiles
 from gradtx._backends.jobs import Arguments, Job, Result
+from gradtx._backends.memory import on_device
 from gradtx._spec import numerics
 from gradtx._spec.errors import NO_PARAMS, Misuse
 from gradtx._spec.values import Value
@@ -107,7 +108,9 @@ class Leaf(NamedTuple):
 
     @property
     def exact_param(self) -> Any:
-        return self.param if self.refine is None else self.refine(self.param)
+        if self.refine is None:
+            return self.param
+        return jax.tree.map(on_device, self.refine)(self.param)
 
     @property
     def wide_param(self) -> jax.Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._backends import hints
+from gradtx._backends.memory import on_device, on_host
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import on_auto_mesh, vary
@@ -85,7 +86,7 @@ class Store:
 
 def take(table: jax.Array, rows: jax.Array | None) -> jax.Array:
     """The given rows of a table, with zeros for padding. `None` stands for all of them."""
-    return table if rows is None else hints.gather_rows(table, rows)
+    return table if rows is None else hints.gather_rows(on_device(table), rows)
 
 
 def put(table: jax.Array, rows: jax.Array | None, values: jax.Array) -> jax.Array:
@@ -100,8 +101,14 @@ class SlotPlan(NamedTuple):
     stores: list[tuple[Leaf, Store]]
     per_replica: tuple[Hashable, ...]
     """The mapped axes over which its values differ, because gradients are averaged later."""
+    on_host: bool = False
+    """Whether it is kept in host memory."""
 
     def first_value(self, tree: Tree, leaf: Leaf, store: Store) -> Any:
+        stored = self._encoded_init(tree, leaf, store)
+        return jax.tree.map(on_host, stored) if self.on_host else stored
+
+    def _encoded_init(self, tree: Tree, leaf: Leaf, store: Store) -> Any:
         layout, init, axes = leaf.layout, self.slot.init, leaf.layout.axes + self.per_replica
         params = [tree.values[i] for i in leaf.members]
         # Encoding a large constant takes XLA minutes. So a function's result is hidden from it,

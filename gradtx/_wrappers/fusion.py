@@ -8,6 +8,7 @@ from typing import Any
 
 from gradtx._backends.cpu.build import NO_COMPILER
 from gradtx._backends.fused import Fused
+from gradtx._backends.streaming import decorating
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import Inner
 from gradtx._chain.transform import Transform, Wrapper
@@ -27,12 +28,10 @@ class Fuse(Wrapper):
     reads_updates = False
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
-        if not flow.leaves:
-            return inner(flow), state
-        backend = Fused(flow.leaves[0].backend, functools.partial(self._report, flow.tree.paths))
-        return inner(
-            flow.replace(leaves=tuple(x._replace(backend=backend) for x in flow.leaves))
-        ), state
+        report = functools.partial(self._report, flow.tree.paths)
+        backend_for = decorating(lambda backend: Fused(backend, report))
+        leaves = tuple(leaf._replace(backend=backend_for(leaf.backend)) for leaf in flow.leaves)
+        return inner(flow.replace(leaves=leaves)), state
 
     def _report(self, paths: list[str], members: tuple[int, ...], reason: str | None) -> None:
         if (reasons := _REASONS.get()) is not None:

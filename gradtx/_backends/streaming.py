@@ -1,0 +1,110 @@
+"""The back end for slots in host memory, which passes them through the device a few at a time.
+
+Left to itself, the TPU's compiler fetches all of them at the start of the step, and nothing is
+saved. So each leaf's fetch is made to wait until an earlier leaf is finished.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from gradtx._backends.jobs import (
+    Backend,
+    Job,
+    Operand,
+    Reduction,
+    Result,
+    flatten,
+    is_staging,
+)
+from gradtx._backends.layers import by_layers
+from gradtx._backends.memory import beside, in_host_memory, on_device
+from gradtx._spec.axes import varying_axes
+
+# With two leaves on the device, one can travel while the other is worked on.
+_IN_FLIGHT = 2
+
+
+class Streaming:
+    """Lives for one call of `update`. What a job writes goes to the memory that it came from."""
+
+    def __init__(self, inner: Backend) -> None:
+        self.inner = inner
+        self._loops: dict[Hashable, Any] = {}
+
+    def run(self, jobs: Iterable[Job]) -> Iterable[Result]:
+        jobs = list(jobs)
+        streamed = [i for i, job in enumerate(jobs) if _reads_host(job)]
+        others = sorted(set(range(len(jobs))).difference(streamed))
+        results = dict(zip(others, self.inner.run(jobs[i] for i in others), strict=True))
+        # Leaves of like size take like times, so that neighbours overlap best.
+        streamed.sort(key=lambda i: jobs[i].arguments.value.size)
+        for turn, i in enumerate(streamed):
+            if not is_staging():
+                job = jobs[i]
+            elif turn < _IN_FLIGHT:
+                job, _ = _after(jobs[i].arguments.value, jobs[i])
+            else:
+                earlier = streamed[turn - _IN_FLIGHT]
+                job, results[earlier] = _after(results[earlier], jobs[i])
+            results[i] = self._run_one(job)
+        return [results[i] for i in range(len(jobs))]
+
+    def reduce(self, operands: Sequence[Operand], reduction: Reduction) -> list[jax.Array]:
+        return self.inner.reduce(operands, reduction)
+
+    def _run_one(self, job: Job) -> Result:
+        # Kernels are made for whole leaves. Slots in blocks gain most from one, and are small.
+        has_blocks = any(isinstance(x, tuple) for own in job.arguments.stored for x in own.values())
+        report = getattr(self.inner, "report", None)  # Only a back end with kernels has one.
+        if is_staging() and not (report and has_blocks):
+            result = by_layers(job, self._loops)
+            if result is not None:
+                if report:
+                    report(job.members, "its slots are fetched one layer at a time")
+                return result
+        function, arrays = flatten(job)
+        fetched = function.arguments([on_device(x) for x in arrays])
+        ((value, written),) = self.inner.run([job._replace(arguments=fetched)])
+        return value, tuple(map(_sent_back, written, job.arguments.stored))
+
+
+def decorating(decorate: Callable[[Backend], Backend]) -> Callable[[Any], Backend]:
+    """Applies `decorate` once to each back end, and where the slots are on the device already."""
+
+    @functools.cache
+    def decorated(backend: Any) -> Backend:
+        if isinstance(backend, Streaming):
+            return Streaming(decorate(backend.inner))
+        return decorate(backend)
+
+    return decorated
+
+
+def streaming(backend: Backend) -> Streaming:
+    return backend if isinstance(backend, Streaming) else Streaming(backend)
+
+
+def _reads_host(job: Job) -> bool:
+    return any(map(in_host_memory, jax.tree.leaves(job.arguments)))
+
+
+def _after(earlier: Any, job: Job) -> tuple[Job, Any]:
+    """The job, whose arrays cannot leave the host until `earlier` is ready, and `earlier`."""
+    function, arrays = flatten(job)
+    waiting = {i: x for i, x in enumerate(arrays) if in_host_memory(x)}
+    if len(set(map(varying_axes, jax.tree.leaves((earlier, waiting))))) > 1:
+        return job, earlier  # A barrier would mark them all as varying over the same axes.
+    earlier, waiting = lax.optimization_barrier((earlier, waiting))
+    arguments = function.arguments([waiting.get(i, x) for i, x in enumerate(arrays)])
+    return job._replace(arguments=arguments), earlier
+
+
+def _sent_back(written: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: jax.tree.map(beside, new, stored[name]) if name in stored else new
+        for name, new in written.items()
+    }

@@ -1,0 +1,87 @@
+"""Keeping the slots of later stages in host memory."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from gradtx._backends.memory import in_host_memory
+from gradtx._backends.streaming import streaming
+from gradtx._chain.flow import Flow
+from gradtx._chain.plans import Opaque, map_plan
+from gradtx._chain.program import Inner, Program, States
+from gradtx._chain.traits import Trait
+from gradtx._chain.transform import Transform, Wrapper
+from gradtx._spec.errors import listing, warn
+from gradtx._spec.values import constructor
+from gradtx._storage.leaf import Leaf
+from gradtx._storage.slots import SlotPlan
+
+
+class OffloadState(Wrapper):
+    stateless = True
+    reads_updates = False
+
+    def arrange(self, flow: Flow, inner: Program) -> Flow:
+        return flow.replace(slots_on_host=True)
+
+    def plan_for(self, flow: Flow, inner: Program) -> States:
+        if inner.has(Trait.FOREIGN):
+            _warn_of_foreign_state(flow, inner)
+        return {}
+
+    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        _warn_if_on_device(flow, inner)
+        backend_for = functools.cache(streaming)
+        leaves = tuple(leaf._replace(backend=backend_for(leaf.backend)) for leaf in flow.leaves)
+        return inner(self.arrange(flow.replace(leaves=leaves), inner.program)), state
+
+
+def _warn_of_foreign_state(flow: Flow, inner: Program) -> None:
+    def has_foreign_arrays(entry: Any) -> bool:
+        shapes = entry.shapes(flow.tree) if isinstance(entry, Opaque) else None
+        return any(getattr(x, "shape", ()) for x in jax.tree.leaves(shapes))
+
+    found = map_plan(has_foreign_arrays, inner.plan(flow))
+    if names := [name for name, own in found.items() if any(jax.tree.leaves(own))]:
+        warn(
+            f"offload_state: the foreign state in {listing(names)} stays in device memory. Use "
+            "gradtx's own stage in its place, or put it before offload_state()."
+        )
+
+
+def _warn_if_on_device(flow: Flow, inner: Inner) -> None:
+    def has_slots(entry: Any) -> bool:
+        return isinstance(entry, SlotPlan) and bool(entry.stores)
+
+    arrays = jax.tree.leaves([inner.states[name] for name in inner.program.state_names])
+    if any(map(in_host_memory, arrays)):
+        return
+    if any(jax.tree.leaves(map_plan(has_slots, inner.program.plan(flow)))):
+        warn(
+            "offload_state: the slots that it was given are in device memory, and stay there. "
+            "Start from `init` or `load_state`, and give `jit` the shardings from "
+            "`state_shardings`. `pmap` cannot take arrays in host memory: use `shard_map`."
+        )
+
+
+@constructor
+def offload_state() -> Transform:
+    """Keeps the slots of the stages after it in host memory, and streams them through the device.
+
+    That covers the slots of rules, of `master_weights` and of `accumulate`. Counts and other
+    scalars stay on the device, and so does a foreign stage's state, with a warning. Results are
+    the same as without it. Each step carries the slots to the device and back, a few leaves at a
+    time, and a large stack of layers one layer at a time.
+
+    `init`, `state_shardings` and `load_state` put the slots in "pinned_host" memory. `pmap` keeps
+    all its arguments on the devices, so use `jit` or `shard_map`. The slots of a table with `Rows`
+    travel whole, so such a table is best routed past this stage.
+
+    Examples:
+        >>> tx = gradtx.chain(gradtx.offload_state(), gradtx.adam(1e-3))
+        >>> print(tx.init(jnp.ones(8))["adam"]["mu"].sharding.memory_kind)
+        pinned_host
+    """
+    return OffloadState()
