@@ -90,6 +90,7 @@ class Source:
         extents = [kernel.extent(i).name for i in self._buffers]
         sizes = [kernel.dtype(i).itemsize for i in self._buffers]
         has_blocks = any(name_of(x) in (BLOCK_MAX, SPREAD) for x in kernel.body)
+        has_blocks |= Extent.BLOCK.name in extents
         return [
             f"#define ARRAYS {len(self.arrays)}",
             f"#define BUFFERS {len(self._buffers)}",
