@@ -116,7 +116,23 @@ def listing_of(closed: Any) -> Listing:
     if any(getattr(getattr(x, "dtype", None), "kind", None) == "c" for x in listing.types):
         raise Unfusable("it has complex numbers")
     listing.fold_conversions()
+    _join_broadcasts(listing)
     return listing
+
+
+def _join_broadcasts(listing: Listing) -> None:
+    """Under `vmap`, a scalar fills one member and then the stack. Makes it fill the stack."""
+    filled_with: dict[int, int] = {}
+    for n, instruction in enumerate(listing.instructions):
+        if instruction.name != "broadcast_in_dim":
+            continue
+        equation, inputs, outputs = instruction
+        if inputs[0] in filled_with:
+            inputs = (filled_with[inputs[0]],)
+            equation = equation.replace(params=equation.params | {"broadcast_dimensions": ()})
+            listing.instructions[n] = Instruction(equation, inputs, outputs)
+        if not listing.types[inputs[0]].shape:
+            filled_with[outputs[0]] = inputs[0]
 
 
 def name_of(instruction: Instruction) -> str:
