@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from gradtx._spec.values import constructor
 from gradtx._storage.leaf import Leaf
 
 _REASONS = contextvars.ContextVar[dict[int, str | None] | None]("reasons", default=None)
+_WARNED = threading.Event()
 
 
 class Fuse(Wrapper):
@@ -41,16 +43,12 @@ class Fuse(Wrapper):
                 f"fused(strict=True): {paths[members[0]]!r} has no kernel, because {reason}. "
                 "Without `strict`, such a leaf runs through XLA."
             )
-        elif reason and reason.startswith(NO_COMPILER):
-            _warn_once(
+        elif reason and reason.startswith(NO_COMPILER) and not _WARNED.is_set():
+            _WARNED.set()
+            warn(
                 f"fused: {reason}, so the optimizer runs through XLA, which is slower. Install GCC "
                 "or Clang, or name one in the environment variable CC."
             )
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warn(message)
 
 
 @contextlib.contextmanager
