@@ -31,9 +31,16 @@ INLINE float select_float(int32_t which, float if_false, float if_true) {
   return as_float(select_uint32_t(which, as_bits(if_false), as_bits(if_true)));
 }
 
-// Both keep a NaN on either side.
-INLINE float maximum(float a, float b) { return select_float((a > b) | (a != a), b, a); }
-INLINE float minimum(float a, float b) { return select_float((a < b) | (a != a), b, a); }
+// Both keep a NaN on either side, and take minus zero to be less than zero.
+INLINE float maximum(float a, float b) {
+  float larger = select_float((a > b) | (a != a), b, a);
+  return select_float(a == b, larger, as_float(as_bits(a) & as_bits(b)));
+}
+
+INLINE float minimum(float a, float b) {
+  float smaller = select_float((a < b) | (a != a), b, a);
+  return select_float(a == b, smaller, as_float(as_bits(a) | as_bits(b)));
+}
 
 INLINE float sign(float x) { return select_float(fabsf(x) > 0, x, copysignf(1, x)); }
 
