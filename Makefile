@@ -15,7 +15,8 @@ test: $(VENV)/.test
 # The other targets compile without optimisation, which is quicker. But the rounding code has to
 # withstand the optimiser, so these tests run again with XLA's defaults, as users have them.
 OPTIMIZED := tests/storage/test_rounding.py tests/backends/test_thresholds.py \
-	tests/wrappers/test_precision.py tests/wrappers/test_compression.py
+	tests/wrappers/test_precision.py tests/wrappers/test_compression.py \
+	tests/backends/test_fused.py tests/backends/test_fused_arithmetic.py
 
 test-optimized: $(VENV)/.test
 	GRADTX_TEST_OPTIMIZED=1 $(BIN)/python -m pytest -n 2 -m "not sweep" $(OPTIMIZED) $(ARGS)

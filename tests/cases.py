@@ -81,6 +81,7 @@ CASES = {
     "lazy_rows": chain(gradtx.lazy_rows(decay="all"), gradtx.nadamw(1e-2)),
     "offload_state": chain(gradtx.offload_state(), ADAM),
     "packed": chain(gradtx.packed(), gradtx.clip_by_norm(1.0), ADAM),
+    "fused": chain(gradtx.fused(), ADAM),
 }
 
 # Two leaves of one shape, so that `packed` has something to pack.

@@ -16,6 +16,7 @@ import gradtx
 from gradtx import select
 from tests import plain
 from tests.helpers import assert_same_bits, random_tree
+from tests.kernels import kernel_calls
 from tests.plain import rule
 
 
@@ -70,6 +71,9 @@ FEATURES = {
     ),
     "trace": Feature(optax.trace(0.5), rule(plain.momentum, wide=True)),
 }
+
+# It is apart from the others, since its kernels are too slow to build for most of their chains.
+FUSED = Feature(gradtx.fused(), plain.through)
 
 # The features select leaves by these names.
 SHAPES = {"a": (3, 5), "b": (3, 5), "c": (3, 5), "v": (3,), "s": (), "half": (2, 4)}
@@ -140,8 +144,14 @@ def step_of(tree, step):
     return jax.tree.map(lambda x: np.asarray(x)[step], tree)
 
 
-def assert_follows_the_model(features, seed, use_step, replicas, shapes=SHAPES, no_gradient=()):
-    """Trains on gradients with idle rows, and with a NaN if the chain guards against it."""
+def assert_follows_the_model(
+    features, seed, use_step, replicas, shapes=SHAPES, no_gradient=(), on_devices=False
+):
+    """Trains on gradients with idle rows, and with a NaN if the chain guards against it.
+
+    The replicas are those of `vmap`, under which no kernel runs, unless they are `on_devices`.
+    Returns the calls of kernels.
+    """
     rng = np.random.default_rng(seed)
     tx, models, trained = chain_of(features), models_of(features), parameters(shapes)
     grads = {k: rng.normal(size=(STEPS, replicas, *shape)) for k, shape in shapes.items()}
@@ -164,7 +174,12 @@ def assert_follows_the_model(features, seed, use_step, replicas, shapes=SHAPES, 
 
     params = trained | INERT
     run = functools.partial(trajectory, tx, params, use_step=use_step)
-    actual, states = jax.jit(jax.vmap(run, 1, 1, axis_name="i"))(dict.fromkeys(params) | grads)
+    if on_devices:
+        run = jax.pmap(run, "i", in_axes=1, out_axes=1)
+    else:
+        run = jax.jit(jax.vmap(run, 1, 1, axis_name="i"))
+    compiled = run.lower(dict.fromkeys(params) | grads).compile()
+    actual, states = compiled(dict.fromkeys(params) | grads)
 
     def tolerance(key):
         """The model does not round the float16 leaf, whose error reaches the others by norms."""
@@ -177,3 +192,4 @@ def assert_follows_the_model(features, seed, use_step, replicas, shapes=SHAPES, 
         for key, found in in_float64(step_of({k: actual[k] for k in grads}, t)).items():
             wanted, tol = np.broadcast_to(expected[t][key], found.shape), tolerance(key)
             np.testing.assert_allclose(found, wanted, tol, tol, err_msg=f"{key!r} at step {t}")
+    return kernel_calls(compiled) if on_devices else []

@@ -8,7 +8,7 @@ import warnings
 import pytest
 
 import gradtx
-from tests.features import FEATURES, REPLICAS, assert_follows_the_model, chain_of, parameters
+from tests.features import FEATURES, FUSED, REPLICAS, assert_follows_the_model, chain_of, parameters
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(scaled gradients|weights will grow|to be final)")
 
@@ -55,9 +55,26 @@ def test_a_refusal_names_both_features():
         assert all(name.strip() in message for name in pair), message
 
 
+CHAINS = list(covering_chains())
+
+
+def replicas_for(names):
+    return REPLICAS if any(name.startswith("data_parallel") for name in names) else 1
+
+
 @pytest.mark.parametrize(
-    ("seed", "names"), list(enumerate(covering_chains())), ids=lambda x: str(x).replace("'", "")
+    ("seed", "names"), list(enumerate(CHAINS)), ids=lambda x: str(x).replace("'", "")
 )
 def test_matches_the_plain_reference(seed, names):
-    replicas = REPLICAS if any(name.startswith("data_parallel") for name in names) else 1
-    assert_follows_the_model([FEATURES[name] for name in names], seed, bool(seed % 2), replicas)
+    features = [FEATURES[name] for name in names]
+    assert_follows_the_model(features, seed, bool(seed % 2), replicas_for(names))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(len(CHAINS)))
+def test_matches_the_plain_reference_when_fused(seed):
+    names = CHAINS[seed]
+    features = [FUSED, *(FEATURES[name] for name in names)]
+    replicas, use_step = replicas_for(names), not seed % 2
+    calls = assert_follows_the_model(features, seed, use_step, replicas, on_devices=True)
+    assert calls or "clip_by_norm" in names  # Its sum over a leaf leaves the work to XLA.

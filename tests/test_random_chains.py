@@ -13,6 +13,7 @@ from gradtx import select
 from tests import plain
 from tests.features import (
     FEATURES,
+    FUSED,
     REPLICAS,
     SHAPES,
     Feature,
@@ -67,7 +68,8 @@ class Scope(NamedTuple):
 
 
 def build(parts):
-    return [SCOPES[x.name](build(x.parts)) if isinstance(x, Scope) else FEATURES[x] for x in parts]
+    known = FEATURES | {"fused": FUSED}
+    return [SCOPES[x.name](build(x.parts)) if isinstance(x, Scope) else known[x] for x in parts]
 
 
 def names_in(parts):
@@ -79,9 +81,11 @@ def names_in(parts):
             yield part
 
 
-def random_chain(rng):
+def random_chain(rng, fused):
     """Three to six features, with up to two scopes round runs of them, nested or side by side."""
     parts = rng.sample(list(FEATURES), rng.randint(3, 6))
+    if fused:
+        parts.insert(rng.randint(0, 2), "fused")
     for _ in range(rng.choice([0, 1, 1, 2])):
         start, stop = sorted(rng.sample(range(len(parts) + 1), 2))
         parts[start:stop] = [Scope(rng.choice(list(SCOPES)), parts[start:stop])]
@@ -102,9 +106,9 @@ def freezes_before_a_scope_ends(parts):
     return any(freezes_before_a_scope_ends(scope.parts) for scope in scopes)
 
 
-def check(seed):
+def check(seed, fused=False):
     rng = random.Random(seed)
-    parts, shapes, use_step = random_chain(rng), random_shapes(rng), rng.random() < 0.5
+    parts, shapes, use_step = random_chain(rng, fused), random_shapes(rng), rng.random() < 0.5
     no_gradient = rng.sample(list(shapes), rng.randint(0, 2))
     note(f"{parts=}\n{shapes=}\n{no_gradient=}\n{use_step=}")
     assume(not freezes_before_a_scope_ends(parts))
@@ -120,7 +124,7 @@ def check(seed):
         assert sum(name in words for name in known) >= 2, "A refusal must name both features."
         reject()
     replicas = REPLICAS if "data_parallel" in names else 1
-    assert_follows_the_model(features, seed, use_step, replicas, shapes, no_gradient)
+    assert_follows_the_model(features, seed, use_step, replicas, shapes, no_gradient, fused)
 
 
 def examples(count):
@@ -151,3 +155,11 @@ def test_a_random_chain_follows_the_model(seed):
 @given(SEEDS)
 def test_many_more_random_chains(half, seed):
     check(seed + (1 + half) * 2**32)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("half", [0, 1])
+@examples(15)
+@given(SEEDS)
+def test_random_chains_with_kernels(half, seed):
+    check(seed + (3 + half) * 2**32, fused=True)
