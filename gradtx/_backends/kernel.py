@@ -124,9 +124,11 @@ def _join_broadcasts(listing: Listing) -> None:
     """Under `vmap`, a scalar fills one member and then the stack. Makes it fill the stack."""
     filled_with: dict[int, int] = {}
     for n, instruction in enumerate(listing.instructions):
+        equation, inputs, outputs = instruction
+        if instruction.name == "pvary" and inputs[0] in filled_with:
+            filled_with[outputs[0]] = filled_with[inputs[0]]
         if instruction.name != "broadcast_in_dim":
             continue
-        equation, inputs, outputs = instruction
         if inputs[0] in filled_with:
             inputs = (filled_with[inputs[0]],)
             equation = equation.replace(params=equation.params | {"broadcast_dimensions": ()})
