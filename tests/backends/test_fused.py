@@ -110,15 +110,19 @@ class Lookback(gradtx.Rule):
     elementwise = True
 
     def slots(self):
-        return {name: Slot(0.25) for name in ("last", "older", "mean", "twin", "reset", "unused")}
+        names = "last", "older", "mean", "twin", "sum", "reset", "unused"
+        return {name: Slot(0.25) for name in names}
 
     def apply(self, g, slots, scalars, leaf):
-        oldest, mean = slots["older"], slots["mean"]
+        oldest, mean, old_sum = slots["older"], slots["mean"], slots["sum"]
+        slots["sum"] = old_sum + g
         slots["older"] = slots["last"]
         slots["last"] = g
         slots["mean"] = slots["twin"] = self.decay * mean + jnp.tanh(g)
         slots["reset"] = jnp.zeros_like(g)
-        return jnp.log(2 + slots["mean"] ** 2) * jnp.exp(-jnp.abs(oldest)) + mean * leaf.param
+        # A division ends a kernel's loop, so the old sum is read after the new one is known.
+        ratio = jnp.log(2 + slots["mean"] ** 2) / jnp.exp(jnp.abs(oldest))
+        return ratio + mean * leaf.param + old_sum
 
 
 @pytest.mark.parametrize("use_step", [True, sweep(False)])
