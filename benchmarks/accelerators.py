@@ -31,7 +31,7 @@ from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 import gradtx
 from benchmarks import hlo, results, workloads
 from benchmarks.harness import Figures, through_step, through_update
-from benchmarks.recipes import PRECISION_OPTIONS, clipped_adamw
+from benchmarks.recipes import DECAY, PRECISION_OPTIONS, RATE, clipped_adamw
 from benchmarks.workloads import PyTree
 
 Trees = Mapping[str, PyTree]
@@ -107,6 +107,32 @@ def tpu(trees: Trees, compiler: Compiler) -> Table:
             "Temporaries, MB": compiled.memory_analysis().temp_size_in_bytes / 1e6,
         }
     _at_most(table["gradtx, loss scale"], {"Words a parameter": 12, "Temporaries, MB": 50})
+    return table
+
+
+def tpu_fused(trees: Trees, compiler: Compiler) -> Table:
+    """TPU v5e compiler: bytes a parameter for AdamW through `step`, on one bfloat16 leaf"""
+    device, table = get_topology_desc("v5e:2x2", "tpu").devices[0], {}
+    leaf = jax.ShapeDtypeStruct((8, 1024, 4096), jnp.bfloat16)
+    adamw = gradtx.adamw(RATE, weight_decay=DECAY)
+    for option in ("stochastic", "stochastic, int8 state", "master 32", "master 24, int8 state"):
+        for suffix, first in (("", ()), (", fused", (gradtx.fused(strict=True),))):
+            tx = gradtx.chain(*first, *PRECISION_OPTIONS[option][1], adamw)
+            both = leaf, jax.eval_shape(tx.init, leaf)
+            placed = jax.tree.map(lambda x: x.update(sharding=SingleDeviceSharding(device)), both)
+            name = f"gradtx, {option}{suffix}"
+            compiled = compiler.compile(name, through_step(tx), *placed)
+            # The gradient is read, and the parameter and the state are read and written.
+            least = (workloads.nbytes(leaf) + 2 * workloads.nbytes(both)) / leaf.size
+            moved = compiled.cost_analysis()["bytes accessed"] / leaf.size
+            table[name] = {
+                "Least possible": least,
+                "Moved": moved,
+                "Times the least": moved / least,
+                "Temporaries": compiled.memory_analysis().temp_size_in_bytes / leaf.size,
+            }
+            if first:
+                _at_most(table[name], {"Times the least": 1.3, "Temporaries": 0.25})
     return table
 
 
@@ -193,7 +219,7 @@ def _text(section: Mapping[str, Any]) -> str:
     return f"{section['title']}\n\n{results.markdown(['Optimizer', *columns], rows)}\n"
 
 
-SECTIONS = {section.__name__: section for section in (tpu, gpu, gpu_deep, pod)}
+SECTIONS = {section.__name__: section for section in (tpu, tpu_fused, gpu, gpu_deep, pod)}
 
 
 def main() -> None:

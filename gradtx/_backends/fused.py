@@ -25,6 +25,7 @@ from gradtx._backends.jobs import (
 from gradtx._backends.kernel import Kernel, Unfusable, kernel_for
 from gradtx._backends.platforms import PlatformCall
 from gradtx._backends.reductions import reduce_all
+from gradtx._backends.shards import Runner, Split, on_shards, split_of
 from gradtx._backends.xla import Xla
 from gradtx._spec.numerics import sum_of_squares
 
@@ -41,6 +42,12 @@ class _Entry(NamedTuple):
     kernel: Kernel
     results: Any
     """The structure of its `Result`."""
+    split: Split | None
+
+    @property
+    def work(self) -> tuple[Kernel, Split | None]:
+        """Entries in which this is equal share a runner."""
+        return self.kernel, self.split
 
 
 class Fused:
@@ -59,7 +66,8 @@ class Fused:
             # Outside `jit` nothing can be written in place, and each call would be compiled.
             if kernel is not None and is_staging():
                 places = [arrays.setdefault(id(x), (len(arrays), x))[0] for x in own]
-                entries[i] = _Entry(job._replace(arguments=None), function, places, kernel, results)
+                bare, split = job._replace(arguments=None), split_of(job.arguments)
+                entries[i] = _Entry(bare, function, places, kernel, results, split)
         others = [i for i in range(len(jobs)) if i not in entries]
         done = dict(zip(others, self._fallback.run(jobs[i] for i in others), strict=True))
         if entries:
@@ -122,9 +130,9 @@ class Fused:
 
         def native(platform: str, may_be_split: bool) -> Any:
             runners = {}
-            for entry in {entry.kernel: entry for entry in entries}.values():
+            for entry in {entry.work: entry for entry in entries}.values():
                 try:
-                    runners[entry.kernel] = _runner(entry.kernel, platform, may_be_split)
+                    runners[entry.work] = _runner(*entry.work, platform, may_be_split)
                 except Unfusable as error:
                     report(entry.job.members, str(error))
             return functools.partial(_run, entries, runners)
@@ -135,31 +143,32 @@ class Fused:
         return [x.results.unflatten(itertools.islice(flat, x.results.num_leaves)) for x in entries]
 
 
-Runner = Callable[[list[list[Any]]], list[Sequence[Any]]]
-"""Runs one kernel on several leaves: from each one's operands to its outputs."""
-
-
-def _runner(kernel: Kernel, platform: str, may_be_split: bool) -> Runner | None:
+def _runner(
+    kernel: Kernel, split: Split | None, platform: str, may_be_split: bool
+) -> Runner | None:
     """`None` means that XLA does as well on this platform."""
-    if platform != "cpu":
-        return None
-    if may_be_split:
-        raise Unfusable("the compiler splits it among devices")
-    return cpu.runner(kernel)
+    runner_for: Callable[[Kernel], Runner] = cpu.runner
+    if platform == "tpu":
+        from gradtx._backends.tpu import calls as tpu  # Pallas is slow to import.
+
+        if not tpu.beats_xla(kernel):
+            return None
+        runner_for = tpu.runner
+    return on_shards(kernel, split, runner_for) if may_be_split else runner_for(kernel)
 
 
-def _run(entries: list[_Entry], runners: dict[Kernel, Runner | None], *arrays: Any) -> list[Any]:
+def _run(entries: list[_Entry], runners: dict[Any, Runner | None], *arrays: Any) -> list[Any]:
     """The flat results of all entries. Those without a runner go through XLA."""
     by_kernel, others, results = collections.defaultdict(list), {}, dict[int, Any]()
     for i, entry in enumerate(entries):
         own = [arrays[place] for place in entry.places]
-        if runners.get(entry.kernel):
-            by_kernel[entry.kernel].append((i, dict(enumerate(own))))
+        if runners.get(entry.work):
+            by_kernel[entry.work].append((i, dict(enumerate(own))))
         else:
             others[i] = entry.job._replace(arguments=entry.function.arguments(own))
     results.update(zip(others, Xla(Traces()).run(others.values()), strict=True))
-    for kernel, leaves in by_kernel.items():
-        listing, seen, runner = kernel.listing, dict[Hashable, Any](), runners[kernel]
+    for (kernel, split), leaves in by_kernel.items():
+        listing, seen, runner = kernel.listing, dict[Hashable, Any](), runners[kernel, split]
         assert runner
         operands = [listing.evaluate(kernel.operands, known, seen) for _, known in leaves]
         for (i, known), outputs in zip(leaves, runner(operands), strict=True):
