@@ -43,20 +43,22 @@ class Split(NamedTuple):
         return jax.P(*(names if names and n != 1 else None for n, names in pairs))
 
 
-_KNOWN = contextvars.ContextVar[dict[int, Split] | None]("splits", default=None)
+_KNOWN = contextvars.ContextVar[dict[Any, set[Split]] | None]("splits", default=None)
+"""The splits of arrays by their ids, and by their shapes and dtypes."""
 
 
 @contextlib.contextmanager
 def remembering_shardings(arrays: Sequence[Any], originals: Sequence[Any]) -> Iterator[None]:
     """Lets `split_of` know `arrays`, which are `originals` with Explicit axes turned to Auto."""
-    mesh, known = jax.sharding.get_abstract_mesh(), {}
+    mesh, known = jax.sharding.get_abstract_mesh(), dict[Any, set[Split]]()
     for x, original in zip(arrays, originals, strict=True):
         sharding = jax.typeof(original).sharding
         is_hidden = any(sharding.mesh.shape[name] > 1 for name in sharding.mesh.auto_axes)
         if sharding.mesh.explicit_axes and not is_hidden:
             entries = [*sharding.spec, *[None] * (x.ndim - len(sharding.spec))]
             axes = tuple(tuple(jax.tree.leaves(entry)) for entry in entries)
-            known[id(x)] = Split(mesh, axes)
+            for key in id(x), (x.shape, x.dtype):
+                known.setdefault(key, set()).add(Split(mesh, axes))
     token = _KNOWN.set(known)
     try:
         yield
@@ -68,7 +70,11 @@ def split_of(arguments: Arguments) -> Split | None:
     """How a leaf's work is divided, if that is known: as its slots are, or else its parameter."""
     known, rank = _KNOWN.get() or {}, np.ndim(arguments.value)
     arrays = jax.tree.leaves(arguments.stored) or [arguments.param]
-    splits = {known[id(x)] for x in arrays if id(x) in known and x.ndim == rank}
+    splits: set[Split] = set()
+    for x in arrays:
+        if isinstance(x, jax.Array) and x.ndim == rank:
+            # Inside a `cond` an array is another object, but all of its type may be split alike.
+            splits |= known.get(id(x)) or known.get((x.shape, x.dtype), set())
     return splits.pop() if len(splits) == 1 else None
 
 
