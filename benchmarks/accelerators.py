@@ -26,7 +26,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.experimental.topologies import get_topology_desc
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
 
 import gradtx
 from benchmarks import hlo, results, workloads
@@ -172,7 +172,9 @@ def _on_h100(optimizers: Mapping[str, Any], shapes: PyTree, compiler: Compiler) 
 
 def pod(trees: Trees, compiler: Compiler) -> Table:
     """TPU v5e compiler: GB a chip for 7B in bfloat16, layers stacked, on 8 (data) x 8 (model)"""
-    mesh = Mesh(np.reshape(get_topology_desc("v5e:8x8", "tpu").devices, (8, 8)), ("data", "model"))
+    devices = np.reshape(get_topology_desc("v5e:8x8", "tpu").devices, (8, 8))
+    # On Auto axes, `fused` cannot know the shardings, and leaves the work to XLA.
+    mesh = Mesh(devices, ("data", "model"), axis_types=(AxisType.Explicit,) * 2)
 
     def split(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         spec = jax.P(*[None] * (x.ndim - 1), "model") if x.ndim > 1 else jax.P()
@@ -184,8 +186,10 @@ def pod(trees: Trees, compiler: Compiler) -> Table:
 
     shapes = workloads.with_dtype(workloads.scanned(trees["gpt7b"]), jnp.bfloat16)
     params, table = jax.tree.map(split, shapes), {}
-    for option in ("master 32", "master 24, int8 state"):
-        tx = gradtx.chain(*PRECISION_OPTIONS[option][1], clipped_adamw(gradtx))
+    chains = {x: PRECISION_OPTIONS[x][1] for x in ("master 32", "master 24, int8 state")}
+    chains |= {f"{option}, fused": (gradtx.fused(), *stages) for option, stages in chains.items()}
+    for option, stages in chains.items():
+        tx = gradtx.chain(*stages, clipped_adamw(gradtx))
         for suffix, axis in (("", None), (", ZeRO-1", "data")):
             state = jax.tree.map(
                 lambda x, sharding: x.update(sharding=sharding),
@@ -201,6 +205,7 @@ def pod(trees: Trees, compiler: Compiler) -> Table:
                 "Temporaries": memory.temp_size_in_bytes / 1e9,
                 "In all": (memory.argument_size_in_bytes + fresh + memory.temp_size_in_bytes) / 1e9,
             }
+    _at_most(table["gradtx, master 24, int8 state, fused"], {"In all": 7.5})
     return table
 
 

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gradtx._backends.memory import HOST, sharding_beside
+from gradtx._backends.shards import remembering_shardings
 from gradtx._chain.plans import Opaque, map_plan, over_arrays
 from gradtx._chain.program import States
 from gradtx._spec.arguments import PyTree
@@ -47,8 +48,12 @@ def with_auto_axes(f: Callable[[Any], Any], args: PyTree, mesh: Any, shardings: 
     specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
 
     def call(arrays: list[Any]) -> Any:
+        def on_auto_axes(turned: list[Any]) -> Any:
+            with remembering_shardings(turned, arrays):
+                return of_arrays(turned)
+
         with jax.sharding.use_abstract_mesh(abstract):
-            return jax.sharding.auto_axes(of_arrays, out_sharding=specs)(arrays)
+            return jax.sharding.auto_axes(on_auto_axes, out_sharding=specs)(arrays)
 
     traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
     return call(arrays) if traced else jax.jit(call, out_shardings=shardings)(arrays)

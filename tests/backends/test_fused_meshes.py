@@ -103,3 +103,48 @@ def test_under_pmap(platform):
     params, grads = problem((2, 8, 128))
     results = jax.pmap(lambda w, g: two_steps(FUSED, w, FUSED.init(w), g))(params, grads)
     assert_same_bits(at(jax.tree.map(np.asarray, results), 1), on_one_device(params[1], grads[1]))
+
+
+def test_on_explicit_axes_each_device_runs_its_own_shard(platform):
+    specs = {
+        "columns": jax.P(None, None, "model"),
+        "rows": jax.P(None, ("model", "data")),
+        "both": jax.P("data", None, "model"),
+        "whole": jax.P(),
+    }
+    params, grads = problem(dict.fromkeys(specs, (2, 32, 256)))
+    mesh = make_mesh(AxisType.Explicit, AxisType.Explicit)
+    compiled, results = on_mesh(FUSED, mesh, specs, params, grads)
+    assert_same_bits(results, on_one_device(params, grads))
+    assert collectives(compiled) == []
+
+
+def test_state_that_is_sharded_further_adds_no_collective(platform):
+    mesh, spec = make_mesh(AxisType.Explicit, AxisType.Explicit), jax.P(None, "model")
+    params, grads = problem((16, 256))
+    compiled, results = on_mesh(FUSED, mesh, spec, params, grads, shard_over="data")
+    assert_same_bits(results, on_one_device(params, grads))
+    unfused, _ = on_mesh(UNFUSED, mesh, spec, params, grads, shard_over="data")
+    assert collectives(compiled) == collectives(unfused)
+
+
+def test_a_sharded_vector_keeps_its_noise():
+    mesh, spec = make_mesh(AxisType.Explicit, AxisType.Explicit), jax.P(("data", "model"))
+    params, grads = problem((100,))
+    assert_same_bits(on_mesh(FUSED, mesh, spec, params, grads)[1], on_one_device(params, grads))
+
+
+def test_shards_that_cut_blocks_go_to_xla():
+    mesh, spec = make_mesh(AxisType.Explicit, AxisType.Explicit), jax.P(None, "model")
+    params, grads = problem((8, 48))
+    results = on_mesh(gradtx.chain(gradtx.fused(), *STAGES), mesh, spec, params, grads)[1]
+    assert_same_bits(results, on_one_device(params, grads))
+    with pytest.raises(ValueError, match="blocks of 32 are cut"):
+        on_mesh(FUSED, mesh, spec, params, grads)
+
+
+def test_shardings_are_known_inside_the_branch_of_accumulate():
+    mesh, spec = make_mesh(AxisType.Explicit, AxisType.Explicit), jax.P(None, "model")
+    stages = gradtx.accumulate(2), *STAGES
+    chains = gradtx.chain(gradtx.fused(strict=True), *stages), gradtx.chain(*stages)
+    assert_same_bits(*(on_mesh(tx, mesh, spec, *problem((8, 128)))[1] for tx in chains))
