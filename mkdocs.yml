@@ -25,6 +25,8 @@ nav:
   - optimizers.md
   - schedules.md
   - groups.md
+  - fused.md
+  - memory.md
   - precision.md
   - sparse.md
   - devices.md

@@ -189,11 +189,9 @@ def _looked_up(eqn: Any, shape: tuple[int, ...], args: list[Any]) -> jax.Array |
         return None
     numbers = params["dimension_numbers"]
     offsets = numbers.offset_dims[len(numbers.offset_dims) - len(shape) + 1 :]
-    whole_rows = tuple(params["slice_sizes"]) == (1, *shape[1:]) and numbers.start_index_map[
-        :1
-    ] == (0,)
     if (
-        not whole_rows
+        tuple(params["slice_sizes"]) != (1, *shape[1:])
+        or numbers.start_index_map[:1] != (0,)
         or numbers.operand_batching_dims
         or offsets != tuple(range(leading, len(result)))
     ):

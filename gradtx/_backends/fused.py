@@ -71,8 +71,8 @@ class Fused:
         others = [i for i in range(len(jobs)) if i not in entries]
         done = dict(zip(others, self._fallback.run(jobs[i] for i in others), strict=True))
         if entries:
-            fused = self._call(list(entries.values()), [x for _, x in arrays.values()])
-            done.update(zip(entries, fused, strict=True))
+            results = self._call(list(entries.values()), [x for _, x in arrays.values()])
+            done.update(zip(entries, results, strict=True))
         return [done[i] for i in range(len(jobs))]
 
     def reduce(self, operands: Sequence[Operand], reduction: Reduction) -> list[jax.Array]:
@@ -82,26 +82,20 @@ class Fused:
         structure: Any
         arrays, structure = jax.tree.flatten([operand[:2] for operand in operands])
 
+        types = [x._replace(array=jax.typeof(x.array), factor=None) for x in operands]
+
         def on_arrays(reduce: Callable[[list[Operand]], list[jax.Array]], *arrays: Any) -> Any:
             pairs = structure.unflatten(arrays)
-            return [
-                jnp.sum(
-                    jnp.stack(
-                        reduce([Operand(x, factor, np.dtype("float32")) for x, factor in pairs])
-                    )
-                )
-            ]
+            parts = reduce([Operand(x, factor, np.dtype("float32")) for x, factor in pairs])
+            return [jnp.sum(jnp.stack(parts))]
 
         def with_xla(operands: list[Operand]) -> list[jax.Array]:
             return reduce_all(operands, reduction)
 
         def native(platform: str, may_be_split: bool) -> Any:
-            on_cpu = (
-                platform == "cpu" and not may_be_split and cpu.can_sum(operands_types, build=True)
-            )
+            on_cpu = platform == "cpu" and not may_be_split and cpu.can_sum(types, build=True)
             return functools.partial(on_arrays, cpu.sums_of_squares if on_cpu else with_xla)
 
-        operands_types = [x._replace(array=jax.typeof(x.array), factor=None) for x in operands]
         total = jax.make_jaxpr(_scalar_like)(list({jax.typeof(x): x for x in arrays}.values()))
         portable = functools.partial(on_arrays, with_xla)
         return PlatformCall(portable, native, total.out_avals, lambda reason: None)(*arrays)

@@ -48,9 +48,8 @@ class Listing:
         for instruction in self.needed_for(wanted, known):
             inputs = [values[i] for i in instruction.inputs]
             key = instruction.outputs, *map(id, inputs)
-            if (
-                key not in seen
-            ):  # It keeps the inputs alive, so that no other object gets their ids.
+            if key not in seen:
+                # It keeps the inputs alive, so that no other object gets their ids.
                 seen[key] = inputs, bind(instruction.equation, inputs)
             values.update(zip(instruction.outputs, seen[key][1], strict=True))
         return [values[i] for i in wanted]

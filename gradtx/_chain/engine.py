@@ -48,14 +48,16 @@ class RuleOperation(Operation):
         scalars = jax.tree.map(narrowed, scalars)
         rule = self.rule.replace(**jax.tree.map(narrowed, fields))
 
-        def on_member(arrays: dict[str, Any], stored: dict[str, Any], salt: Any) -> Any:
+        def on_member(arrays: dict[str, Any], stored: Any, salt: Any, unpadded: Any) -> Any:
             member = leaf._replace(layout=layout, **arrays)
             view = LeafView(member, self.route, salt, count)
-            return self._run(rule, member, view, stored, scalars, take_step)
+            result, written = self._run(rule, member, view, stored, scalars, take_step)
+            return still_outside(result, unpadded), written
 
         arrays = {k: getattr(leaf, k) for k in ("array", "param", "refine", "present", "touched")}
         with blaming(self.title):
-            return (jax.vmap(on_member) if leaf.layout.stack else on_member)(arrays, stored, salt)
+            run = jax.vmap(on_member) if leaf.layout.stack else on_member
+            return run(arrays, stored, salt, leaf.unpadded())
 
     def _run(
         self, rule: Any, leaf: Leaf, view: LeafView, stored: Any, scalars: Scalars, take_step: Any
@@ -71,7 +73,7 @@ class RuleOperation(Operation):
         result = rule.apply(g, slots, scalars, view)
         if jnp.shape(result) != g.shape:
             raise Misuse(f"it turned a gradient of shape {g.shape} into {jnp.shape(result)}.")
-        moves = numerics.both(leaf.present, leaf.unpadded())
+        moves = leaf.present
         if self.stores or not leaf.layout.idle_rows_move:
             moves = numerics.both(moves, touched)
         return still_outside(numerics.cast(result, g.dtype), moves), slots._written()

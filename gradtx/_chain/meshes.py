@@ -53,7 +53,8 @@ def with_auto_axes(f: Callable[[Any], Any], args: PyTree, mesh: Any, shardings: 
                 return of_arrays(turned)
 
         with jax.sharding.use_abstract_mesh(abstract):
-            return jax.sharding.auto_axes(on_auto_axes, out_sharding=specs)(arrays)
+            axes = mesh.explicit_axes  # Those of an enclosing `shard_map` stay manual.
+            return jax.sharding.auto_axes(on_auto_axes, axes=axes, out_sharding=specs)(arrays)
 
     traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
     return call(arrays) if traced else jax.jit(call, out_shardings=shardings)(arrays)

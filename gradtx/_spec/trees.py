@@ -171,9 +171,8 @@ def _keys(tree: PyTree) -> Iterator[tuple[Any, ...]]:
     flat, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda x: _is_wrapping(x) or _is_position(x))
     for path, node in flat:
         keys = tuple(map(_plain_key, path))
-        if _is_wrapping(node) and not _is_box(
-            node
-        ):  # NNX strips it for `update`, so it has no key.
+        if _is_wrapping(node) and not _is_box(node):
+            # NNX strips it for `update`, so it has no key.
             yield from (keys + inner for inner in _keys(_open(node)[0][0]))
         else:
             yield keys

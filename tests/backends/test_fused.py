@@ -296,8 +296,7 @@ def test_under_scan(use_step):
 )
 def test_on_replicas(mapping, shard_state, pack):
     """Three replicas do not divide these leaves, so the shards have padding."""
-    alike = (6, 37) if pack else (5, 37)  # A stack of padded shards has no kernel.
-    shapes = {"a": alike, "b": alike, "u": (2,), "s": ()}
+    shapes = {"a": (5, 37), "b": (5, 37), "u": (2,), "s": ()}
     params, grads = problem("bfloat16", 2, shapes, lead=(3,))
     mesh = Mesh(np.array(jax.devices()[:3]), ("i",))
     front = gradtx.data_parallel("i", shard_state=shard_state)

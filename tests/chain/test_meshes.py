@@ -159,3 +159,19 @@ def test_linen_annotations():
     params = jax.eval_shape(model.init, jax.random.key(0), jnp.ones(8))
     specs = nn.get_partition_spec(jax.eval_shape(MAIN.init, params))
     assert specs["adam"]["mu"]["params"] == {"kernel": P("x", "y"), "bias": P()}
+
+
+def test_a_shard_map_over_some_axes_of_an_explicit_mesh():
+    mesh = jax.make_mesh((2, 2), ("d", "m"), axis_types=(jax.sharding.AxisType.Explicit,) * 2)
+    tx = gradtx.chain(gradtx.data_parallel("d"), gradtx.sgd(1.0, momentum=0.9))
+    grads = np.arange(64.0, dtype=np.float32).reshape(2, 4, 8)
+    with jax.set_mesh(mesh):
+        w = jax.device_put(jnp.ones((4, 8)), P(None, "m"))
+        step = jax.shard_map(
+            lambda g, state, w: tx.step(g[0], state, w)[0],
+            in_specs=(P("d"), P(), P()),
+            out_specs=P(),
+            axis_names={"d"},
+        )
+        found = jax.jit(step)(jax.device_put(grads, P("d", None, "m")), tx.init(w), w)
+    np.testing.assert_array_equal(found, 1 - grads.mean(0))
