@@ -132,6 +132,8 @@ class BackwardPass:
                 if reason is None:
                     loops.setdefault(n, Loop(instructions[n])).add(at, consumer, number, casts)
                     continue
+            elif number not in self._seeded:
+                notes[at] = "unused: the loss does not depend on it"
             else:
                 is_sum = n is not None and instructions[n].name == "add_any"
                 notes[at] = _AFTER_LAST_USE if is_sum else _ON_ARRIVAL

@@ -1,6 +1,6 @@
 """Running a leaf's function on one layer of a stacked parameter, where that gives the same."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -51,19 +51,30 @@ def why_not_by_layer(job: Job) -> str | None:
     if any(arrays[i].ndim != len(shape) or arrays[i].shape[:-1] != shape[:-1] for i in own):
         return "a stage keeps a slot that is not shaped like the parameter"
     whole, layer = traced(job)[0], list[Listing]()
+    if any(map(has_effects, whole.instructions)):
+        return "a stage has side effects, which would happen once for each layer"
 
     def trace_one(index: jax.Array) -> None:
         value = layer_of(job.arguments.value, index)
         layer.append(traced(one_layer(job, index, value, {}))[0])
 
     try:
-        _follow(whole, own, shape[0])
+        layered = _follow(whole, own, shape[0])
         jax.make_jaxpr(trace_one)(np.int32(0))
     except _MixesLayers as error:
         return f"a stage needs the whole leaf for its `{error}`"
-    except (ValueError, TypeError):  # The rule has an array of its own, of the stack's shape.
+    except Exception:  # The rule has worked on the stack, so it relies on the stack's shape.
         return "a stage cannot take one layer"
-    return None if _signature(whole) == _signature(layer[0]) else "a stage reads the leaf's size"
+    if not _noise_follows(layer[0], index=len(arrays)):
+        return "a stage rounds a slot of its own shape at random"
+    formulas = _Formulas(shape[0])
+    is_same = formulas.of(whole, layered) == formulas.of(layer[0], set())
+    return None if is_same else "a stage reads the leaf's size"
+
+
+def has_effects(instruction: Instruction) -> bool:
+    """Whether it prints or writes. JAX counts naming a mapped axis as an effect too."""
+    return any(type(x).__name__ != "NamedAxisEffect" for x in instruction.equation.effects)
 
 
 def _listing(closed: Any) -> Listing:
@@ -132,24 +143,62 @@ def _keeps_layers(
     return name in _ELEMENTWISE and has_axes
 
 
-def _signature(listing: Listing) -> list[Any]:
-    """The arithmetic and its floating-point constants, which must not follow the stack's size."""
-    found: list[Any] = []
-    for instruction in listing.needed_for(listing.outputs):
-        # Noise is hashed from integers, to which a layer adds its offset.
-        is_float = any(_is_float(listing.types[i]) for i in instruction.outputs)
-        if instruction.name in _REARRANGING or not is_float:
-            continue
-        constants = [listing.constants.get(i) for i in instruction.inputs]
-        numbers = [np.asarray(x).tobytes() for x in constants if _is_number(x)]
-        branches = instruction.equation.params.get("branches", ())
-        found.append((instruction.name, numbers, [_signature(_listing(x)) for x in branches]))
-    return found
+def _noise_follows(listing: Listing, index: int) -> bool:
+    """Whether all noise depends on the layer's `index`, and so differs from layer to layer."""
+    return all(
+        any(index in x.inputs for x in listing.needed_for(instruction.inputs))
+        for instruction in listing.needed_for(listing.outputs)
+        if name_of(instruction) == PROGRESSION
+    )
 
 
-def _is_number(x: Any) -> bool:
-    return x is not None and not isinstance(x, jax.core.Tracer) and np.ndim(x) == 0
+class _Formulas:
+    """Numbers values so that two get the same number if they are computed in the same way.
+
+    A rule may read the size of its leaf in Python, and choose a constant or a branch by it. That
+    shows as a difference between its formulas for the stack and those for one layer.
+    """
+
+    def __init__(self, layers: int) -> None:
+        self._layers, self._numbers = layers, dict[Hashable, int]()
+
+    def of(self, listing: Listing, layered: set[int]) -> Hashable:
+        """The numbers of the outputs. The first axis of the `layered` values is left aside."""
+        found: dict[int, Hashable] = {i: _contents(x) for i, x in listing.constants.items()}
+        for instruction in listing.needed_for(listing.outputs):
+            # What is neither a constant nor a result is an argument.
+            inputs = [found.get(i, ("argument", i)) for i in instruction.inputs]
+            if instruction.name in _REARRANGING:
+                found[instruction.outputs[0]] = inputs[0]
+                continue
+            if name_of(instruction) == PROGRESSION:
+                inputs = []  # A layer starts its own further on.
+            formula = name_of(instruction), *inputs, self._settings(instruction, layered)
+            for k, i in enumerate(instruction.outputs):
+                aval = listing.types[i]
+                shape = aval.shape[1:] if i in layered else aval.shape
+                found[i] = self._number((formula, k, aval.dtype, *(n for n in shape if n != 1)))
+        return tuple(found.get(i, ("argument", i)) for i in listing.outputs)
+
+    def _settings(self, instruction: Instruction, layered: set[int]) -> Hashable:
+        settings = instruction.equation.params
+        if instruction.name == "cond":
+            given = {k for k, i in enumerate(instruction.inputs[1:]) if i in layered}
+            branches = map(_listing, settings["branches"])
+            return tuple(
+                self.of(x, _follow(x, given, self._layers) if given else set()) for x in branches
+            )
+        # Axes count from the end, because a product drops a first axis of length one.
+        rank = instruction.equation.invars[0].aval.ndim if instruction.inputs else 0
+        axes = settings.get("axes", ()) if instruction.name.startswith("reduce_") else ()
+        return settings.get("y"), *(axis - rank for axis in axes)
+
+    def _number(self, formula: Hashable) -> int:
+        return self._numbers.setdefault(formula, len(self._numbers))
 
 
-def _is_float(aval: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(aval.dtype, np.inexact))
+def _contents(constant: Any) -> Hashable:
+    is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+    if is_key or isinstance(constant, jax.core.Tracer):
+        return id(constant)
+    return np.asarray(constant).tobytes()

@@ -156,7 +156,7 @@ class _Update(_Steps):
         if reason := super().why_not_by_layer():
             return reason
         # Which of the carried arrays each result goes to.
-        value, written = traced(self._job)[1]
+        listing, (value, written) = traced(self._job)
         places = jax.tree.unflatten(
             jax.tree.structure(self._job.arguments.stored),
             range(len(self._param), len(self.start())),
@@ -166,6 +166,11 @@ class _Update(_Steps):
             place_of[value] = 0
         if value not in place_of or None in place_of.values():
             return "a later stage needs the whole update"
+        arrays = self.start()
+        if any(
+            _kind(listing.types[i]) != _kind(jax.typeof(arrays[k])) for i, k in place_of.items()
+        ):
+            return "the step changes the type of the parameter or of a slot"
         own = tuple(
             {name: old[name] for name in new} for new, old in zip(written, places, strict=True)
         )
@@ -182,3 +187,8 @@ class _Update(_Steps):
 
     def finish(self, arrays: list[Any], stacked: Any) -> Any:
         return jax.tree.map(arrays.__getitem__, self._result)
+
+
+def _kind(aval: Any) -> Hashable:
+    """What an array must keep, to be carried through a loop."""
+    return aval.shape, aval.dtype, aval.manual_axis_type

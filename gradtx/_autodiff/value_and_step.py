@@ -56,7 +56,7 @@ class TrainStep:
         sentences = {}
         for position, gradient in zip(positions, listing.outputs, strict=False):
             note = notes.get(position, "")
-            if gradient in read and not note.startswith("kept"):
+            if gradient in read and not note.startswith(("kept", "unused")):
                 note = "kept: a stage needs the whole gradient, as to stack, shard or hand it on"
             sentences[paths[position]] = note or "unused: it is never computed"
         return sentences
