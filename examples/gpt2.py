@@ -1,14 +1,16 @@
-"""GPT-2 in Flax NNX, without dropout. Its parameters are named as in Hugging Face's checkpoints."""
+"""GPT-2 in Flax NNX, without dropout, which reads and writes Hugging Face's checkpoints.
 
-import json
-from collections.abc import Callable
+The layers run under a scan, so each of their parameters is one array with a first axis of layers.
+"""
+
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import safetensors
-import safetensors.flax
+import safetensors.numpy
 from flax import nnx
 
 
@@ -34,42 +36,73 @@ class Block(nnx.Module):
         return x + self.mlp["c_proj"](jax.nn.gelu(self.mlp["c_fc"](self.ln_2(x))))
 
 
+@nnx.scan(in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
+@nnx.remat(prevent_cse=False)
+def through_layers(block: Block, x: jax.Array) -> jax.Array:
+    """Keeps only each layer's input for the backward pass, which computes the rest again."""
+    return block(x)
+
+
 class GPT2(nnx.Module):
-    """Computes in `dtype`, whatever the dtype of the parameters, and gives float32 logits."""
+    """Keeps its parameters and computes in `dtype`, and gives float32 logits."""
 
     def __init__(self, config: dict[str, Any], dtype: Any, rngs: nnx.Rngs) -> None:
-        width, options = config["n_embd"], {"dtype": dtype, "rngs": rngs}
-        self.wte = nnx.Embed(config["vocab_size"], width, **options)
-        self.wpe = nnx.Embed(config["n_positions"], width, **options)
-        self.h = nnx.List([Block(config, **options) for _ in range(config["n_layer"])])
-        self.ln_f = nnx.LayerNorm(width, epsilon=config["layer_norm_epsilon"], **options)
+        width, options = config["n_embd"], {"dtype": dtype, "param_dtype": dtype}
+        self.wte = nnx.Embed(config["vocab_size"], width, rngs=rngs, **options)
+        self.wpe = nnx.Embed(config["n_positions"], width, rngs=rngs, **options)
+        keys = jax.random.split(rngs.params(), config["n_layer"])
+        self.h = nnx.vmap(lambda key: Block(config, rngs=nnx.Rngs(key), **options))(keys)
+        self.ln_f = nnx.LayerNorm(width, epsilon=config["layer_norm_epsilon"], rngs=rngs, **options)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = self.wte(tokens) + self.wpe(jnp.arange(tokens.shape[1]))
-        for block in self.h:
-            x = block(x)
+        x = self.ln_f(through_layers(self.h, x))
         # GPT-2's logits lie far below zero, where bfloat16 has steps of 0.25 and more.
-        table = self.wte.embedding[...].astype(x.dtype)
-        return jnp.einsum("btd,vd->btv", self.ln_f(x), table, preferred_element_type=jnp.float32)
+        table = self.wte.embedding[...]
+        return jnp.einsum("btd,vd->btv", x, table, preferred_element_type=jnp.float32)
 
 
-def checkpoint_name(path: tuple[Any, ...]) -> str:
-    return ".".join([*map(str, path[:-1]), "bias" if path[-1] == "bias" else "weight"])
+def decay_mask(params: nnx.State) -> nnx.State:
+    """True for the matrices. It goes by name, since a stack of biases has two axes as well."""
+
+    def is_matrix(path: tuple[Any, ...], _: Any) -> bool:
+        names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+        return "kernel" in names or "embedding" in names
+
+    return jax.tree.map_with_path(is_matrix, params)
 
 
-def load(config: Path, weights: Path, dtype: Any, param_dtype: Callable[[str], Any]) -> GPT2:
-    """A model that computes in `dtype`. `param_dtype` gives each parameter's dtype by its name."""
-    settings = json.loads(config.read_text())
-    graph, params = nnx.split(nnx.eval_shape(lambda: GPT2(settings, dtype, nnx.Rngs(0))))
+def checkpoint_views(path: tuple[str, ...], array: np.ndarray) -> dict[str, np.ndarray]:
+    """The parts of one parameter, by their names in a checkpoint, which has one for each layer."""
+    module, *inner = *path[:-1], "bias" if path[-1] == "bias" else "weight"
+    name = ".".join(inner)
+    if module == "h":
+        return {f"h.{i}.{name}": layer for i, layer in enumerate(array)}
+    return {f"{module}.{name}": array}
+
+
+def read(weights: Path, name: str) -> np.ndarray:
+    """One tensor. The file is closed after each, or all that was read would stay in memory."""
     with safetensors.safe_open(weights, "numpy") as file:
         keys = {key.removeprefix("transformer."): key for key in file.keys()}  # noqa: SIM118
-        for path, param in nnx.to_flat_state(params):
-            name = checkpoint_name(path)
-            param.set_value(jnp.asarray(file.get_tensor(keys[name]).astype(param_dtype(name))))
+        return file.get_tensor(keys[name])
+
+
+def load(config: dict[str, Any], weights: Path, dtype: Any) -> GPT2:
+    """Reads one parameter at a time, so that loading needs less memory than training."""
+    graph, params = nnx.split(nnx.eval_shape(lambda: GPT2(config, dtype, nnx.Rngs(0))))
+    # The largest goes first, while there is the most room for its copies.
+    for path, param in sorted(nnx.to_flat_state(params), key=lambda x: -x[1].get_value().size):
+        array = np.empty(param.get_value().shape, dtype)
+        for name, view in checkpoint_views(path, array).items():
+            np.copyto(view, read(weights, name), casting="unsafe")
+        param.set_value(jnp.array(array).block_until_ready())
     return nnx.merge(graph, params)
 
 
 def save(weights: Path, params: nnx.State) -> None:
-    """Writes the parameters in the layout that `load` reads."""
-    arrays = {checkpoint_name(path): param[...] for path, param in nnx.to_flat_state(params)}
-    safetensors.flax.save_file(arrays, weights)
+    """Writes the parameters in Hugging Face's layout, which `load` reads."""
+    arrays = {}
+    for path, param in nnx.to_flat_state(params):
+        arrays |= checkpoint_views(path, np.asarray(param[...]))
+    safetensors.numpy.save_file(arrays, weights, metadata={"format": "pt"})

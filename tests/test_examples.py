@@ -11,11 +11,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
 import tokenizers
+from flax import nnx
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCRIPTS = ["demo", "embeddings", "equinox_terrain", "finetune", "fsdp", "zero"]
@@ -132,14 +134,16 @@ def test_equinox_model_learns_the_terrain(run):
 
 @pytest.fixture(scope="module")
 def tiny_gpt2(tmp_path_factory):
-    """A random one-layer GPT-2 over characters, in the files and names that the hub serves."""
+    """A random two-layer GPT-2 over characters, in the files and names that the hub serves."""
     folder, d = tmp_path_factory.mktemp("gpt2"), 16
-    config = {"n_embd": d, "n_head": 2, "n_layer": 1, "n_positions": 128, "vocab_size": 256}
+    config = {"n_embd": d, "n_head": 2, "n_layer": 2, "n_positions": 128, "vocab_size": 256}
     (folder / "config.json").write_text(json.dumps(config | {"layer_norm_epsilon": 1e-5}))
 
-    shapes = {"ln_f": (d,), "h.0.ln_1": (d,), "h.0.ln_2": (d,)}
-    shapes |= {"h.0.attn.c_attn": (d, 3 * d), "h.0.attn.c_proj": (d, d)}
-    shapes |= {"h.0.mlp.c_fc": (d, 4 * d), "h.0.mlp.c_proj": (4 * d, d)}
+    shapes = {"ln_f": (d,)}
+    for h in ("h.0", "h.1"):
+        shapes |= {f"{h}.ln_1": (d,), f"{h}.ln_2": (d,)}
+        shapes |= {f"{h}.attn.c_attn": (d, 3 * d), f"{h}.attn.c_proj": (d, d)}
+        shapes |= {f"{h}.mlp.c_fc": (d, 4 * d), f"{h}.mlp.c_proj": (4 * d, d)}
     shapes = (
         {"wte.weight": (256, d), "wpe.weight": (128, d)}
         | {f"{name}.weight": shape for name, shape in shapes.items()}
@@ -156,23 +160,78 @@ def tiny_gpt2(tmp_path_factory):
     return folder
 
 
-def test_finetune_resumes_keeps_embeddings_frozen_and_agrees_with_optax(run, tiny_gpt2, tmp_path):
-    options = ["--model", tiny_gpt2, "--out", tmp_path, "--learning-rate", "0.03", "--steps", "8"]
-    stopped = run("finetune", *options, interrupt=True)
+def tensors(folder):
+    arrays = safetensors.numpy.load_file(folder / "model.safetensors")
+    return {name.removeprefix("transformer."): x for name, x in arrays.items()}
+
+
+def test_gpt2_stacks_its_layers_decays_only_matrices_and_saves_what_it_read(tiny_gpt2, tmp_path):
+    gpt2 = runpy.run_path(str(EXAMPLES / "gpt2.py"))
+    config, initial = json.loads((tiny_gpt2 / "config.json").read_text()), tensors(tiny_gpt2)
+    params = nnx.state(gpt2["load"](config, tiny_gpt2 / "model.safetensors", jnp.float32))
+    stacked = np.stack([initial[f"h.{i}.mlp.c_fc.bias"] for i in range(2)])
+    np.testing.assert_array_equal(params["h"]["mlp"]["c_fc"]["bias"][...], stacked)
+
+    mask = gpt2["decay_mask"](params)
+    without_decayed = jax.tree.map(lambda decays, x: jnp.where(decays, 0, x), mask, params)
+    gpt2["save"](tmp_path / "model.safetensors", without_decayed)
+    expected = {name: np.zeros_like(x) if x.ndim == 2 else x for name, x in initial.items()}
+    np.testing.assert_equal(tensors(tmp_path), expected)
+
+
+@pytest.fixture(scope="module")
+def finetune(run, tiny_gpt2):
+    def finetune(out, *args, **options):
+        shared = ["--learning-rate", "0.03", "--steps", "12", "--batch", "4", "--context", "32"]
+        shared += ["--clip", "0.5", "--model", tiny_gpt2, "--out", out]
+        return run("finetune", *shared, *args, **options)
+
+    return finetune
+
+
+@pytest.fixture(scope="module")
+def optax_loss(finetune, tmp_path_factory):
+    output = finetune(tmp_path_factory.mktemp("optax"), "--optimizer", "optax")
+    before, after = figures(output, "Held-out loss")
+    assert after < before - 1
+    return after
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "dtype", "tolerance"),
+    [("gradtx", jnp.float32, 2e-4), ("lean", jnp.bfloat16, 0.05)],
+)
+def test_finetune_resumes_and_agrees_with_optax(
+    optimizer, dtype, tolerance, finetune, optax_loss, tiny_gpt2, tmp_path
+):
+    stopped = finetune(tmp_path, "--optimizer", optimizer, interrupt=True)
     (step,) = re.findall(r"Saved at step (\d+)", stopped)
-    resumed = run("finetune", *options)
+    resumed = finetune(tmp_path, "--optimizer", optimizer, "--explain")
     assert f"Resuming at step {step}." in resumed
-    assert [path.name for path in (tmp_path / "gradtx").iterdir()] == ["model.safetensors"]
+    assert re.search(r"^h/mlp/c_fc/kernel\S*: \w", resumed, re.MULTILINE)
+    assert figures(resumed, "Held-out loss")[1] == pytest.approx(optax_loss, abs=tolerance)
+    assert figures(resumed, "Median step")[1] == 4 * 32
 
-    before, after = figures(run("finetune", *options, "--optimizer", "optax"), "Held-out loss")
-    assert after < before - 0.2
-    assert figures(resumed, "Held-out loss")[1] == pytest.approx(after, abs=2e-3)
+    assert [path.name for path in (tmp_path / optimizer).iterdir()] == ["model.safetensors"]
+    tuned = tensors(tmp_path / optimizer)
+    assert tuned.keys() == tensors(tiny_gpt2).keys()
+    for name, initial in tensors(tiny_gpt2).items():
+        assert (tuned[name].shape, tuned[name].dtype) == (initial.shape, dtype)
+        assert (tuned[name] != initial.astype(dtype)).any()
 
-    initial = safetensors.numpy.load_file(tiny_gpt2 / "model.safetensors")
-    tuned = safetensors.numpy.load_file(tmp_path / "gradtx" / "model.safetensors")
-    assert {x.dtype for x in tuned.values()} == {np.dtype(jnp.bfloat16)}
-    same = {k for k, x in tuned.items() if (x == initial[f"transformer.{k}"].astype(x.dtype)).all()}
-    assert same == {"wte.weight", "wpe.weight"}
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--context", 129], "at most the model's 128 positions"),
+        (["--batch", 0], "must be positive"),
+        (["--clip", 0], "Leave it out"),
+        (["--explain", "--optimizer", "optax"], "--explain needs"),
+    ],
+)
+def test_finetune_refuses_bad_options(args, message, tiny_gpt2, monkeypatch, capsys):
+    assert parse_and_exit("finetune", ["--model", tiny_gpt2, *args], monkeypatch) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_finetune_refuses_a_missing_or_short_text(tiny_gpt2, tmp_path, monkeypatch, capsys):
