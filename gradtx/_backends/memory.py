@@ -18,15 +18,18 @@ def in_host_memory(x: Any) -> bool:
 def on_device(x: Any) -> Any:
     if not in_host_memory(x):
         return x
-    if isinstance(x, jax.core.Tracer):
-        return jax.device_put(x, jax.memory.Space.Device)
-    sharding = x.sharding.with_memory_kind("device")
-    is_abstract = isinstance(x, jax.ShapeDtypeStruct)
-    return x.update(sharding=sharding) if is_abstract else jax.device_put(x, sharding)
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(sharding=x.sharding.with_memory_kind("device"))
+    # Given a sharding instead, JAX 0.12 on the CPU cannot move an array that a `jit` has returned.
+    return jax.device_put(x, jax.memory.Space.Device)
 
 
 def on_host(x: jax.Array) -> jax.Array:
-    return x if in_host_memory(x) else jax.device_put(x, jax.memory.Space.Host)
+    if in_host_memory(x):
+        return x
+    if isinstance(x, jax.core.Tracer):
+        return jax.device_put(x, jax.memory.Space.Host)
+    return jax.device_put(x, x.sharding.with_memory_kind(HOST))
 
 
 def beside(new: jax.Array, old: Any) -> jax.Array:
