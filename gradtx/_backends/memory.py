@@ -20,6 +20,8 @@ def on_device(x: Any) -> Any:
         return x
     if isinstance(x, jax.ShapeDtypeStruct):
         return x.update(sharding=x.sharding.with_memory_kind("device"))
+    if isinstance(x, jax.core.Tracer):  # `src` is where JAX sends a cotangent.
+        return jax.device_put(x, jax.memory.Space.Device, src=jax.memory.Space.Host)
     # Given a sharding instead, JAX 0.12 on the CPU cannot move an array that a `jit` has returned.
     return jax.device_put(x, jax.memory.Space.Device)
 
@@ -28,7 +30,7 @@ def on_host(x: jax.Array) -> jax.Array:
     if in_host_memory(x):
         return x
     if isinstance(x, jax.core.Tracer):
-        return jax.device_put(x, jax.memory.Space.Host)
+        return jax.device_put(x, jax.memory.Space.Host, src=jax.memory.Space.Device)
     return jax.device_put(x, x.sharding.with_memory_kind(HOST))
 
 

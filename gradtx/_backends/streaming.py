@@ -98,9 +98,18 @@ def _after(earlier: Any, job: Job) -> tuple[Job, Any]:
     waiting = {i: x for i, x in enumerate(arrays) if in_host_memory(x)}
     if len(set(map(varying_axes, jax.tree.leaves((earlier, waiting))))) > 1:
         return job, earlier  # A barrier would mark them all as varying over the same axes.
-    earlier, waiting = lax.optimization_barrier((earlier, waiting))
+    earlier, waiting = _together((earlier, waiting))
     arguments = function.arguments([waiting.get(i, x) for i, x in enumerate(arrays)])
     return job._replace(arguments=arguments), earlier
+
+
+@jax.custom_jvp
+def _together(arrays: Any) -> Any:
+    """A barrier that tangents go past. JAX 0.10 would give a slot's zero one the wrong memory."""
+    return lax.optimization_barrier(arrays)
+
+
+_together.defjvp(lambda primals, tangents: (_together(*primals), *tangents), symbolic_zeros=True)
 
 
 def _sent_back(written: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:

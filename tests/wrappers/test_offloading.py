@@ -223,7 +223,7 @@ def equations(jaxpr):
 def test_each_fetch_waits_for_the_leaf_before_the_last():
     tx, params = chain(OFFLOAD, gradtx.sgd(0.1, 0.9)), [jnp.ones(n) for n in range(1, 6)]
     jaxpr = jax.make_jaxpr(tx.step)(params, tx.init(params), params).jaxpr
-    barriers = [x for x in jaxpr.eqns if x.primitive.name == "optimization_barrier"]
+    barriers = [x for x in equations(jaxpr) if x.primitive.name == "optimization_barrier"]
     sizes = [(x.invars[0].aval.size, x.invars[-1].aval.size) for x in barriers]
     assert sizes == [(1, 1), (2, 2), (1, 3), (2, 4), (3, 5)]
 
