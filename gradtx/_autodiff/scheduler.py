@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._autodiff.backward import BackwardPass
-from gradtx._autodiff.layers import one_layer, traced, why_not_by_layer
+from gradtx._backends.by_layer import carried_type, one_layer, traced, why_not_by_layer
 from gradtx._backends.jobs import (
     Backend,
     Job,
@@ -168,7 +168,8 @@ class _Update(_Steps):
             return "a later stage needs the whole update"
         arrays = self.start()
         if any(
-            _kind(listing.types[i]) != _kind(jax.typeof(arrays[k])) for i, k in place_of.items()
+            carried_type(listing.types[i]) != carried_type(jax.typeof(arrays[k]))
+            for i, k in place_of.items()
         ):
             return "the step changes the type of the parameter or of a slot"
         own = tuple(
@@ -187,8 +188,3 @@ class _Update(_Steps):
 
     def finish(self, arrays: list[Any], stacked: Any) -> Any:
         return jax.tree.map(arrays.__getitem__, self._result)
-
-
-def _kind(aval: Any) -> Hashable:
-    """What an array must keep, to be carried through a loop."""
-    return aval.shape, aval.dtype, aval.manual_axis_type

@@ -54,7 +54,7 @@ class Fused:
     """Lives for one call of `update`."""
 
     def __init__(self, fallback: Backend, report: Report) -> None:
-        self._fallback, self.report = fallback, report
+        self._fallback, self._report = fallback, report
         self._kernels: dict[Hashable, tuple[Kernel | None, Any, str | None]] = {}
 
     def run(self, jobs: Iterable[Job]) -> Iterable[Result]:
@@ -62,7 +62,7 @@ class Fused:
         for i, job in enumerate(jobs):
             function, own = flatten(job)
             kernel, results, reason = self._kernel(job, function, own)
-            self.report(job.members, reason)
+            self._report(job.members, reason)
             # Outside `jit` nothing can be written in place, and each call would be compiled.
             if kernel is not None and is_staging():
                 places = [arrays.setdefault(id(x), (len(arrays), x))[0] for x in own]
@@ -116,7 +116,7 @@ class Fused:
         return self._kernels[key]
 
     def _call(self, entries: list[_Entry], arrays: list[Any]) -> list[Result]:
-        report = self.report
+        report = self._report
 
         def on_transform(reason: str) -> None:
             for entry in entries:

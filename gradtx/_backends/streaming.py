@@ -5,12 +5,14 @@ saved. So each leaf's fetch is made to wait until an earlier leaf is finished.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
+from gradtx._backends.by_layer import carried_type, one_layer, traced, why_not_by_layer
 from gradtx._backends.jobs import (
     Backend,
     Job,
@@ -19,13 +21,15 @@ from gradtx._backends.jobs import (
     Result,
     flatten,
     is_staging,
+    replaced_arrays,
 )
-from gradtx._backends.layers import by_layers
-from gradtx._backends.memory import beside, in_host_memory, on_device
-from gradtx._spec.axes import varying_axes
+from gradtx._backends.memory import beside, in_host_memory, layer_of, on_device, with_layer
+from gradtx._spec.axes import vary, varying_axes
 
 # With two leaves on the device, one can travel while the other is worked on.
 _IN_FLIGHT = 2
+# From this size on, a stack of layers travels one layer at a time.
+_LARGE = 2**22
 
 
 class Streaming:
@@ -33,7 +37,6 @@ class Streaming:
 
     def __init__(self, inner: Backend) -> None:
         self.inner = inner
-        self._loops: dict[Hashable, Any] = {}
 
     def run(self, jobs: Iterable[Job]) -> Iterable[Result]:
         jobs = list(jobs)
@@ -57,19 +60,49 @@ class Streaming:
         return self.inner.reduce(operands, reduction)
 
     def _run_one(self, job: Job) -> Result:
-        # Kernels are made for whole leaves. Slots in blocks gain most from one, and are small.
-        has_blocks = any(isinstance(x, tuple) for own in job.arguments.stored for x in own.values())
-        report = getattr(self.inner, "report", None)  # Only a back end with kernels has one.
-        if is_staging() and not (report and has_blocks):
-            result = by_layers(job, self._loops)
-            if result is not None:
-                if report:
-                    report(job.members, "its slots are fetched one layer at a time")
-                return result
+        if is_staging() and _is_worth_a_loop(job) and (old := _overwritten(job)):
+            return self._by_layers(job, old)
         function, arrays = flatten(job)
         fetched = function.arguments([on_device(x) for x in arrays])
         ((value, written),) = self.inner.run([job._replace(arguments=fetched)])
         return value, tuple(map(_sent_back, written, job.arguments.stored))
+
+    def _by_layers(self, job: Job, old: Result) -> Result:
+        value = job.arguments.value
+
+        def turn(index: jax.Array, results: Result) -> Any:
+            # Reading from the results leaves the old arrays dead, so that XLA need not copy them.
+            pairs = zip(jax.tree.leaves(old), jax.tree.leaves(results), strict=True)
+            current = {id(x): result for x, result in pairs}
+            own = layer_of(current.get(id(value), value), index)
+            (layers,) = self.inner.run([one_layer(job, index, own, current)])
+            return jax.tree.map(lambda x, layer: with_layer(x, layer, index), results, layers)
+
+        result: Result = lax.fori_loop(0, len(value), turn, old)
+        return result
+
+
+def _is_worth_a_loop(job: Job) -> bool:
+    value = job.arguments.value
+    mesh = jax.typeof(value).sharding.mesh
+    # Taking one layer would gather all of them, if the compiler has split the first axis.
+    may_be_split = any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
+    return value.ndim >= 3 and value.size >= _LARGE and not may_be_split
+
+
+def _overwritten(job: Job) -> Result | None:
+    """The arrays that a loop over the layers can write the job's result into, if there are any."""
+    if why_not_by_layer(job):
+        return None
+    arguments, (listing, (value, written)) = job.arguments, traced(job)
+    for new, old in replaced_arrays(written, arguments.stored):
+        if old is None or carried_type(listing.types[new]) != carried_type(jax.typeof(old)):
+            return None
+    first, aval = arguments.param if job.replaces_param else arguments.value, listing.types[value]
+    if carried_type(jax.typeof(first)) != carried_type(aval):
+        first = vary(jnp.zeros(aval.shape, aval.dtype), tuple(aval.manual_axis_type.varying))
+    pairs = zip(written, arguments.stored, strict=True)
+    return first, tuple({name: old[name] for name in new} for new, old in pairs)
 
 
 def decorating(decorate: Callable[[Backend], Backend]) -> Callable[[Any], Backend]:

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import gradtx
 from gradtx import chain, select
-from gradtx._backends import layers, memory
+from gradtx._backends import memory, streaming
 from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, train
 
 pytestmark = pytest.mark.filterwarnings("error:offload_state")
@@ -244,7 +244,7 @@ def test_each_fetch_waits_for_the_leaf_before_the_last():
 )
 @pytest.mark.parametrize("use_step", [False, True])
 def test_a_large_stack_travels_a_layer_at_a_time(stages, dtype, is_sliced, use_step, monkeypatch):
-    monkeypatch.setattr(layers, "_LARGE", 100)
+    monkeypatch.setattr(streaming, "_LARGE", 100)
     tx, shape = chain(OFFLOAD, *stages), (3, 3, 40)
     params, grads = random_tree(0, shape, dtype), gradients(3, shape, dtype)
     found = train(tx, params, grads, use_step=use_step)
@@ -268,7 +268,6 @@ def test_reading_and_writing_one_layer(kind):
     assert found.sharding.memory_kind == kind
 
 
-@pytest.mark.xfail(strict=True, reason="It traces the leaves' functions on slots in host memory.")
 def test_value_and_step_updates_scanned_layers():
     params = random_tree(0, {"layers": (3, 4, 4), "input": (4,)})
 

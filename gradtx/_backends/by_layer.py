@@ -9,7 +9,7 @@ import numpy as np
 from gradtx._backends.jobs import Job, flatten
 from gradtx._backends.kernel import BLOCK_MAX, ELEMENTWISE, PROGRESSION, SPREAD, name_of
 from gradtx._backends.listing import Instruction, Listing
-from gradtx._backends.memory import layer_of
+from gradtx._backends.memory import in_host_memory, layer_of, on_device
 
 _ELEMENTWISE = ELEMENTWISE | {
     *("pow", "exp2", "expm1", "log1p", "logistic", "erf_inv", "sin", "cos", "nextafter", "rem"),
@@ -38,7 +38,10 @@ def one_layer(job: Job, index: jax.Array, value: jax.Array, current: Mapping[int
 def traced(job: Job) -> tuple[Listing, Any]:
     """The job's instructions, and its `Result` in terms of their values' numbers."""
     function, arrays = flatten(job)
-    closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arrays)
+    trace = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)
+    closed, shapes = trace(
+        *(jax.eval_shape(on_device, x) if in_host_memory(x) else x for x in arrays)
+    )
     listing = _listing(closed)
     return listing, jax.tree.unflatten(jax.tree.structure(shapes), listing.outputs)
 
@@ -202,3 +205,8 @@ def _contents(constant: Any) -> Hashable:
     if is_key or isinstance(constant, jax.core.Tracer):
         return id(constant)
     return np.asarray(constant).tobytes()
+
+
+def carried_type(aval: Any) -> Hashable:
+    """What an array must keep, to be carried through a loop."""
+    return aval.shape, aval.dtype, aval.manual_axis_type
