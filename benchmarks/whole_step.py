@@ -168,7 +168,7 @@ def cpu(model: Model) -> Table:
 
 def tpu(model: Model) -> Table:
     """TPU v5e compiler: bytes a parameter of the whole step"""
-    rows = _float32_rows(14.2) | _lean_rows(None, fused=False) | _lean_rows(5.2, fused=True)
+    rows = _float32_rows(14.2) | _lean_rows(5.2, fused=True)
     return _memory(rows, model, get_topology_desc("v5e:2x2", "tpu").devices[0])
 
 
