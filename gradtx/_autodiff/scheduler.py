@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._autodiff.backward import BackwardPass
+from gradtx._autodiff.explicit import ExplicitPass
 from gradtx._backends.by_layer import carried_type, one_layer, traced, why_not_by_layer
 from gradtx._backends.jobs import (
     Backend,
@@ -31,7 +32,8 @@ class Scheduler:
     """
 
     def __init__(self, backward: BackwardPass) -> None:
-        self._backward, self._norm = backward, list[jax.Array]()
+        self._backward: Any = backward
+        self._norm: list[jax.Array] = []
         self._verdicts: dict[Hashable, str | None] = {}
         self.notes: dict[int, str] = {}
         """By position, what became of each gradient."""
@@ -42,6 +44,10 @@ class Scheduler:
             self.notes = dict.fromkeys(backward.gradients, reason)
         else:
             self._known = {at: (x, []) for at, x in backward.gradients.items()}
+
+    def enter_auto_axes(self, mesh: Any, outside: Any, inside: Any) -> None:
+        """The stages get `inside` for `outside`, because they run on Auto axes."""
+        self._backward = ExplicitPass(self._backward, mesh, outside, inside)
 
     def run(self, jobs: Iterable[Step]) -> list[Result]:
         jobs, results, positions = list(jobs), {}, {}
@@ -54,7 +60,7 @@ class Scheduler:
             else:
                 waiting[backend].append(i)
         if consumers:
-            done = self._backward.run(consumers, self._norm, self.notes)
+            done = self._pass(consumers)
             results = {i: done[position] for i, position in positions.items()}
         for backend, group in waiting.items():
             results.update(zip(group, backend.run([jobs[i][0] for i in group]), strict=True))
@@ -76,15 +82,25 @@ class Scheduler:
                 consumers[members[0]] = _Reduce(steps, self._verdicts, operand, reduction, backend)
         parts = backend.reduce(others, reduction) if others else []
         if consumers:
-            own = jax.tree.leaves(self._backward.run(consumers, self._norm, self.notes))
+            own = jax.tree.leaves(self._pass(consumers))
             # XLA would take a later pass for this one, and keep its gradients for it.
             self._norm = [jnp.sum(jnp.concatenate([x.ravel().astype(jnp.float32) for x in own]))]
             parts += own
         return parts
 
+    def _pass(self, consumers: dict[int, Any]) -> dict[int, Any]:
+        notes: dict[int, str] = {}
+        results: dict[int, Any] = self._backward.run(consumers, self._norm, notes)
+        # A gradient that any one pass keeps takes its memory, whatever the other passes do.
+        kept = {at: note for at, note in self.notes.items() if note.startswith("kept")}
+        self.notes |= notes | kept
+        return results
+
     def _steps_to(self, members: tuple[int, ...], value: Any) -> list[Step] | None:
         known, steps = self._known.get(members[0], (None, []))
-        return steps if len(members) == 1 and value is known else None
+        if isinstance(self._backward, ExplicitPass) and value is not known:
+            value = self._backward.outside(value)
+        return steps if len(members) == 1 and known is not None and value is known else None
 
 
 class _Steps:

@@ -71,9 +71,17 @@ def computed_apart(earlier: Sequence[jax.Array], function: Callable[[], Any]) ->
 def _never(arrays: Sequence[jax.Array]) -> jax.Array:
     """False, in a way that XLA cannot see, and only once all the arrays have been computed."""
     arrays = [x for x in arrays if x.size and not in_host_memory(x)]
-    firsts = [x[(0,) * x.ndim].real.astype(jnp.float32) for x in arrays]
+    firsts = [_first(x).real.astype(jnp.float32) for x in arrays]
     total = sum(firsts, jnp.float32(0))
     return jnp.isnan(total) & (total == 0)
+
+
+def _first(x: jax.Array) -> jax.Array:
+    sharding, index = jax.typeof(x).sharding, (0,) * x.ndim
+    if any(sharding.spec):  # JAX does not slice an axis that is sharded explicitly.
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            return jax.sharding.auto_axes(lambda x: x[index], out_sharding=jax.P())(x)
+    return x[index]
 
 
 def sharded_like(model: jax.Array, x: jax.Array) -> jax.Array:

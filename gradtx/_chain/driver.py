@@ -60,6 +60,11 @@ def update(
     params = as_stages_need(program, params)
     tree = given if params is None or params is given.source else Tree(params)
 
+    def run_on_auto_axes(inside: tuple[Any, ...]) -> tuple[list[Any], States]:
+        if scheduler:
+            scheduler.enter_auto_axes(mesh.abstract_mesh, args, inside)
+        return run(inside)
+
     def run(args: tuple[Any, ...]) -> tuple[list[Any], States]:
         grads, state, params, extra = args
         flow = enter(program, grads, state, params, scheduler)
@@ -79,7 +84,7 @@ def update(
             [sharding_on(mesh, x) for x in like],
             jax.tree.map(lambda x: sharding_on(mesh, x), dict(state)),
         )
-        results, state = with_auto_axes(run, args, mesh, shardings)
+        results, state = with_auto_axes(run_on_auto_axes, args, mesh, shardings)
     else:
         results, state = run(args)
     if apply:

@@ -113,6 +113,26 @@ def test_explain_says_that_the_loss_does_not_use_a_parameter():
     assert notes["stack"].startswith(BY_LAYER)
 
 
+def test_explain_says_that_a_measuring_pass_keeps_the_gradient():
+    tx = gradtx.prodigy()
+    (note,) = gradtx.value_and_step(stack_loss, tx).explain(STACK, tx.init(STACK), X).values()
+    assert note.startswith("kept")
+
+
+def test_layers_on_explicit_axes_are_updated_inside_the_loop():
+    def loss_fn(stack, x):
+        def block(x, w):
+            return jnp.tanh(jnp.dot(x, w, out_sharding=P("i"))), None
+
+        return jnp.mean((lax.scan(block, x, stack)[0] - 1) ** 2)
+
+    tx = gradtx.chain(gradtx.clip_by_global_norm(0.01), gradtx.sgd(10.0, 0.9))
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        stack, x = jax.device_put((STACK, X), (P(None, "i"), P("i")))
+        (note,) = checked(loss_fn, tx, stack, x).values()
+    assert note.startswith(BY_LAYER)
+
+
 def test_a_linen_scan_with_remat_dropout_and_batch_statistics():
     nn = pytest.importorskip("flax.linen")
 
