@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 ACCELERATORS := .venv-accelerators
 
-.PHONY: demo test test-optimized sweep lint docs bench bench-accelerators
+.PHONY: demo test test-optimized sweep lint docs bench bench-accelerators bench-memory
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -39,6 +39,11 @@ bench: $(VENV)/.examples
 bench-accelerators:
 	$(MAKE) VENV=$(ACCELERATORS) $(ACCELERATORS)/.accelerators
 	$(ACCELERATORS)/bin/python -m benchmarks.accelerators $(ARGS)
+
+bench-memory:
+	$(MAKE) VENV=$(ACCELERATORS) $(ACCELERATORS)/.accelerators
+	$(ACCELERATORS)/bin/python -m benchmarks.whole_step
+	$(ACCELERATORS)/bin/python -m benchmarks.offload
 
 # A stamp for each extra in pyproject.toml.
 $(VENV)/.%: pyproject.toml

@@ -50,10 +50,8 @@ class Loop:
 
     def run(self, values: dict[int, Any]) -> dict[int, Any]:
         """Puts the loop's outputs into `values`, and returns each consumer's result."""
-        settings, inputs = (
-            self._instruction.equation.params,
-            [values[i] for i in self._instruction.inputs],
-        )
+        settings = self._instruction.equation.params
+        inputs = [values[i] for i in self._instruction.inputs]
         constants, inputs = inputs[: self._constants], inputs[self._constants :]
         first, stacked = inputs[: self._carries], inputs[self._carries :]
         arrays = {at: consumer.start() for at, consumer in self._consumers.items()}
