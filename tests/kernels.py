@@ -77,7 +77,7 @@ def assert_steps_agree(
         assert bool(kernel_calls(step)) == kernels
     for i in range(len(jax.tree.leaves(grads)[0])):
         g, before = at(jax.device_get(grads), i), (params, state)
-        given = jax.device_put(jax.tree.map(np.array, before))
+        given = jax.tree.map(lambda x: jax.device_put(np.array(x), x.sharding), before)
         actual, (params, state) = step(*given, g), plain(params, state, g)
         if exact:
             assert_same_bits(actual, (params, state))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from gradtx._autodiff.loops import Loop, is_stacked_output
 from gradtx._backends import hints
+from gradtx._backends.by_layer import has_effects
 from gradtx._backends.listing import Instruction, Listing
 from gradtx._chain.plans import over_arrays
 from gradtx._spec import jaxprs
@@ -78,8 +79,7 @@ class BackwardPass:
         self.value = found[0](
             [jnp.asarray(self._values[i]) for i in listing.outputs[len(params) :]]
         )
-        effects = {type(x).__name__ for each in self._backward for x in each.equation.effects}
-        self.has_effects = bool(effects - {"NamedAxisEffect"})
+        self.has_effects = any(map(has_effects, self._backward))
         """Whether it prints or writes, and so must not run again."""
 
     def run(
