@@ -59,12 +59,13 @@ class Fused:
 
     def run(self, jobs: Iterable[Job]) -> Iterable[Result]:
         jobs, entries, arrays = list(jobs), {}, dict[int, tuple[int, Any]]()
+        staging = is_staging()
         for i, job in enumerate(jobs):
             function, own = flatten(job)
             kernel, results, reason = self._kernel(job, function, own)
             self._report(job.members, reason)
             # Outside `jit` nothing can be written in place, and each call would be compiled.
-            if kernel is not None and is_staging():
+            if kernel is not None and staging:
                 places = [arrays.setdefault(id(x), (len(arrays), x))[0] for x in own]
                 bare, split = job._replace(arguments=None), split_of(job.arguments)
                 entries[i] = _Entry(bare, function, places, kernel, results, split)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,18 +34,20 @@ def runner(kernel: Kernel) -> Callable[[list[list[Any]]], list[Sequence[Any]]]:
         jax.ShapeDtypeStruct(kernel.listing.types[i].shape, kernel.dtype(i)) for i in kernel.outputs
     ]
 
-    def call(leaves: list[list[Any]]) -> list[Sequence[Any]]:
-        aliases = {
-            2 + n * len(source.arrays) + source.arrays.index(old): n * width
-            + kernel.outputs.index(new)
-            for n in range(len(leaves))
-            for new, old in kernel.overwrites.items()
-        }
-        function = jax.ffi.ffi_call(target, results * len(leaves), input_output_aliases=aliases)
-        flat = function(*_arguments(source, leaves))
-        return [flat[n * width : (n + 1) * width] for n in range(len(leaves))]
+    def call(arguments: list[Any]) -> list[Sequence[Any]]:
+        count = len(arguments[1])
+        aliases = {}
+        for n in range(count):
+            for new, old in kernel.overwrites.items():
+                place = 2 + n * len(source.arrays) + source.arrays.index(old)
+                aliases[place] = n * width + kernel.outputs.index(new)
+        flat = jax.ffi.ffi_call(target, results * count, input_output_aliases=aliases)(*arguments)
+        return [flat[n * width : (n + 1) * width] for n in range(count)]
 
-    return lambda leaves: [x for batch in _batches(leaves, _LEAVES_PER_CALL) for x in call(batch)]
+    def run(leaves: list[list[Any]]) -> list[Sequence[Any]]:
+        return [x for batch in _batches(source, leaves, _LEAVES_PER_CALL) for x in call(batch)]
+
+    return run
 
 
 def can_sum(operands: Sequence[Operand], build: bool = False) -> bool:
@@ -64,9 +67,9 @@ def sums_of_squares(operands: Sequence[Operand]) -> list[jax.Array]:
         groups[_squares(array.dtype, dtype)].append([array, one if factor is None else factor])
     total = jax.ShapeDtypeStruct((), jnp.float32)
     return [
-        jax.ffi.ffi_call(registered(source.text), total)(*_arguments(source, batch))
+        jax.ffi.ffi_call(registered(source.text), total)(*batch)
         for source, leaves in groups.items()
-        for batch in _batches(leaves, _SUMS_PER_CALL)
+        for batch in _batches(source, leaves, _SUMS_PER_CALL)
     ]
 
 
@@ -79,22 +82,22 @@ def _squares(dtype: np.dtype, wide: np.dtype) -> Source:
     return Source(Kernel(listing, [0], {listing.outputs[0]: None}), sums=True)
 
 
-def _batches(leaves: list[list[Any]], most: int) -> list[list[list[Any]]]:
-    return [leaves[i : i + most] for i in range(0, len(leaves), most)]
-
-
-def _arguments(source: Source, leaves: list[list[Any]]) -> list[Any]:
-    """All scalars in one vector, a table of each leaf's places in it, and then the arrays."""
+def _batches(source: Source, leaves: list[list[Any]], most: int) -> list[list[Any]]:
+    """Each call's arguments: all scalars, a table of its leaves' places in them, and the arrays."""
     kernel, scalars, table, arrays = source.kernel, dict[int, tuple[int, Any]](), [], []
     for operands in leaves:
         values = dict(zip(kernel.operands, operands, strict=True)) | kernel.constants
         own = [values[i] for i in source.scalars]
         table.append([scalars.setdefault(id(x), (len(scalars), x))[0] for x in own])
-        arrays += [values[i] for i in source.arrays]
+        arrays.append([values[i] for i in source.arrays])
     words = [_word(x) for _, x in scalars.values()]
     # The last word and column are not read. They keep both arrays from being empty.
     vector = jnp.stack([*words, np.uint32(0)])
-    return [vector, np.array([[*row, 0] for row in table], np.int32), *arrays]
+    places = np.array([[*row, 0] for row in table], np.int32)
+    return [
+        [vector, places[i : i + most], *itertools.chain(*arrays[i : i + most])]
+        for i in range(0, len(leaves), most)
+    ]
 
 
 def _word(x: Any) -> Any:
