@@ -197,6 +197,7 @@ def optax_loss(finetune, tmp_path_factory):
     return after
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("optimizer", "dtype", "tolerance"),
     [("gradtx", jnp.float32, 2e-4), ("lean", jnp.bfloat16, 0.05)],

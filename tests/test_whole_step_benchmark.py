@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.sweep
 def test_memory_and_time_of_a_toy_model(tmp_path):
     command = [sys.executable, "-m", "benchmarks.whole_step", "cpu", "time", "--tiny"]
     done = subprocess.run(

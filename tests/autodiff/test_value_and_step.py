@@ -24,6 +24,7 @@ from tests.autodiff.models import (
     weights,
 )
 from tests.helpers import nbytes
+from tests.kernels import mostly_swept
 
 BY_LAYER = "released layer by layer"
 ADAMW = gradtx.adamw(gradtx.linear_schedule(1e-2, 1e-3, 3), eps=1e-4, weight_decay=0.1)
@@ -56,7 +57,7 @@ HALF = {
 }
 
 
-@pytest.mark.parametrize("name", FLOAT32)
+@pytest.mark.parametrize("name", mostly_swept(FLOAT32, "adamw", "clip", "accumulate"))
 def test_scanned_layers_are_stepped_one_at_a_time_to_the_same_result(name):
     tx, params = FLOAT32[name], weights()
     assert explained(rematerialised, tx, params)["blocks/up"].startswith(BY_LAYER)
@@ -204,7 +205,9 @@ def test_fsdp():
     assert temporary_bytes(step, params, tx) < 0.5 * nbytes(params) / 4
 
 
-@pytest.mark.parametrize("name", ["adamw", "clip", "accumulate", "fused", "muon"])
+@pytest.mark.parametrize(
+    "name", mostly_swept(["adamw", "clip", "accumulate", "fused", "muon"], "clip")
+)
 def test_the_temporaries_are_a_fraction_of_the_gradient(name):
     tx, params = FLOAT32[name], weights(layers=32, width=64)
     assert temporary_bytes(plain_step(rematerialised, tx), params, tx) > nbytes(params)
