@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 ACCELERATORS := .venv-accelerators
 
 .PHONY: demo test test-optimized sweep lint docs bench bench-accelerators bench-memory
+.PHONY: check-device
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -44,6 +45,10 @@ bench-memory:
 	$(MAKE) VENV=$(ACCELERATORS) $(ACCELERATORS)/.accelerators
 	$(ACCELERATORS)/bin/python -m benchmarks.whole_step
 	$(ACCELERATORS)/bin/python -m benchmarks.offload
+
+# This one alone makes no environment: it has to run on your own JAX, built for your accelerator.
+check-device:
+	@$(PYTHON) -m device_check $(ARGS)
 
 # A stamp for each extra in pyproject.toml.
 $(VENV)/.%: pyproject.toml

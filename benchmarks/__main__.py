@@ -61,8 +61,6 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"{path} holds no results yet.")
     path.with_suffix(".md").write_text(report.text(stored) + "\n", encoding="utf-8")
     report.chart(stored, path.with_suffix(".png"))
-    if headline := {name: stored[name] for name in ("gpt30", "deep") if name in stored}:
-        report.chart(headline, path.with_name(f"{path.stem}-headline.png"))
     asked = {name: stored[name] for name in args.cases if name in stored}
     print(report.text(asked or stored))
     print(f"Wrote {path.with_suffix('.md')} and {path.with_suffix('.png')} from {path}.")

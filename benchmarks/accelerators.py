@@ -29,13 +29,13 @@ from jax.experimental.topologies import get_topology_desc
 from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
 
 import gradtx
-from benchmarks import hlo, results, workloads
-from benchmarks.harness import Figures, through_step, through_update
+from benchmarks import hlo, workloads
+from benchmarks.harness import through_step, through_update
 from benchmarks.recipes import DECAY, PRECISION_OPTIONS, RATE, clipped_adamw
+from benchmarks.sections import Command, Table, at_most
 from benchmarks.workloads import PyTree
 
 Trees = Mapping[str, PyTree]
-Table = dict[str, Figures]
 
 # A GpuTargetConfigProto, in text form.
 H100 = """
@@ -106,7 +106,7 @@ def tpu(trees: Trees, compiler: Compiler) -> Table:
             "With prefetching off": words(direct),
             "Temporaries, MB": compiled.memory_analysis().temp_size_in_bytes / 1e6,
         }
-    _at_most(table["gradtx, loss scale"], {"Words a parameter": 12, "Temporaries, MB": 50})
+    at_most(table["gradtx, loss scale"], {"Words a parameter": 12, "Temporaries, MB": 50})
     return table
 
 
@@ -132,14 +132,14 @@ def tpu_fused(trees: Trees, compiler: Compiler) -> Table:
                 "Temporaries": compiled.memory_analysis().temp_size_in_bytes / leaf.size,
             }
             if first:
-                _at_most(table[name], {"Times the least": 1.3, "Temporaries": 0.25})
+                at_most(table[name], {"Times the least": 1.3, "Temporaries": 0.25})
     return table
 
 
 def gpu(trees: Trees, compiler: Compiler) -> Table:
     """H100 compiler: clip + AdamW on 124M parameters"""
     table = _on_h100(GUARDED, trees["gpt2"], compiler)
-    _at_most(table["gradtx, loss scale"], {"Kernels": table["Optax"]["Kernels"] + 5})
+    at_most(table["gradtx, loss scale"], {"Kernels": table["Optax"]["Kernels"] + 5})
     return table
 
 
@@ -150,7 +150,7 @@ def gpu_deep(trees: Trees, compiler: Compiler) -> Table:
         "gradtx, packed": gradtx.chain(gradtx.packed(), clipped_adamw(gradtx)),
     }
     table = _on_h100(optimizers, trees["deep"], compiler)
-    _at_most(table["gradtx, packed"], {"Kernels": table["Optax"]["Kernels"] // 2})
+    at_most(table["gradtx, packed"], {"Kernels": table["Optax"]["Kernels"] // 2})
     return table
 
 
@@ -205,49 +205,24 @@ def pod(trees: Trees, compiler: Compiler) -> Table:
                 "Temporaries": memory.temp_size_in_bytes / 1e9,
                 "In all": (memory.argument_size_in_bytes + fresh + memory.temp_size_in_bytes) / 1e9,
             }
-    _at_most(table["gradtx, master 24, int8 state, fused"], {"In all": 7.5})
+    at_most(table["gradtx, master 24, int8 state, fused"], {"In all": 7.5})
     return table
-
-
-def _at_most(row: Figures, limits: Mapping[str, float]) -> None:
-    verdicts = (f"≤ {x}: {'met' if row[key] <= x else 'MISSED'}" for key, x in limits.items())
-    row["Bars"] = "; ".join(f"{key} {x}" for key, x in zip(limits, verdicts, strict=True))
-
-
-def _text(section: Mapping[str, Any]) -> str:
-    def cell(value: Any) -> str:
-        return f"{value:.2f}" if isinstance(value, float) else str(value)
-
-    table = section["table"]
-    columns = list(dict.fromkeys(key for row in table.values() for key in row))
-    rows = [[name, *(cell(row.get(key, "")) for key in columns)] for name, row in table.items()]
-    return f"{section['title']}\n\n{results.markdown(['Optimizer', *columns], rows)}\n"
 
 
 SECTIONS = {section.__name__: section for section in (tpu, tpu_fused, gpu, gpu_deep, pod)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.accelerators", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; all by default")
-    parser.add_argument("--report", action="store_true", help="only print what the JSON holds")
-    parser.add_argument("--hlo", action="store_true", help="keep each program's HLO")
-    parser.add_argument("--tiny", action="store_true", help="try the sections out on toy trees")
-    parser.add_argument("--out", type=Path, default=results.OUT)
-    args = parser.parse_args()
-    if unknown := [name for name in args.sections if name not in SECTIONS]:
-        parser.error(f"no section {', '.join(unknown)}. The sections are {', '.join(SECTIONS)}.")
-
-    path = args.out / ("accelerators_tiny.json" if args.tiny else "accelerators.json")
+def _measure(name: str, args: argparse.Namespace) -> tuple[str, Table]:
     trees = workloads.TINY_TREES if args.tiny else workloads.TREES
+    title = f"{SECTIONS[name].__doc__} ({'toy trees, ' * args.tiny}JAX {jax.__version__})"
+    return title, SECTIONS[name](trees, Compiler(args.out / "hlo" / name if args.hlo else None))
+
+
+def main() -> None:
+    command = Command("accelerators", __doc__, SECTIONS)
+    command.add_argument("--hlo", action="store_true", help="keep each program's HLO")
     print("Compiler figures. Nothing ran on an accelerator, and none of these is a timing.\n")
-    for name in args.sections or SECTIONS:
-        if not args.report:
-            table = SECTIONS[name](trees, Compiler(args.out / "hlo" / name if args.hlo else None))
-            title = f"{SECTIONS[name].__doc__} ({'toy trees, ' * args.tiny}JAX {jax.__version__})"
-            results.merge(path, name, {"title": title, "table": table})
-        section = results.load(path).get(name)
-        print(_text(section) if section else f"{path} has nothing for {name} yet.\n", flush=True)
+    command.run(_measure)
 
 
 if __name__ == "__main__":

@@ -82,6 +82,16 @@ def _fused(option: str, limit: float, aim: float | None = None) -> list[Bar]:
     return [_faster(row, peer, limit), _aim(best), _temporaries(row, " MB", lambda _: 1e6, 1)]
 
 
+def _as_native(suffix: str) -> list[Bar]:
+    row, peer = f"gradtx.optax{suffix}", f"gradtx{suffix}"
+
+    def temporaries(race: Race) -> float:
+        return race[row]["temp_bytes"] / race[peer]["temp_bytes"]
+
+    label = f"temporaries {{:.2f}}x those of {peer}"
+    return [_within(row, peer, 1.05), Bar(row, label, temporaries, 1.05, True, peer)]
+
+
 def _first_build(row: str, cached: str, limit: float) -> Bar:
     def added(race: Race) -> float:
         return race[row]["compile_seconds"]["median"] - race[cached]["compile_seconds"]["median"]
@@ -112,10 +122,15 @@ _SCALING = [_within("gradtx, 10,120 leaves", "gradtx, 1,012 leaves", 12, "compil
 BARS = {
     "gpt30": _LARGE,
     "gpt2": _LARGE,
+    "drop_in": [*_as_native(""), *_as_native(", guarded")],
     "fused_gpt30": _FUSED,
     "fused_gpt2": _FUSED,
     "fused_chains": _FUSED_CHAINS,
     "fused_chains_gpt2": _FUSED_CHAINS,
+    "tracked": [
+        _within("gradtx fused, tracked", "gradtx fused", 1.15),
+        _temporaries("gradtx fused, tracked", " MB", lambda _: 1e6, 1),
+    ],
     "alone": [_faster(f"gradtx {x}", f"Optax {x}", 1) for x in ("AdamW", "NAdam", "SGD-momentum")],
     "mlp": [_faster("gradtx", "Optax", 1)],
     "deep": [

@@ -24,6 +24,7 @@ from benchmarks.harness import (
 )
 from benchmarks.recipes import DECAY, MAX_NORM, PRECISION_OPTIONS, RATE, clipped_adamw
 from benchmarks.workloads import PyTree
+from gradtx import optax as gradtx_optax
 
 Trees = Mapping[str, PyTree]
 Contenders = dict[str, Contender | Skipped]
@@ -97,6 +98,24 @@ def _stream(size: int, peer: str) -> Contender:
     return Jitted(step, p, (m, v), [grads], peer=peer, tolerance=None)
 
 
+def drop_in(trees: Trees) -> Contenders:
+    """Clip + AdamW from `gradtx.optax` on 30M parameters, by `update` unless fused"""
+    field, contenders = Field(trees["gpt30"]), Contenders()
+    for suffix in "", ", guarded":
+        peer = f"Optax{suffix}"
+        libraries = {"Optax": optax, "gradtx": gradtx, "gradtx.optax": gradtx_optax}
+        for name, library in libraries.items():
+            tx = clipped_adamw(library)
+            tx = library.apply_if_finite(tx, 10) if suffix else tx
+            contenders[name + suffix] = field.optax(tx, peer=None if library is optax else peer)
+
+    def fused() -> Jitted:
+        tx = gradtx_optax.chain(FUSED, clipped_adamw(gradtx_optax))
+        return optimizer(through_step(tx), tx, field.params, field.grads, peer="Optax")
+
+    return contenders | {"gradtx.optax, fused": _with_kernels(fused)}
+
+
 def fused_gpt30(trees: Trees) -> Contenders:
     """Fused clip + AdamW by `step` on 30M parameters, in bfloat16 unless marked"""
     return _fused(trees["gpt30"], with_rivals=True)
@@ -124,6 +143,17 @@ def _fused(shapes: PyTree, with_rivals: bool) -> Contenders:
     if with_rivals:
         contenders |= rivals.installed(wide, narrow, peer)
     return contenders | {"limit: streaming 8 words": _stream(workloads.size(shapes), peer)}
+
+
+def tracked(trees: Trees) -> Contenders:
+    """Clip + AdamW by `step` on 30M parameters, with and without `track_norms`"""
+    field, ours, track = Field(trees["gpt30"]), clipped_adamw(gradtx), gradtx.track_norms()
+    return {
+        "gradtx": field.gradtx(ours, by_step=True),
+        "gradtx, tracked": field.gradtx(track, ours, by_step=True, peer="gradtx"),
+        "gradtx fused": field.fused(ours, peer="gradtx"),
+        "gradtx fused, tracked": field.fused(track, ours, peer="gradtx"),
+    }
 
 
 def fused_chains(trees: Trees) -> Contenders:
@@ -291,7 +321,7 @@ def _precision(shapes: PyTree, names: list[str], run: bool = True) -> Contenders
 
 def table(trees: Trees) -> Contenders:
     """4,096 rows of a table of 1,000,000 x 64"""
-    field = _table_field(trees["table"])
+    field = table_field(trees["table"])
     dense = [x.to_dense(len(field.params)) for x in field.grads[:2]]  # Made outside the timed step.
 
     def densely(tx: Any) -> Contender:
@@ -314,7 +344,7 @@ def table(trees: Trees) -> Contenders:
 
 def table_tall(trees: Trees) -> Contenders:
     """NAdam on the same rows, spread over a table ten times as tall"""
-    field, tx = _table_field(trees["table"]), gradtx.nadam(RATE)
+    field, tx = table_field(trees["table"]), gradtx.nadam(RATE)
     return {
         "gradtx, 1M rows": field.gradtx(tx),
         "gradtx, 10M rows": optimizer(
@@ -328,7 +358,7 @@ def table_tall(trees: Trees) -> Contenders:
     }
 
 
-def _table_field(shape: jax.ShapeDtypeStruct) -> Field:
+def table_field(shape: jax.ShapeDtypeStruct) -> Field:
     """Enough batches of ids that no row is still cached when its turn comes again."""
     height, width = shape.shape
     ids = np.random.default_rng(0).integers(height, size=(64, workloads.ROWS_PER_STEP))
@@ -385,8 +415,8 @@ def _pytorch() -> Any:
 CASES: dict[str, Callable[[Trees], Contenders]] = {
     case.__name__: case
     for case in (
-        *(gpt30, gpt2, fused_gpt30, fused_gpt2, fused_chains, fused_chains_gpt2),
-        *(alone, mlp, deep, scaling, scaling_packed, eager, accumulate),
+        *(gpt30, gpt2, drop_in, fused_gpt30, fused_gpt2, fused_chains, fused_chains_gpt2),
+        *(tracked, alone, mlp, deep, scaling, scaling_packed, eager, accumulate),
         *(precision, precision_state, precision_gpt2, table, table_tall, demo),
     )
 }

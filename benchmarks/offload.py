@@ -4,7 +4,7 @@ It needs what `benchmarks.accelerators` needs. These are compiler figures, and n
 """
 
 # First, since it sets the environment that JAX and libtpu read when they are imported.
-from benchmarks.accelerators import H100, Compiler, Table, _at_most, _text  # isort: skip
+from benchmarks.accelerators import H100, Compiler  # isort: skip
 
 import argparse
 from pathlib import Path
@@ -17,6 +17,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 import gradtx
 from benchmarks import results, workloads
 from benchmarks.harness import through_step
+from benchmarks.sections import Table, as_text, at_most
 from benchmarks.workloads import PyTree
 
 MODEL = workloads.gpt(24, 1024, 16384, 256)  # 292 leaves, 319M parameters
@@ -44,7 +45,7 @@ def _table(shapes: PyTree, compiler: Compiler, device: Any, options: dict[str, s
             step = compiler.compile(title, through_step(tx), *placed(tx, tree, device), options)
             table[title] = bytes_a_parameter(step, tree)
             if tx is offloaded:
-                _at_most(table[title], {ON_DEVICE: BAR})
+                at_most(table[title], {ON_DEVICE: BAR})
     return table
 
 
@@ -90,7 +91,7 @@ def main() -> None:
         title = f"{SECTIONS[name].__doc__} (319M parameters, JAX {jax.__version__})"
         section = {"title": title, "table": SECTIONS[name](MODEL, compiler)}
         results.merge(args.out / "offload.json", name, section)
-        print(_text(section), flush=True)
+        print(as_text(section), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
-"""Trains the demo's model with five optimizers, at a few rates each, and plots the best runs.
+"""Asks whether a matrix optimizer reaches AdamW's held-out loss in fewer steps, and in less time.
 
-Each optimizer replaces its own entry in optimizers.json, so the sweep can be run in pieces. The
-table and the plot cover all that the file holds.
+The demo's model trains on the demo's text. AdamW gets all the steps, and each other recipe its own
+whole schedule over half of them, and over two thirds if that was not enough. One search, on seed 0,
+finds every recipe's rate and decay. The best setting is then run on all seeds.
+
+Finished runs are kept in optimizers.json and are not repeated, so the study can be run in pieces.
+Seconds come from `--time`, which takes single steps of all recipes in turn, on a quiet machine.
 """
 
 import argparse
@@ -19,121 +23,205 @@ import gradtx
 from benchmarks import results
 from examples import char_model
 
-BATCH, CONTEXT, CHECKS = 8, 64, 10
-MATRICES = gradtx.select(min_ndim=2)
-RATES = {
-    "adamw": (1e-3, 3e-3, 1e-2),
-    "lion": (3e-4, 1e-3, 3e-3),
-    "muon": (1e-3, 3e-3, 1e-2, 3e-2),
-    "soap": (1e-3, 3e-3, 1e-2, 3e-2),
-    "schedule_free_adamw": (1e-3, 3e-3, 1e-2, 3e-2),
+CONTEXT, CHECKS = 64, 5
+RECIPES = {  # The rate and the decay at which the search starts.
+    "adamw": (4e-3, 1.6),
+    "muon": (16e-3, 1.6),
+    "normuon": (16e-3, 1.6),
+    "muon_hyperball": (32e-3, 1.6),
+    "soap": (16e-3, 1.6),
+    "kl_soap": (16e-3, 1.6),
+    "kl_soap_hyperball": (32e-3, 1.6),
 }
+VARIANTS = ("muon_polar_express", "muon_bfloat16", "muon_split_qkv", "normuon_split_qkv")
+"""Each runs at the best setting of the recipe that its name starts with, for half the steps."""
+
+PLOTTED = (*RECIPES, "normuon_split_qkv")
+
+Setting = tuple[float, float]
+"""A rate and a weight decay."""
 
 
-def build(name: str, rate: Any, steps: int) -> gradtx.Transform:
-    """All warm up over a tenth of the run, and all but schedule-free then decay to zero."""
-    schedule = gradtx.warmup_cosine_decay_schedule(0.0, rate, steps // 10, steps)
-    decay = {"weight_decay": 0.1, "mask": MATRICES}
-    hidden = ~gradtx.select("embed/*", "head/*")
-    optimizers = {
-        "adamw": gradtx.adamw(schedule, b2=0.95, **decay),
-        "lion": gradtx.lion(schedule, weight_decay=1.0, mask=MATRICES),
-        "muon": gradtx.muon(
-            schedule, weight_decay=0.1, adam_b2=0.95, consistent_rms=0.2, muon_mask=hidden
+def build(name: str, rate: Any, decay: Any) -> gradtx.Transform:
+    """A recipe. Embeddings, the head and vectors always get AdamW, at the same rate."""
+    decayed = gradtx.select(min_ndim=2)
+    tx = gradtx.adamw(rate, b2=0.95, weight_decay=decay, mask=decayed)
+    if name != "adamw":
+        groups = {"hidden": for_hidden_matrices(name, rate, decay), "rest": tx}
+        hidden = decayed & gradtx.select("block*")
+        tx = gradtx.partition(groups, {"hidden": hidden}, default="rest")
+    return gradtx.chain(gradtx.clip_by_global_norm(1.0), tx)
+
+
+def for_hidden_matrices(name: str, rate: Any, decay: Any) -> gradtx.Transform:
+    muon = functools.partial(gradtx.muon, rate, weight_decay=decay, consistent_rms=0.2)
+    normuon = functools.partial(gradtx.normuon, rate, weight_decay=decay, consistent_rms=0.2)
+    split = gradtx.transformer_matrices({"*/qkv/kernel": gradtx.matrix(blocks=3)})
+    recipes: dict[str, Callable[[], gradtx.Transform]] = {
+        "muon": muon,
+        "muon_polar_express": lambda: muon(ns_coeffs="polar_express"),
+        "muon_bfloat16": lambda: muon(ns_dtype="bfloat16"),
+        "muon_split_qkv": lambda: muon(matrices=split),
+        "normuon": normuon,
+        "normuon_split_qkv": lambda: normuon(matrices=split),
+        "muon_hyperball": lambda: gradtx.chain(gradtx.scale_by_muon(), gradtx.hyperball(rate)),
+        "soap": lambda: gradtx.soap(rate, weight_decay=decay),
+        "kl_soap": lambda: gradtx.soap(rate, weight_decay=decay, kl=True),
+        "kl_soap_hyperball": lambda: gradtx.chain(
+            gradtx.scale_by_soap(kl=True), gradtx.hyperball(rate)
         ),
-        "soap": gradtx.soap(schedule, **decay),
-        "schedule_free_adamw": gradtx.schedule_free_adamw(rate, steps // 10, b2=0.95, **decay),
     }
-    return gradtx.chain(gradtx.clip_by_global_norm(1.0), optimizers[name])
+    return recipes[name]()
 
 
-def trainer(name: str, steps: int) -> Callable[[float], dict[str, Any]]:
-    """A function from a rate to one run's curve. The rate is traced, so runs share one program."""
-    model = char_model.Transformer()
-    tokens, held_out = map(char_model.encode, char_model.manual())
-    batches = char_model.batch(tokens, 0, (steps, BATCH), CONTEXT)
-    sample = char_model.batch(held_out, 0, (64,), CONTEXT)
-    loss, start = functools.partial(char_model.loss, model), char_model.init(model)
+class Study:
+    """Runs what the file at `path` does not hold yet."""
 
-    def step(params: Any, state: Any, windows: jax.Array, rate: jax.Array) -> Any:
-        return build(name, rate, steps).step(jax.grad(loss)(params, windows), state, params)
+    def __init__(self, path: Path, batch: int) -> None:
+        self.path, self.batch, self.model = path, batch, char_model.Transformer()
+        self.tokens, held_out = map(char_model.encode, char_model.manual())
+        windows = np.lib.stride_tricks.sliding_window_view(held_out, CONTEXT + 1)
+        self.held_out = windows[:: 2 * CONTEXT]  # Half of the text, to save time.
+        self.loss = jax.jit(functools.partial(char_model.loss, self.model))
+        self.start = functools.cache(functools.partial(char_model.init, self.model))
+        self.programs = functools.cache(self._programs)
 
-    @jax.jit
-    def evaluate(params: Any, state: Any) -> jax.Array:
-        averaged = name.startswith("schedule_free")
-        return loss(gradtx.schedule_free_eval_params(state, params) if averaged else params, sample)
+    def _programs(self, name: str) -> tuple[Any, Any]:
+        """`init` and the train step. The rate and the decay are traced, so all runs share them."""
 
-    init = jax.jit(lambda params, rate: (params, build(name, rate, steps).init(params)))
-    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*init(start, 1.0), batches[0], 1.0)
-    compiled = lowered.compile()
+        def step(params: Any, state: Any, windows: jax.Array, *setting: jax.Array) -> Any:
+            return build(name, *setting).step(jax.grad(self.loss)(params, windows), state, params)
 
-    def run(rate: float) -> dict[str, Any]:
-        (params, state), seconds, done, points = init(start, rate), 0.0, 0, []
-        for stretch in np.array_split(batches, CHECKS):
-            began = time.perf_counter()
-            for windows in stretch:
-                params, state = compiled(params, state, windows, rate)
-            jax.block_until_ready(params)
-            seconds, done = seconds + time.perf_counter() - began, done + len(stretch)
-            points.append(
-                {"step": done, "seconds": seconds, "loss": float(evaluate(params, state))}
-            )
-        return {"rate": rate, "points": points}
+        init = jax.jit(lambda params, *setting: (params, build(name, *setting).init(params)))
+        return init, jax.jit(step, donate_argnums=(0, 1))
 
-    return run
+    def curve(self, name: str, steps: int, setting: Setting, seed: int) -> list[list[float]]:
+        """Pairs of a step and the held-out loss. The seed picks the first weights and the data."""
+        (rate, decay), points = setting, []
+        key = f"{name}, {steps} steps of {self.batch}, rate {rate:g}, decay {decay:g}, seed {seed}"
+        if key not in results.load(self.path):
+            schedule = gradtx.warmup_cosine_decay_schedule(0.0, rate, steps // 10, steps)
+            rates = np.asarray(jax.vmap(schedule)(np.arange(steps))).tolist()
+            batches = char_model.batch(self.tokens, seed, (steps, self.batch), CONTEXT)
+            init, step = self.programs(name)
+            params, state = init(self.start(seed), rate, decay)
+            for stretch in np.array_split(np.arange(steps), CHECKS):
+                for i in stretch:
+                    params, state = step(params, state, batches[i], rates[i], decay)
+                loss = float(self.loss(params, self.held_out))
+                points.append([int(i) + 1, loss if np.isfinite(loss) else np.inf])
+            results.merge(self.path, key, points)
+            print(f"{key}: {points[-1][1]:.4f}", flush=True)
+        return results.load(self.path)[key]
+
+    def tuned(self, name: str, steps: int) -> Setting:
+        """A setting that no factor of two in the rate, or of four in the decay, improves."""
+
+        def loss(setting: Setting) -> float:
+            return self.curve(name, steps, setting, seed=0)[-1][1]
+
+        best, before = RECIPES[name], None
+        while best != before:
+            before = best
+            for by_rate, by_decay in (2, 1), (1 / 2, 1), (1, 4), (1, 1 / 4):
+                # A gain of less than 0.005 is far below the difference between two seeds.
+                while loss(best) - 0.005 > loss(near := (best[0] * by_rate, best[1] * by_decay)):
+                    best = near
+        return best
+
+    def row(self, name: str, steps: int, setting: Setting, seeds: int) -> dict[str, Any]:
+        curves = [self.curve(name, steps, setting, seed) for seed in range(seeds)]
+        losses = [curve[-1][1] for curve in curves]
+        return {
+            "name": name,
+            "steps": steps,
+            "setting": setting,
+            "curves": curves,
+            "losses": losses,
+        }
+
+    def rows(self, names: list[str], steps: int, seeds: int) -> list[dict[str, Any]]:
+        """AdamW's row, and one or two for each other recipe."""
+        rows = [self.row("adamw", steps, self.tuned("adamw", steps), seeds)]
+        for name in (name for name in names if name != "adamw"):
+            setting = self.tuned(name if name in RECIPES else name.partition("_")[0], steps // 2)
+            rows.append(self.row(name, steps // 2, setting, seeds))
+            if name in RECIPES and np.mean(rows[-1]["losses"]) > np.mean(rows[0]["losses"]):
+                rows.append(self.row(name, 2 * steps // 3, setting, seeds))
+        return rows
+
+    def seconds_a_step(self, names: list[str], rounds: int = 4) -> dict[str, float]:
+        """The median of the rounds. A round is ten steps, of which one refreshes SOAP's bases."""
+        batches = char_model.batch(self.tokens, 0, (10, self.batch), CONTEXT)
+        runs = {name: self.programs(name)[0](self.start(0), 1e-3, 0.1) for name in names}
+        seconds: dict[str, list[float]] = {name: [] for name in names}
+        for stretch in [batches[:1], *[batches] * rounds]:  # The first only compiles.
+            for name in names:
+                began = time.perf_counter()
+                for windows in stretch:
+                    runs[name] = self.programs(name)[1](*runs[name], windows, 1e-3, 0.1)
+                jax.block_until_ready(runs[name])
+                seconds[name].append((time.perf_counter() - began) / len(stretch))
+        return {name: float(np.median(times[1:])) for name, times in seconds.items()}
 
 
-def final(run: dict[str, Any]) -> float:
-    return float(np.nan_to_num(run["points"][-1]["loss"], nan=np.inf))
-
-
-def table(stored: dict[str, Any]) -> str:
-    rows = [
-        [
-            name,
-            ", ".join(f"{run['rate']:g}: {final(run):.3f}" for run in entry["runs"]),
-            f"{np.median([run['points'][-1]['seconds'] for run in entry['runs']]):.1f}",
+def table(rows: list[dict[str, Any]], seconds: dict[str, float]) -> str:
+    def cells(row: dict[str, Any]) -> list[str]:
+        losses = row["losses"]
+        return [
+            row["name"],
+            *(f"{x:g}" for x in (*row["setting"], row["steps"])),
+            f"{np.mean(losses):.3f} ({min(losses):.3f} to {max(losses):.3f})",
+            f"{row['steps'] * seconds.get(row['name'], np.nan):.1f}",
         ]
-        for name, entry in stored.items()
-    ]
-    return results.markdown(["Optimizer", "Rate: final held-out loss", "Seconds a run"], rows)
+
+    header = ["Recipe", "Rate", "Decay", "Steps", "Held-out loss (range of seeds)", "Seconds"]
+    return results.markdown(header, list(map(cells, rows)))
 
 
-def plot(stored: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    panels = dict(zip(("step", "seconds"), figure.subplots(1, 2, sharey=True), strict=True))
-    for name, entry in stored.items():
-        best = min(entry["runs"], key=final)
-        for x, panel in panels.items():
-            curve = ([point[key] for point in best["points"]] for key in (x, "loss"))
-            panel.plot(*curve, marker=".", label=f"{name}, rate {best['rate']:g}")
-    panels["step"].set(xlabel="steps", ylabel="held-out loss, nats per character")
-    panels["seconds"].set(xlabel="seconds of training")
-    panels["seconds"].legend(frameon=False)
-    for panel in panels.values():
-        panel.grid(alpha=0.3)
+def plot(rows: list[dict[str, Any]], seconds: dict[str, float], path: Path) -> None:
+    """Each recipe's last row, as the mean over the seeds."""
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    by_steps, by_seconds = figure.subplots(1, 2, sharey=True)
+    for name, row in {row["name"]: row for row in rows}.items():
+        if name in PLOTTED:
+            steps, loss = np.mean(row["curves"], axis=0).T
+            color = "black" if name == "adamw" else f"C{PLOTTED.index(name) - 1}"
+            for panel, unit in (by_steps, 1), (by_seconds, seconds.get(name, np.nan)):
+                panel.plot(steps * unit, loss, marker=".", color=color, label=name)
+                panel.grid(visible=True, alpha=0.3)
+                if name == "adamw":
+                    panel.axhline(loss[-1], color=color, linestyle=":", linewidth=1)
+    by_steps.set(xlabel="steps", ylabel="held-out loss, nats per character")
+    by_seconds.set(xlabel="seconds of training")
+    by_steps.legend(frameon=False)
     figure.savefig(path, dpi=110)
 
 
 def main(argv: list[str] | None = None) -> None:
+    known = [*RECIPES, *VARIANTS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.optimizers", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(RATES)}; all by default")
-    parser.add_argument("--steps", type=int, default=250)
-    parser.add_argument("--rates", type=float, nargs="+", help="in place of the usual ones")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; all by default")
+    parser.add_argument("--steps", type=int, default=300, help="of AdamW's run")
+    parser.add_argument("--batch", type=int, default=32, help="windows of 64 characters")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--time", action="store_true", help="measure the seconds a step, too")
     parser.add_argument("--out", type=Path, default=results.OUT)
     args = parser.parse_args(argv)
-    if unknown := [name for name in args.names if name not in RATES]:
-        parser.error(f"no optimizer {', '.join(unknown)}. They are {', '.join(RATES)}.")
-    if args.steps < CHECKS:
-        parser.error(f"--steps must be at least {CHECKS}.")
+    if unknown := [name for name in args.names if name not in known]:
+        parser.error(f"no recipe {', '.join(unknown)}. They are {', '.join(known)}.")
+    if args.steps < 2 * CHECKS:
+        parser.error(f"--steps must be at least {2 * CHECKS}.")
 
-    path = args.out / "optimizers.json"
-    for name in args.names or RATES:
-        runs = list(map(trainer(name, args.steps), args.rates or RATES[name]))
-        results.merge(path, name, {"machine": results.machine(), "runs": runs})
-    stored = results.load(path)
-    plot(stored, path.with_suffix(".png"))
-    print(table(stored), f"Wrote {path} and {path.with_suffix('.png')}.", sep="\n")
+    path, names = args.out / "optimizers.json", args.names or known
+    study, timing = Study(path, args.batch), f"seconds a step of {args.batch}"
+    rows = study.rows(names, args.steps, args.seeds)
+    if args.time:
+        results.merge(path, timing, study.seconds_a_step(list(dict.fromkeys(["adamw", *names]))))
+        results.merge(path, "machine", results.machine())
+    seconds = results.load(path).get(timing, {})
+    plot(rows, seconds, path.with_suffix(".png"))
+    print(table(rows, seconds), f"Wrote {path} and {path.with_suffix('.png')}.", sep="\n")
 
 
 if __name__ == "__main__":

@@ -11,95 +11,23 @@ from benchmarks import accelerators  # isort: skip
 
 import argparse
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.experimental.topologies import get_topology_desc
 from jax.sharding import SingleDeviceSharding
 
 import gradtx
 from benchmarks import harness, results, workloads
-from benchmarks.accelerators import Table
 from benchmarks.recipes import DECAY, PRECISION_OPTIONS, RATE, clipped_adamw
-from benchmarks.workloads import PyTree
-
-# Takes the parameters, the state and tokens. Returns the loss, the parameters and the state.
-TrainStep = Callable[[PyTree, PyTree, jax.Array], tuple[jax.Array, PyTree, PyTree]]
-
-HEAD_WIDTH = 64
-
-
-class Model(NamedTuple):
-    """A transformer with scanned layers and a tied token table. A step takes one sequence."""
-
-    layers: int
-    width: int
-    vocabulary: int
-    context: int
-
-    def shapes(self, dtype: Any = jnp.float32) -> PyTree:
-        return workloads.with_dtype(workloads.scanned(workloads.gpt(*self)), dtype)
-
-    def tokens(self, seed: int = 0) -> np.ndarray:
-        rng = np.random.default_rng(seed)
-        return rng.integers(self.vocabulary, size=self.context + 1, dtype=np.int32)
-
-    def __str__(self) -> str:
-        millions = workloads.size(self.shapes()) / 1e6
-        return f"{millions:.3g}M parameters, {self.layers} layers, {self.context} tokens"
-
+from benchmarks.sections import Command, Table, at_most
+from benchmarks.transformer import Model, TrainStep, compiled_bytes, in_backward_pass, plain
 
 LARGE = Model(layers=24, width=1024, vocabulary=16384, context=256)
 TIMED = Model(layers=12, width=384, vocabulary=4096, context=256)
 TINY = Model(layers=8, width=64, vocabulary=64, context=8)
-
-
-def _norm(params: PyTree, x: jax.Array) -> jax.Array:
-    # The scale counts from one, so that small random parameters give activations of a usual size.
-    return jax.nn.standardize(x) * (1 + params["scale"]) + params["bias"]
-
-
-def _dense(params: PyTree, x: jax.Array) -> jax.Array:
-    return x @ params["kernel"] + params["bias"]
-
-
-def _layer(x: jax.Array, params: PyTree) -> tuple[jax.Array, None]:
-    qkv = _dense(params["qkv"], _norm(params["norm1"], x)).reshape(len(x), -1, HEAD_WIDTH)
-    attended = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=1), is_causal=True)
-    x += _dense(params["out"], attended.reshape(x.shape))
-    hidden = jax.nn.gelu(_dense(params["fc"], _norm(params["norm2"], x)))
-    return x + _dense(params["proj"], hidden), None
-
-
-def loss(params: PyTree, tokens: jax.Array) -> jax.Array:
-    """The cross-entropy of each next token. Layers compute in the parameters' dtype."""
-    x = params["tokens"][tokens[:-1]] + params["positions"]
-    x, _ = jax.lax.scan(jax.checkpoint(_layer, prevent_cse=False), x, params["blocks"])
-    x = _norm(params["norm"], x)
-    logits = jnp.einsum("td,vd->tv", x, params["tokens"], preferred_element_type=jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:]).mean()
-
-
-def plain(tx: Any) -> TrainStep:
-    """Every gradient first, and then the optimizer's step."""
-    if isinstance(tx, gradtx.Transform):
-        apply = harness.through_step(tx)
-    else:
-        apply = harness.through_update(tx, optax.apply_updates)
-
-    def step(params: PyTree, state: PyTree, tokens: jax.Array) -> Any:
-        value, grads = jax.value_and_grad(loss)(params, tokens)
-        return value, *apply(params, state, grads)
-
-    return step
-
-
-def in_backward_pass(tx: Any) -> TrainStep:
-    return gradtx.value_and_step(loss, tx)
 
 
 def adamw(library: Any) -> Any:
@@ -140,11 +68,7 @@ def _memory(rows: Mapping[str, Row], model: Model, device: Any, **options: str) 
             (params, jax.eval_shape(tx.init, params), model.tokens()),
         )
         jitted = jax.jit(build(tx), donate_argnums=(0, 1), out_shardings=sharding)
-        memory: Any = jitted.lower(*arguments).compile(options).memory_analysis()
-        # An output that cannot reuse a donated argument needs memory too.
-        fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        total = memory.argument_size_in_bytes + fresh + memory.temp_size_in_bytes
-        return total / workloads.size(params)
+        return compiled_bytes(jitted.lower(*arguments).compile(options)) / workloads.size(params)
 
     table = {}
     for name, row in rows.items():
@@ -154,7 +78,7 @@ def _memory(rows: Mapping[str, Row], model: Model, device: Any, **options: str) 
         figures["Plain step"] = bytes_a_parameter(plain, row.tx, row.dtype)
         figures["value_and_step"] = bytes_a_parameter(in_backward_pass, row.tx, row.dtype)
         if row.bar is not None:
-            accelerators._at_most(figures, {"value_and_step": row.bar})
+            at_most(figures, {"value_and_step": row.bar})
     return table
 
 
@@ -207,37 +131,20 @@ def time(model: Model) -> Table:
             table[name]["Ratio"] = (
                 seconds["median"] / race[figures["peer"]]["step_seconds"]["median"]
             )
-    accelerators._at_most(table["AdamW, value_and_step"], {"Ratio": 1.05})
+    at_most(table["AdamW, value_and_step"], {"Ratio": 1.05})
     return table
 
 
 SECTIONS = {section.__name__: section for section in (cpu, tpu, h100, time)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.whole_step", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; all by default")
-    parser.add_argument("--report", action="store_true", help="only print what the JSON holds")
-    parser.add_argument("--tiny", action="store_true", help="try the sections out on a toy model")
-    parser.add_argument("--out", type=Path, default=results.OUT)
-    args = parser.parse_args()
-    if unknown := [name for name in args.sections if name not in SECTIONS]:
-        parser.error(f"no section {', '.join(unknown)}. The sections are {', '.join(SECTIONS)}.")
-
-    path = args.out / ("whole_step_tiny.json" if args.tiny else "whole_step.json")
-    for name in args.sections or SECTIONS:
-        if not args.report:
-            model = TIMED if name == "time" else LARGE
-            if args.tiny:
-                model = TINY
-            setting = results.machine() if name == "time" else f"JAX {jax.__version__}"
-            title = f"{SECTIONS[name].__doc__} ({model}; {setting})"
-            results.merge(path, name, {"title": title, "table": SECTIONS[name](model)})
-        if section := results.load(path).get(name):
-            print(accelerators._text(section), flush=True)
-        else:
-            print(f"{path} has nothing for {name} yet.\n")
+def _measure(name: str, args: argparse.Namespace) -> tuple[str, Table]:
+    model = TIMED if name == "time" else LARGE
+    if args.tiny:
+        model = TINY
+    setting = results.machine() if name == "time" else f"JAX {jax.__version__}"
+    return f"{SECTIONS[name].__doc__} ({model}; {setting})", SECTIONS[name](model)
 
 
 if __name__ == "__main__":
-    main()
+    Command("whole_step", __doc__, SECTIONS).run(_measure)

@@ -5,6 +5,7 @@ share the model, the optimizer and the batches. They differ in the function that
 """
 
 import argparse
+import functools
 import re
 import sysconfig
 import time
@@ -56,7 +57,7 @@ def fit(value_and_grad, params, text, steps):
     """The trained parameters, and the seconds per step after the first, which compiles."""
     tx = gradtx.adam(gradtx.warmup_cosine_decay_schedule(0.0, 1e-2, steps // 20, steps))
 
-    @jax.jit(donate_argnums=(0, 1))
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def train_step(params, state, batch):
         _, grads = value_and_grad(params, *batch)
         return tx.step(grads, state, params)

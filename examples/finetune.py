@@ -2,11 +2,10 @@
 
 Compare the optimizers' peak memory on a short batch (the default) and on a long one
 (--batch 2 --context 1024). Ctrl-C saves a gradtx or lean run, and the same command resumes it.
+A finished run writes a folder that --model and Hugging Face's transformers can load.
 """
 
 import argparse
-import json
-import resource
 import signal
 import sys
 import threading
@@ -15,13 +14,12 @@ from pathlib import Path
 
 import char_model
 import gpt2
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import tokenizers
 from flax import nnx
+from memory import peak_memory
 from tqdm import tqdm
 
 import gradtx
@@ -70,14 +68,6 @@ def with_lean_gradtx(loss_fn, schedule, max_norm):
 OPTIMIZERS = {"optax": with_optax, "gradtx": with_gradtx, "lean": with_lean_gradtx}
 
 
-def peak_memory():
-    """Bytes: an accelerator's own figure, or on CPU the peak resident size of this process."""
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["peak_bytes_in_use"]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else 1024 * peak
-
-
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's manual)")
 parser.add_argument("--model", default="openai-community/gpt2", help="a GPT-2: hub name or folder")
@@ -99,7 +89,7 @@ parser.add_argument("--steps", type=int, help="how many (default: 16)")
 parser.add_argument("--learning-rate", type=float, default=1e-4, help="the peak (default: 1e-4)")
 parser.add_argument("--quick", action="store_true", help="3 steps, and less held-out text")
 parser.add_argument("--explain", action="store_true", help="say when each gradient is released")
-parser.add_argument("--out", type=Path, default="out/finetune", help="for weights and checkpoint")
+parser.add_argument("--out", type=Path, default="out/finetune", help="for model and checkpoint")
 args = parser.parse_args()
 steps = (3 if args.quick else 16) if args.steps is None else args.steps
 if steps < 2:
@@ -113,21 +103,20 @@ if args.explain and args.optimizer == "optax":
 if args.text and not args.text.is_file():
     parser.error(f"--text must be a file, but there is none at {args.text}")
 
-folder = Path(args.model)
-if not folder.is_dir():
-    files = ["config.json", "model.safetensors", "tokenizer.json"]
-    folder = Path(huggingface_hub.snapshot_download(args.model, allow_patterns=files))
-config = json.loads((folder / "config.json").read_text())
-if args.context > config["n_positions"]:
-    parser.error(f"--context must be at most the model's {config['n_positions']} positions")
+try:
+    pretrained = gpt2.Pretrained(args.model)
+except ValueError as error:
+    parser.error(f"--model: {error}")
+positions = pretrained.config["n_positions"]
+if args.context > positions:
+    parser.error(f"--context must be at most the model's {positions} positions")
 
 if args.text:
     text = args.text.read_text("utf-8")
     texts = text[: len(text) * 9 // 10], text[len(text) * 9 // 10 :]
 else:  # Without indentation and line wrapping, which would be most of what there is to learn.
     texts = [" ".join(text.split()) for text in char_model.manual()]
-tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
-train, held_out = (np.array(tokenizer.encode(text).ids, np.int32) for text in texts)
+train, held_out = map(pretrained.encode, texts)
 if min(len(train), len(held_out)) <= args.context:
     parser.error(f"--text is too short: its last tenth, held out, needs over {args.context} tokens")
 
@@ -135,8 +124,11 @@ out = args.out / args.optimizer
 out.mkdir(parents=True, exist_ok=True)
 paused_file, state_file = out / "paused.safetensors", out / "optimizer.safetensors"
 resuming = state_file.exists()
-weights = paused_file if resuming else folder / "model.safetensors"
-graph, params = nnx.split(gpt2.load(config, weights, DTYPES[args.optimizer]))
+model = str(pretrained.folder.resolve()) if Path(args.model).is_dir() else args.model
+if resuming and (paused := gpt2.metadata_of(paused_file).get("model", model)) != model:
+    parser.error(f"{out} holds a paused run of {paused}, not of {model}. Choose another --out")
+weights = paused_file if resuming else pretrained.weights
+graph, params = nnx.split(gpt2.load(pretrained.config, weights, DTYPES[args.optimizer]))
 
 
 def loss_of(params, windows):
@@ -189,7 +181,7 @@ with tqdm(range(first, steps), initial=first, total=steps, unit="step") as bar:
 
 state_file.unlink(missing_ok=True)  # It marks a whole checkpoint, so it goes first and comes last.
 if interrupted.is_set() and first + len(seconds) < steps:
-    gpt2.save(paused_file, params)
+    gpt2.save(paused_file, params, model=model)
     gradtx.save_state(state_file, tx, state, params)
     print(f"Saved at step {first + len(seconds)}. Run the same command to resume.")
     sys.exit(128 + signal.SIGINT)
@@ -199,5 +191,5 @@ print(f"Held-out loss: {before:.4f} -> {held_out_loss(params):.4f} nats per toke
 timed = seconds[1:] or seconds  # The first step compiles.
 print(f"Median step: {np.median(timed):.2f} s for {args.batch * args.context} tokens")
 print(f"Peak memory: {peak_memory() / 1e6:.0f} MB ({peak_before / 1e6:.0f} MB before training)")
-gpt2.save(out / "model.safetensors", params)
-print(f"Weights: {out / 'model.safetensors'}")
+pretrained.export(out, params)
+print(f"Tuned model: {out}")

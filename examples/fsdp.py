@@ -37,7 +37,9 @@ state_shardings = gradtx.state_shardings(tx, params)
 state = jax.jit(tx.init, out_shardings=state_shardings)(params)
 
 
-@jax.jit(out_shardings=(param_shardings, state_shardings, replicated), donate_argnums=(0, 1))
+@functools.partial(
+    jax.jit, out_shardings=(param_shardings, state_shardings, replicated), donate_argnums=(0, 1)
+)
 def train_step(params, state, windows):
     loss, grads = jax.value_and_grad(char_model.loss, argnums=1)(model, params, windows)
     params, state = tx.step(grads, state, params)

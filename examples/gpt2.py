@@ -3,15 +3,29 @@
 The layers run under a scan, so each of their parameters is one array with a first axis of layers.
 """
 
+import json
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+import tokenizers
 from flax import nnx
+
+FILES = ("config.json", "model.safetensors", "tokenizer.json")
+
+# Settings of Hugging Face's config that this model has built in, each at its default there.
+BUILT_IN = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
 
 
 class Block(nnx.Module):
@@ -90,19 +104,61 @@ def read(weights: Path, name: str) -> np.ndarray:
 
 def load(config: dict[str, Any], weights: Path, dtype: Any) -> GPT2:
     """Reads one parameter at a time, so that loading needs less memory than training."""
-    graph, params = nnx.split(nnx.eval_shape(lambda: GPT2(config, dtype, nnx.Rngs(0))))
+    graph, shapes = nnx.split(nnx.eval_shape(lambda: GPT2(config, dtype, nnx.Rngs(0))))
+    params = {}
     # The largest goes first, while there is the most room for its copies.
-    for path, param in sorted(nnx.to_flat_state(params), key=lambda x: -x[1].get_value().size):
-        array = np.empty(param.get_value().shape, dtype)
+    for path, param in sorted(nnx.to_flat_state(shapes), key=lambda x: -x[1].size):
+        array = np.empty(param.shape, dtype)
         for name, view in checkpoint_views(path, array).items():
             np.copyto(view, read(weights, name), casting="unsafe")
-        param.set_value(jnp.array(array).block_until_ready())
-    return nnx.merge(graph, params)
+        params[path] = param.replace(jnp.array(array).block_until_ready())
+    return nnx.merge(graph, nnx.from_flat_state(params))
 
 
-def save(weights: Path, params: nnx.State) -> None:
+def save(weights: Path, params: nnx.State, **metadata: str) -> None:
     """Writes the parameters in Hugging Face's layout, which `load` reads."""
     arrays = {}
     for path, param in nnx.to_flat_state(params):
         arrays |= checkpoint_views(path, np.asarray(param[...]))
-    safetensors.numpy.save_file(arrays, weights, metadata={"format": "pt"})
+    safetensors.numpy.save_file(arrays, weights, metadata={"format": "pt", **metadata})
+
+
+def metadata_of(weights: Path) -> dict[str, str]:
+    with safetensors.safe_open(weights, "numpy") as file:
+        return file.metadata()
+
+
+class Pretrained:
+    """The config, tokenizer and weights file of a GPT-2, from a folder or a name on the hub."""
+
+    def __init__(self, source: str) -> None:
+        self.folder = Path(source)
+        if not self.folder.is_dir():
+            try:
+                found = huggingface_hub.snapshot_download(source, allow_patterns=list(FILES))
+            except (OSError, ValueError) as error:
+                raise ValueError(f"{source} is no folder, and the hub says: {error}") from error
+            self.folder = Path(found)
+        if missing := [name for name in FILES if not (self.folder / name).is_file()]:
+            raise ValueError(f"{source} has no {' and no '.join(missing)}")
+
+        self.weights = self.folder / "model.safetensors"
+        self.config = json.loads((self.folder / "config.json").read_text("utf-8"))
+        for key, value in BUILT_IN.items():
+            if self.config.get(key, value) != value:
+                raise ValueError(f"{key} must be {value!r}, but {source} has {self.config[key]!r}")
+        tokenizer = tokenizers.Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        # Version 1 encodes only once compiled. `transformers` installs an older one.
+        self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.array(self.tokenizer.encode(text).ids, np.int32)
+
+    def export(self, folder: Path, params: nnx.State) -> None:
+        """Writes this model with other parameters. `folder` may be the one that it came from."""
+        drafts = {name: folder / f"{name}.draft" for name in FILES}
+        save(drafts["model.safetensors"], params)
+        for name in ("config.json", "tokenizer.json"):
+            drafts[name].write_bytes((self.folder / name).read_bytes())
+        for name, draft in drafts.items():  # Only now, so that a full disk spoils no older model.
+            draft.replace(folder / name)

@@ -3,6 +3,20 @@
 from gradtx import _legacy, schedules
 from gradtx._autodiff.row_grad import value_and_row_grad
 from gradtx._autodiff.value_and_step import value_and_step
+from gradtx._chain.aliases import (
+    ArrayTree,
+    EmptyState,
+    GradientTransformationExtraArgs,
+    MaskOrFn,
+    OptState,
+    Params,
+    ScalarOrSchedule,
+    Schedule,
+    TransformInitFn,
+    TransformUpdateExtraArgsFn,
+    TransformUpdateFn,
+    Updates,
+)
 from gradtx._chain.chain import chain, identity, named_chain
 from gradtx._chain.driver import apply_updates
 from gradtx._chain.foreign import GradientTransformation
@@ -10,12 +24,15 @@ from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._checkpoint.checkpoints import load_state, save_state
 from gradtx._checkpoint.exchange import export_state, import_state
+from gradtx._checkpoint.migration.migrate import migrate_state
+from gradtx._checkpoint.migration.report import MigrationReport
 from gradtx._checkpoint.upgrade import upgrade_state
 from gradtx._config.reader import from_config
 from gradtx._config.writer import to_config
 from gradtx._convert.optax_states import from_optax
 from gradtx._convert.torch_states import from_torch
 from gradtx._inspect.evaluation import schedule_free_eval_params
+from gradtx._inspect.leaves import leaf_metrics, worst_leaves
 from gradtx._inspect.metrics import metrics, scale_loss, set_hyperparams
 from gradtx._inspect.shardings import state_shardings
 from gradtx._inspect.summary import summary
@@ -29,10 +46,12 @@ from gradtx._optimizers.adamax import adamax, adamaxw, scale_by_adamax
 from gradtx._optimizers.adan import adan, scale_by_adan
 from gradtx._optimizers.ademamix import ademamix, scale_by_ademamix
 from gradtx._optimizers.amsgrad import amsgrad, scale_by_amsgrad
+from gradtx._optimizers.hyperball import hyperball
 from gradtx._optimizers.layerwise import fromage, lamb, lars
-from gradtx._optimizers.matrices import MuonDimensionNumbers
+from gradtx._optimizers.matrices import MuonDimensionNumbers, matrix
 from gradtx._optimizers.muon import muon, scale_by_muon
 from gradtx._optimizers.noisy_sgd import noisy_sgd
+from gradtx._optimizers.normuon import normuon
 from gradtx._optimizers.novograd import novograd, scale_by_novograd
 from gradtx._optimizers.polyak import polyak_sgd, scale_by_polyak
 from gradtx._optimizers.prodigy import prodigy
@@ -44,6 +63,7 @@ from gradtx._optimizers.sgd import sgd
 from gradtx._optimizers.sign import lion, scale_by_lion, scale_by_sign, sign_sgd, signum
 from gradtx._optimizers.sm3 import scale_by_sm3, sm3
 from gradtx._optimizers.soap import scale_by_soap, soap
+from gradtx._optimizers.transformers import transformer_matrices
 from gradtx._optimizers.yogi import scale_by_yogi, yogi
 from gradtx._schedules.constructors import (
     constant_schedule,
@@ -73,19 +93,27 @@ from gradtx._transforms.blockwise import (
     scale_by_param_block_rms,
     scale_by_trust_ratio,
 )
+from gradtx._transforms.by_path import scale_by_path
 from gradtx._transforms.clipping import clip, clip_by_global_norm, clip_by_norm, global_norm
 from gradtx._transforms.constraints import constrain, keep_params_nonnegative
 from gradtx._transforms.decay import add_decayed_weights
-from gradtx._transforms.functions import incremental_update, stateless, stateless_with_tree_map
+from gradtx._transforms.functions import (
+    incremental_update,
+    periodic_update,
+    stateless,
+    stateless_with_tree_map,
+)
 from gradtx._transforms.groups import multi_transform, partition, set_to_zero
 from gradtx._transforms.momentum import ema, trace
 from gradtx._transforms.nans import zero_nans
 from gradtx._transforms.noise import add_noise
 from gradtx._transforms.plateau import reduce_on_plateau
 from gradtx._transforms.scaling import scale, scale_by_learning_rate, scale_by_schedule
+from gradtx._transforms.sharing import shard_matrices
 from gradtx._transforms.unitwise import adaptive_grad_clip, centralize
 from gradtx._wrappers.accumulation import MultiSteps, accumulate
 from gradtx._wrappers.compression import compress_state
+from gradtx._wrappers.counting import count_per_leaf
 from gradtx._wrappers.data_parallel import data_parallel
 from gradtx._wrappers.fusion import fused
 from gradtx._wrappers.guards import apply_if_finite, skip_nonfinite, skip_spikes
@@ -96,19 +124,33 @@ from gradtx._wrappers.masking import freeze, masked
 from gradtx._wrappers.offloading import offload_state
 from gradtx._wrappers.packing import packed
 from gradtx._wrappers.precision import master_weights, stochastic_rounding
+from gradtx._wrappers.tracking import track_norms
 
 _legacy.register_old_names()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "ArrayTree",
+    "EmptyState",
     "GradientTransformation",
+    "GradientTransformationExtraArgs",
+    "MaskOrFn",
+    "MigrationReport",
     "MultiSteps",
     "MuonDimensionNumbers",
+    "OptState",
+    "Params",
     "Rows",
     "Rule",
+    "ScalarOrSchedule",
+    "Schedule",
     "Slot",
     "Transform",
+    "TransformInitFn",
+    "TransformUpdateExtraArgsFn",
+    "TransformUpdateFn",
+    "Updates",
     "accumulate",
     "adabelief",
     "adadelta",
@@ -139,6 +181,7 @@ __all__ = [
     "constrain",
     "cosine_decay_schedule",
     "cosine_onecycle_schedule",
+    "count_per_leaf",
     "data_parallel",
     "dynamic_loss_scale",
     "ema",
@@ -151,6 +194,7 @@ __all__ = [
     "fromage",
     "fused",
     "global_norm",
+    "hyperball",
     "identity",
     "import_state",
     "incremental_update",
@@ -160,6 +204,7 @@ __all__ = [
     "lamb",
     "lars",
     "lazy_rows",
+    "leaf_metrics",
     "linear_onecycle_schedule",
     "linear_schedule",
     "lion",
@@ -167,7 +212,9 @@ __all__ = [
     "masked",
     "master_params",
     "master_weights",
+    "matrix",
     "metrics",
+    "migrate_state",
     "multi_transform",
     "muon",
     "nadam",
@@ -175,10 +222,12 @@ __all__ = [
     "named_chain",
     "noam_schedule",
     "noisy_sgd",
+    "normuon",
     "novograd",
     "offload_state",
     "packed",
     "partition",
+    "periodic_update",
     "piecewise_constant_schedule",
     "piecewise_interpolate_schedule",
     "polyak_sgd",
@@ -204,6 +253,7 @@ __all__ = [
     "scale_by_novograd",
     "scale_by_param_block_norm",
     "scale_by_param_block_rms",
+    "scale_by_path",
     "scale_by_polyak",
     "scale_by_radam",
     "scale_by_rms",
@@ -227,6 +277,7 @@ __all__ = [
     "set_to_zero",
     "sgd",
     "sgdr_schedule",
+    "shard_matrices",
     "sign_sgd",
     "signum",
     "skip_nonfinite",
@@ -241,6 +292,8 @@ __all__ = [
     "summary",
     "to_config",
     "trace",
+    "track_norms",
+    "transformer_matrices",
     "upgrade_state",
     "value_and_row_grad",
     "value_and_step",
@@ -249,6 +302,7 @@ __all__ = [
     "warmup_exponential_decay_schedule",
     "warmup_stable_decay_schedule",
     "with_master_params",
+    "worst_leaves",
     "yogi",
     "zero_nans",
 ]

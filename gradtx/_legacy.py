@@ -5,6 +5,8 @@ import sys
 import types
 from typing import Any
 
+from gradtx._optimizers import matrices, muon
+from gradtx._optimizers.missed_weights import MuonLabels
 from gradtx._transforms import decay
 
 # For each module or package that is gone, the packages that now hold what it had.
@@ -29,6 +31,8 @@ def register_old_names() -> None:
             vars(module).update(__getattr__=functools.partial(_find, packages), __path__=[])
             sys.modules[module.__name__] = module
     vars(decay)["Shrink"] = decay.DecoupledDecay
+    vars(muon)["ScaleByShape"] = muon.ConsistentRms
+    vars(matrices)["MuonLabels"] = MuonLabels
 
 
 def _find(packages: tuple[str, ...], name: str) -> Any:

@@ -8,6 +8,7 @@ from gradtx import chain, select
 
 RATE = gradtx.warmup_cosine_decay_schedule(1e-3, 1e-2, 2, 10)
 ADAM, SGD = gradtx.adam(1e-2), gradtx.sgd(1e-2)
+BLOCKS = gradtx.transformer_matrices({select(min_ndim=2): gradtx.matrix(blocks=2)})
 
 
 def squash(w):
@@ -35,6 +36,7 @@ CASES = {
     "lars": gradtx.lars(1.0, 0.1, trust_ratio_mask=select("dense/*")),
     "lion": gradtx.lion(1e-2),
     "muon": gradtx.muon(RATE, weight_decay=0.1),
+    "normuon": gradtx.normuon(RATE, weight_decay=0.1),
     "noisy_sgd": gradtx.noisy_sgd(1e-2, key=3),
     "novograd": gradtx.novograd(1e-2, weight_decay=0.1),
     "polyak_sgd": gradtx.polyak_sgd(weight_decay=0.1),
@@ -45,6 +47,19 @@ CASES = {
     "signum": gradtx.signum(1e-2),
     "sm3": gradtx.sm3(1e-2),
     "soap": gradtx.soap(1e-2, precondition_frequency=2, max_precond_dim=8),
+    "hyperball": gradtx.partition(
+        {
+            "hidden": chain(
+                gradtx.scale_by_soap(
+                    precondition_frequency=2, max_precond_dim=8, kl=True, matrices=BLOCKS
+                ),
+                gradtx.hyperball(RATE, matrices=BLOCKS),
+            ),
+            "rest": SGD,
+        },
+        {"hidden": select(min_ndim=2)},
+        default="rest",
+    ),
     "yogi": gradtx.yogi(1e-2),
     "unitwise": chain(gradtx.centralize(), gradtx.adaptive_grad_clip(0.1), SGD),
     "blockwise": chain(gradtx.clip_by_block_rms(0.5), gradtx.scale_by_param_block_norm(), SGD),
@@ -63,6 +78,7 @@ CASES = {
     "average_params": chain(SGD, gradtx.average_params(0.9, overwrite_every=2)),
     "constrain": chain(SGD, gradtx.constrain(squash), gradtx.keep_params_nonnegative()),
     "reduce_on_plateau": chain(SGD, gradtx.reduce_on_plateau(patience=1)),
+    "scale_by_path": chain(ADAM, gradtx.scale_by_path({"dense/w": [[0.5]], select("g*"): RATE})),
     "foreign": chain(optax.scale_by_adam(eps_root=1e-8), SGD),
     # Wrappers
     "dynamic_loss_scale": chain(gradtx.dynamic_loss_scale(4.0, growth_interval=2), ADAM),
@@ -79,8 +95,11 @@ CASES = {
     "compress_bfloat16": chain(gradtx.compress_state("bfloat16"), ADAM),
     "compress_int8": chain(gradtx.compress_state("int8"), ADAM),
     "lazy_rows": chain(gradtx.lazy_rows(decay="all"), gradtx.nadamw(1e-2)),
+    "count_per_leaf": chain(gradtx.count_per_leaf(), gradtx.nadam(1e-2, momentum_decay=0.004)),
     "offload_state": chain(gradtx.offload_state(), ADAM),
     "packed": chain(gradtx.packed(), gradtx.clip_by_norm(1.0), ADAM),
+    "track_norms": chain(gradtx.track_norms(select("dense/w")), ADAM),
+    "skip_spikes_by_loss": chain(gradtx.skip_spikes(loss_deviations=4), ADAM),
     "fused": chain(gradtx.fused(), ADAM),
 }
 

@@ -2,13 +2,15 @@ import os
 import tempfile
 from importlib.metadata import version
 
+import pytest
+
 # Before JAX starts. Compiling is most of the suite, and it is much faster for unoptimised code,
-# and with the older code generator that JAX 0.10 still has. The examples run without either, and
+# and with the older code generator that JAX has up to 0.10. The examples run without either, and
 # so does `make test-optimized`.
 FLAGS = ["--xla_force_host_platform_device_count=8"]
 if not os.environ.get("GRADTX_TEST_OPTIMIZED"):
     FLAGS.append("--xla_backend_optimization_level=0")
-    if version("jaxlib").startswith("0.10."):
+    if version("jaxlib").startswith(("0.7.", "0.10.")):
         FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = " ".join(FLAGS)
@@ -17,3 +19,14 @@ os.environ["XLA_FLAGS"] = " ".join(FLAGS)
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _CACHE = tempfile.TemporaryDirectory(prefix="gradtx-tests-")
     os.environ["GRADTX_CACHE_DIR"] = _CACHE.name
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Skips a test of a feature that gradtx refuses on this JAX. `test_compat.py` checks which."""
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        if "needs JAX" not in str(error):
+            raise
+        pytest.skip(str(error))

@@ -42,6 +42,12 @@ FEATURES = {
     "compress_state": Feature(gradtx.compress_state("int8"), plain.compress),
     "packed": Feature(gradtx.packed(), plain.through),
     "offload_state": Feature(gradtx.offload_state(), plain.through),
+    "count_per_leaf": Feature(gradtx.count_per_leaf(), plain.through),
+    "scale_by_path": Feature(
+        gradtx.scale_by_path({"[av]": np.array([0.5, 1.0, 1.5])}),
+        rule(lambda g, *_: g * np.reshape([0.5, 1, 1.5], (3, *[1] * (g.ndim - 2))), ("a", "v")),
+    ),
+    "track_norms": Feature(gradtx.track_norms(select("[av]")), plain.through),
     "freeze": Feature(gradtx.freeze(select("c")), plain.freeze("c")),
     "lazy_rows": Feature(gradtx.lazy_rows(), plain.lazy_rows),
     "clip": Feature(gradtx.clip(1.0), rule(lambda g, *_: np.clip(g, -1, 1))),

@@ -98,7 +98,7 @@ def one_leaf(monkeypatch):
     return workloads.TINY_TREES
 
 
-@pytest.mark.parametrize("case", ["fused_gpt30", "fused_chains", "deep"])
+@pytest.mark.parametrize("case", ["drop_in", "fused_gpt30", "fused_chains", "deep"])
 def test_fused_bars_name_contenders_of_their_case(case, one_leaf, monkeypatch):
     monkeypatch.setenv("CC", "/nonexistent")
     monkeypatch.setattr(cases, "_pytorch", lambda: None)

@@ -7,6 +7,7 @@ import pickle
 import chex
 import flax.serialization
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import pytest
 import gradtx
 from tests.cases import CASES, EXTRA, SHAPES
 from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, types
+from tests.versions import enable_x64
 
 STEPS = 4
 PARAMS, GRADS = random_tree(0, SHAPES), gradients(STEPS, SHAPES)
@@ -118,7 +120,7 @@ def test_half_precision_gives_the_float32_update_rounded(name):
 
 
 def test_float64_stays_float64(name):
-    with jax.enable_x64():
+    with enable_x64():
         params, grads = jax.tree.map(lambda x: np.asarray(x, np.float64), (PARAMS, GRADS))
         params, state = jax.jit(functools.partial(scan, CASES[name]))(params, grads)
         assert {x.dtype for x in jax.tree.leaves(params)} == {np.dtype("float64")}
@@ -171,9 +173,9 @@ def test_a_skipped_step_changes_no_bit(name):
     assert gradtx.metrics(new_state)["skipped"]
 
     def governed(state):
-        guard = next(key for key in tx.init({}))
+        apart = next(key for key in tx.init({})), "track_norms"
         reports = ("grad_norm", "checked_norm", "update_norm", "skipped")
-        flat = jax.tree.leaves_with_path({k: x for k, x in state.items() if k != guard})
+        flat = jax.tree.leaves_with_path({k: x for k, x in state.items() if k not in apart})
         return [x for path, x in flat if getattr(path[-1], "key", None) not in reports]
 
     assert_same_bits((new_params, governed(new_state)), (params, governed(state)))
@@ -187,4 +189,4 @@ def test_is_a_value(name):
     assert hash(twin) == hash(tx)
     assert sum(tx == other for other in CASES.values()) == 1
     if is_plain_data and "constrain" not in name:
-        assert eval(repr(tx), vars(gradtx) | {"inf": np.inf}) == tx
+        assert eval(repr(tx), vars(gradtx) | {"inf": np.inf, "array": np.array}) == tx

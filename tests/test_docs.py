@@ -1,4 +1,4 @@
-"""Every snippet in the docs and docstrings runs."""
+"""Every snippet in the docs and docstrings runs, and every link leads somewhere."""
 
 import doctest
 import importlib
@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import gradtx
+from tests.versions import JAX
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,15 +33,37 @@ def test_page(page, tmp_path, monkeypatch):
 
 def test_docstrings():
     names = {"gradtx": gradtx, "jax": jax, "jnp": jnp, "np": np}
-    results = [doctest.testmod(importlib.import_module(name), globs=names) for name in MODULES]
+    # The functions of `gradtx.optax` carry Optax's docstrings, which are Optax's to test.
+    left_out = {"gradtx.optax"}
+    if JAX < (0, 10, 2):
+        left_out.add("gradtx._wrappers.offloading")  # It is refused there.
+    modules = [importlib.import_module(name) for name in MODULES if name not in left_out]
+    results = [doctest.testmod(module, globs=names) for module in modules]
     assert sum(result.attempted for result in results) > 50
     assert sum(result.failed for result in results) == 0
 
 
+def anchors(page):
+    """The ids that MkDocs gives to a page's headings and to its entries of the API reference."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    ids = {re.sub(r"[-\s]+", "-", re.sub(r"[^\w\s-]", "", text).lower()) for text in headings}
+    return ids | set(re.findall(r"^::: (.*)", prose, re.MULTILINE))
+
+
 def test_links_lead_somewhere():
+    broken = []
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name} links to {path}#{anchor}")
+    assert not broken, "\n".join(broken)
+
+
+def test_the_navigation_lists_every_page():
+    listed = re.findall(r": (\S+\.md)$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
 
 
 def test_the_reference_lists_every_public_name():

@@ -1,5 +1,6 @@
 """Every example, in its quick mode, run as a user runs it."""
 
+import ast
 import json
 import math
 import os
@@ -10,6 +11,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -20,16 +22,36 @@ import tokenizers
 from flax import nnx
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-SCRIPTS = ["demo", "embeddings", "equinox_terrain", "finetune", "fsdp", "zero"]
+SCRIPTS = ["demo", "embeddings", "equinox_terrain", "finetune", "fsdp", "unfreeze", "zero"]
 GUESSING = math.log(128)  # The loss of a uniform guess at the next character.
 NO_COMPILER = "there is no working C compiler"
+MODEL_FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+
+# Every script runs under this hook. It needs Linux's /proc, and does nothing elsewhere.
+OPEN_FILES_AS_ON_WINDOWS = """
+import glob, os, sys
+
+def refuse_to_move_or_remove_open_files(event, args):
+    for path in args[: {"os.remove": 1, "os.rename": 2}.get(event, 0)]:
+        path = os.path.realpath(os.fsdecode(path))
+        if path.endswith((".safetensors", ".msgpack", ".json", ".draft")):
+            with open("/proc/self/maps") as maps:
+                held = [*maps.read().split(), *map(os.path.realpath, glob.glob("/proc/self/fd/*"))]
+            if path in held:
+                raise PermissionError(f"Windows cannot move or remove {path}, which is open")
+
+if sys.platform == "linux":
+    sys.addaudithook(refuse_to_move_or_remove_open_files)
+"""
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """Runs a script and gives what it printed. Scripts that run again reuse their compilations."""
     folder = tmp_path_factory.mktemp("examples")
+    (folder / "sitecustomize.py").write_text(OPEN_FILES_AS_ON_WINDOWS)
     env = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(folder), str(EXAMPLES.parent)]),
         "HF_HUB_OFFLINE": "1",
         "JAX_PLATFORMS": "cpu",
         "JAX_COMPILATION_CACHE_DIR": str(folder / "cache"),
@@ -70,7 +92,7 @@ def parse_and_exit(script, args, monkeypatch):
 
 
 def test_every_script_is_tested_and_documented():
-    modules = {"char_model", "gpt2"}
+    modules = {"char_model", "gpt2", "memory"}
     assert {path.stem for path in EXAMPLES.glob("*.py")} == {*SCRIPTS, *modules}
     page = (EXAMPLES.parent / "docs" / "examples.md").read_text()
     assert [script for script in SCRIPTS if f"`{script}.py`" not in page] == []
@@ -80,6 +102,75 @@ def test_every_script_is_tested_and_documented():
 def test_help(script, monkeypatch, capsys):
     assert parse_and_exit(script, ["--help"], monkeypatch) == 0
     assert "--quick" in capsys.readouterr().out
+
+
+POSIX_ONLY = re.compile(
+    r"(resource|fcntl|pwd|grp|termios|tty|pty|curses|readline|syslog|posix)(\..*)?"
+    r"|os\.(sched_\w+|[gs]ete?[ug]id|getpg\w+|setsid|fork\w*|killpg|wait[34]?|nice|uname"
+    r"|sysconf|getloadavg|statvfs|mkfifo|[fl]?chown|pread|pwrite|sync|fdatasync|posix_\w+)"
+    r"|signal\.(SIG(?!(INT|TERM|ABRT|FPE|ILL|SEGV|_DFL|_IGN)$)\w+|alarm|pause|setitimer|pthread_\w+)"
+    r"|/(proc|dev|tmp)/.*"
+)
+
+
+def unfit_for_windows(node):
+    """The code under `node` that Windows would run, and that fails or differs there."""
+    names, children = [], ast.iter_child_nodes(node)
+    match node:
+        case ast.If() if ast.unparse(node.test) == "sys.platform == 'win32'":
+            children = node.body
+        case ast.Import():
+            names = [x.name for x in node.names]
+        case ast.ImportFrom():
+            names = [f"{node.module}.{x.name}" for x in node.names]
+        case ast.Attribute():
+            names = [ast.unparse(node)]
+        case ast.Constant(value=str()):
+            names = [node.value]
+        case ast.Call():
+            function, call = ast.unparse(node.func).split(".")[-1], ast.unparse(node)
+            is_text = function in ("open", "read_text", "write_text")
+            if is_text and not re.search(r"'utf-8'|'[rwax]b'", call):
+                yield call  # The default encoding is not UTF-8.
+            if function == "rename":
+                yield call  # Unlike `replace`, it fails if the target exists.
+    yield from filter(POSIX_ONLY.fullmatch, names)
+    for child in children:
+        yield from unfit_for_windows(child)
+
+
+def test_no_example_uses_what_windows_lacks():
+    for path in EXAMPLES.glob("*.py"):
+        assert list(unfit_for_windows(ast.parse(path.read_text("utf-8")))) == [], path.name
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import resource",
+        "if sys.platform == 'win32': from os import sched_getaffinity",
+        "os.kill(pid, signal.SIGKILL)",
+        "json.loads(path.read_text())",
+        "open(path, 'w')",
+        "Path('/proc/self/status')",
+        "draft.rename(path)",
+    ],
+)
+def test_the_search_for_what_windows_lacks_finds(code):
+    assert len(list(unfit_for_windows(ast.parse(code)))) == 1
+
+
+def test_peak_memory_is_in_bytes_here_and_on_windows(monkeypatch):
+    peak_memory = runpy.run_path(str(EXAMPLES / "memory.py"))["peak_memory"]
+    held = np.ones(50_000_000, np.uint8)
+    assert held.nbytes < peak_memory() < 1000 * held.nbytes
+
+    process = SimpleNamespace(memory_info=lambda: SimpleNamespace(rss=1, peak_wset=2))
+    with monkeypatch.context() as windows:
+        windows.setattr(sys, "platform", "win32")
+        windows.setitem(sys.modules, "resource", None)
+        windows.setitem(sys.modules, "psutil", SimpleNamespace(Process=lambda: process))
+        assert peak_memory() == 2
 
 
 def test_demo_learns_resumes_exactly_and_then_starts_afresh(run, tmp_path):
@@ -190,11 +281,27 @@ def finetune(run, tiny_gpt2):
 
 
 @pytest.fixture(scope="module")
-def optax_loss(finetune, tmp_path_factory):
-    output = finetune(tmp_path_factory.mktemp("optax"), "--optimizer", "optax")
+def optax_run(finetune, tmp_path_factory):
+    out = tmp_path_factory.mktemp("optax")
+    return out, finetune(out, "--optimizer", "optax")
+
+
+def assert_loads_again(finetune, out, optimizer, output):
+    """A second run starts from the first one's final loss, and can replace the folder it read."""
+    folder = out / optimizer
+    assert f"Tuned model: {folder}" in output
+    first = tensors(folder)
+    again = finetune(out, "--optimizer", optimizer, "--model", folder)
+    assert figures(again, "Held-out loss")[0] == figures(output, "Held-out loss")[1]
+    assert sorted(path.name for path in folder.iterdir()) == MODEL_FILES
+    assert (tensors(folder)["wte.weight"] != first["wte.weight"]).any()
+
+
+def test_finetune_learns_and_its_output_loads_again(finetune, optax_run):
+    out, output = optax_run
     before, after = figures(output, "Held-out loss")
     assert after < before - 1
-    return after
+    assert_loads_again(finetune, out, "optax", output)
 
 
 @pytest.mark.sweep
@@ -202,23 +309,32 @@ def optax_loss(finetune, tmp_path_factory):
     ("optimizer", "dtype", "tolerance"),
     [("gradtx", jnp.float32, 2e-4), ("lean", jnp.bfloat16, 0.05)],
 )
-def test_finetune_resumes_and_agrees_with_optax(
-    optimizer, dtype, tolerance, finetune, optax_loss, tiny_gpt2, tmp_path
+def test_finetune_resumes_agrees_with_optax_and_loads_again(
+    optimizer, dtype, tolerance, finetune, optax_run, tiny_gpt2, tmp_path
 ):
     stopped = finetune(tmp_path, "--optimizer", optimizer, interrupt=True)
     (step,) = re.findall(r"Saved at step (\d+)", stopped)
     resumed = finetune(tmp_path, "--optimizer", optimizer, "--explain")
     assert f"Resuming at step {step}." in resumed
     assert re.search(r"^h/mlp/c_fc/kernel\S*: \w", resumed, re.MULTILINE)
+    optax_loss = figures(optax_run[1], "Held-out loss")[1]
     assert figures(resumed, "Held-out loss")[1] == pytest.approx(optax_loss, abs=tolerance)
     assert figures(resumed, "Median step")[1] == 4 * 32
 
-    assert [path.name for path in (tmp_path / optimizer).iterdir()] == ["model.safetensors"]
     tuned = tensors(tmp_path / optimizer)
     assert tuned.keys() == tensors(tiny_gpt2).keys()
     for name, initial in tensors(tiny_gpt2).items():
         assert (tuned[name].shape, tuned[name].dtype) == (initial.shape, dtype)
         assert (tuned[name] != initial.astype(dtype)).any()
+    assert_loads_again(finetune, tmp_path, optimizer, resumed)
+
+
+@pytest.mark.sweep
+def test_finetune_does_not_resume_another_model(finetune, tiny_gpt2, tmp_path, monkeypatch, capsys):
+    finetune(tmp_path, interrupt=True)
+    other = shutil.copytree(tiny_gpt2, tmp_path / "other")
+    assert parse_and_exit("finetune", ["--model", other, "--out", tmp_path], monkeypatch) == 2
+    assert f"a paused run of {tiny_gpt2.resolve()}, not of" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -235,6 +351,20 @@ def test_finetune_refuses_bad_options(args, message, tiny_gpt2, monkeypatch, cap
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("script", ["finetune", "unfreeze"])
+def test_a_model_that_cannot_be_used_is_refused(script, tiny_gpt2, tmp_path, monkeypatch, capsys):
+    def refusal(model):
+        assert parse_and_exit(script, ["--model", model], monkeypatch) == 2
+        return capsys.readouterr().err
+
+    assert "is no folder" in refusal(tmp_path / "mistyped")  # Nor a name, so no hub is asked.
+    shutil.copy(tiny_gpt2 / "model.safetensors", tmp_path)
+    assert "has no config.json and no tokenizer.json" in refusal(tmp_path)
+    shutil.copy(tiny_gpt2 / "tokenizer.json", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"activation_function": "relu"}))
+    assert "activation_function must be 'gelu_new'" in refusal(tmp_path)
+
+
 def test_finetune_refuses_a_missing_or_short_text(tiny_gpt2, tmp_path, monkeypatch, capsys):
     args = ["--model", tiny_gpt2, "--text", tmp_path / "mine.txt"]
     assert parse_and_exit("finetune", args, monkeypatch) == 2
@@ -242,3 +372,15 @@ def test_finetune_refuses_a_missing_or_short_text(tiny_gpt2, tmp_path, monkeypat
     (tmp_path / "mine.txt").write_text("Too short to hold a tenth out. " * 10)
     assert parse_and_exit("finetune", args, monkeypatch) == 2
     assert "too short" in capsys.readouterr().err
+
+
+@pytest.mark.sweep
+def test_unfreezing_learns_in_both_phases_and_names_the_overflow(run, tiny_gpt2, tmp_path):
+    options = ["--model", tiny_gpt2, "--learning-rate", "0.01", "--steps", "8", "--out", tmp_path]
+    output = run("unfreeze", *options)
+    phases = ("at first", "after LoRA", "after full tuning")
+    first, second, third = (figures(output, f"Held-out loss {x}")[0] for x in phases)
+    assert first > second > third
+    assert "h/mlp/c_fc/kernel, layer 1: the gradient is infinite" in output
+    assert "Warning" not in output
+    assert (tmp_path / "norms.png").stat().st_size

@@ -5,6 +5,7 @@ import graphlib
 import re
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import gradtx
@@ -13,7 +14,8 @@ PACKAGE = Path(gradtx.__file__).parent
 CORE = ["_spec", "_backends", "_storage", "_chain"]
 # Each layer may import from itself and from those before it.
 LAYERS = [*CORE, "_schedules", "_transforms", "_optimizers", "_wrappers", "_inspect"]
-LAYERS += ["_autodiff", "_checkpoint", "_convert", "_config", "_legacy", "schedules", "__init__"]
+LAYERS += ["_autodiff", "_checkpoint", "_convert", "_config", "_optax", "_flax", "_legacy"]
+LAYERS += ["schedules", "optax", "flax", "__init__"]
 
 
 def name_of(file):
@@ -91,4 +93,11 @@ def test_only_back_ends_steer_a_compiler():
 
 
 def test_every_public_name_is_documented():
-    assert [name for name in gradtx.__all__ if not getattr(gradtx, name).__doc__] == []
+    # An alias such as `Callable[...]` cannot have a docstring.
+    names = [name for name in gradtx.__all__ if not typing.get_origin(getattr(gradtx, name))]
+    assert [name for name in names if not getattr(gradtx, name).__doc__] == []
+
+
+def test_only_one_module_knows_what_differs_between_versions_of_jax():
+    pattern = re.compile(r"jax\.__version|hasattr\(_?(jax|lax)\b|\b(pcast|manual_axis_type)\b")
+    assert [name for name in TREES if pattern.search(code_of(name))] == ["_spec.compat"]

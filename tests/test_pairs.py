@@ -9,8 +9,11 @@ import pytest
 
 import gradtx
 from tests.features import FEATURES, FUSED, REPLICAS, assert_follows_the_model, chain_of, parameters
+from tests.versions import JAX
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(scaled gradients|weights will grow|to be final)")
+
+NAMES = [name for name in FEATURES if name != "offload_state" or JAX >= (0, 10, 2)]
 
 
 @functools.cache
@@ -27,13 +30,13 @@ def refusal(first, second):
 def covering_chains(length=7):
     """Seeded random chains in which every pair that is not refused stands in both orders."""
     rng = random.Random(0)
-    wanted = [pair for pair in itertools.permutations(FEATURES, 2) if not refusal(*pair)]
+    wanted = [pair for pair in itertools.permutations(NAMES, 2) if not refusal(*pair)]
     while wanted:
         names = list(rng.choice(wanted))
         for _ in range(length - 2):
             options = [
                 [*names[:i], name, *names[i:]]
-                for name in rng.sample(list(FEATURES), len(FEATURES))
+                for name in rng.sample(NAMES, len(NAMES))
                 for i in range(len(names) + 1)
                 if name not in names
             ]
@@ -49,7 +52,7 @@ def pairs_in(names):
 
 
 def test_a_refusal_names_both_features():
-    refused = {p: refusal(*p) for p in itertools.permutations(FEATURES, 2) if refusal(*p)}
+    refused = {p: refusal(*p) for p in itertools.permutations(NAMES, 2) if refusal(*p)}
     assert 0 < len(refused) < 20
     for pair, message in refused.items():
         assert all(name.strip() in message for name in pair), message

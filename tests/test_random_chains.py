@@ -114,6 +114,8 @@ def check(seed, fused=False):
     assume(not freezes_before_a_scope_ends(parts))
     names = [name.strip() for name in names_in(parts)]
     assume(names.count("data_parallel") < 2)  # Both of them average over the same axis.
+    if "scale_by_path" in names:  # It has a factor for each of three layers.
+        shapes |= {key: (3, *shapes[key][1:]) for key in "abcv"}
     try:
         features = build(parts)
         gradtx.summary(chain_of(features), parameters(shapes), REPLICAS)
@@ -124,7 +126,9 @@ def check(seed, fused=False):
         assert sum(name in words for name in known) >= 2, "A refusal must name both features."
         reject()
     replicas = REPLICAS if "data_parallel" in names else 1
-    assert_follows_the_model(features, seed, use_step, replicas, shapes, no_gradient, fused)
+    # `vmap` turns a window's branch into a select, which JAX refuses for arrays on the host.
+    on_devices = fused or ("offload_state" in names and {"accumulate", "MultiSteps"} & set(names))
+    assert_follows_the_model(features, seed, use_step, replicas, shapes, no_gradient, on_devices)
 
 
 def examples(count):

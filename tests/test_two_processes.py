@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.helpers import assert_close, train
-from tests.two_processes import GRADS, INNER, START
+from tests.two_processes import GRADS, INNER, START, TABLE
 
 
 def test_two_processes_equal_one_and_skip_together():
@@ -31,5 +31,6 @@ def test_two_processes_equal_one_and_skip_together():
             worker.kill()
     first, second = (json.loads(output.splitlines()[-1]) for output in outputs)
     assert first == second
+    assert_close(np.array(first["migrated"]), np.pad(0.1 * TABLE, [(0, 2), (0, 0)]))
     assert np.flatnonzero(first["skipped"]).tolist() == [3]
     assert_close(np.array(first["params"]), train(INNER, START, np.delete(GRADS, 3, 0).mean(1))[0])

@@ -82,6 +82,10 @@ class BackwardPass:
         self.has_effects = any(map(has_effects, self._backward))
         """Whether it prints or writes, and so must not run again."""
 
+    def outside(self, x: Any) -> Any:
+        """The caller's array for one that the stages were given. Here they are the same."""
+        return x
+
     def run(
         self, consumers: dict[int, Consumer], after: list[jax.Array], notes: dict[int, str]
     ) -> dict[int, Any]:
@@ -91,6 +95,8 @@ class BackwardPass:
         instructions = [x for x in self._backward if id(x) in needed]
         loops, due = self._schedule(consumers, instructions, notes)
         values: dict[int, Any] = dict(self._values)
+        marks = [x for x in self._listing.instructions if x.name == "pvary"]
+        unmarked = {new: old for x in marks for new, old in zip(x.outputs, x.inputs, strict=True)}
         results, earlier = {}, None
         if after:
             values[self._scale] = hints.ready_after(after, jnp.asarray(values[self._scale]))
@@ -105,7 +111,7 @@ class BackwardPass:
             if earlier is not None and (i := self._cotangent(instruction)) is not None:
                 values[i], earlier = hints.ready_after(earlier, values[i]), None
             if n in loops:
-                results |= loops[n].run(values)
+                results |= loops[n].run(values, unmarked)
             else:
                 _replay(instruction, values)
         return results

@@ -6,6 +6,7 @@ import jax
 from jax.sharding import AxisType, PartitionSpec, use_abstract_mesh
 
 from gradtx._autodiff.backward import BackwardPass, Consumer
+from gradtx._spec import compat
 from gradtx._spec.arguments import PyTree
 
 
@@ -59,7 +60,7 @@ class _OnAutoAxes:
 
     def layer(self, gradient: jax.Array, arrays: list[Any], index: jax.Array) -> tuple[Any, Any]:
         layers, results = self._call(self._consumer.layer, gradient, arrays, index)
-        layers = {k: jax.reshard(x, _spec(arrays[k])) for k, x in layers.items()}
+        layers = {k: compat.reshard(x, _spec(arrays[k])) for k, x in layers.items()}
         return layers, _replicated(results)
 
     def finish(self, arrays: list[Any], stacked: Any) -> Any:
@@ -71,7 +72,7 @@ def _spec(x: jax.Array) -> Any:
 
 
 def _replicated(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jax.reshard(x, PartitionSpec()), tree)
+    return jax.tree.map(lambda x: compat.reshard(x, PartitionSpec()), tree)
 
 
 def _without_explicit(types: tuple[AxisType, ...]) -> tuple[AxisType, ...]:

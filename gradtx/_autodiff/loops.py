@@ -12,6 +12,7 @@ from gradtx._backends import hints
 from gradtx._backends.listing import Instruction
 from gradtx._backends.memory import with_layer
 from gradtx._spec import jaxprs
+from gradtx._spec.axes import vary, varying_axes
 
 
 def is_stacked_output(instruction: Instruction, number: int) -> bool:
@@ -48,8 +49,11 @@ class Loop:
         self._consumers[position] = consumer
         self._sources[position] = self._instruction.outputs.index(number), casts
 
-    def run(self, values: dict[int, Any]) -> dict[int, Any]:
-        """Puts the loop's outputs into `values`, and returns each consumer's result."""
+    def run(self, values: dict[int, Any], unmarked: dict[int, int]) -> dict[int, Any]:
+        """Puts the loop's outputs into `values`, and returns each consumer's result.
+
+        `unmarked` leads from a value that is only marked as varying to the same one unmarked.
+        """
         settings = self._instruction.equation.params
         inputs = [values[i] for i in self._instruction.inputs]
         constants, inputs = inputs[: self._constants], inputs[self._constants :]
@@ -58,18 +62,21 @@ class Loop:
         # Weights that are being updated are read from the carry. Read from the old array, they
         # would have to be copied whole.
         places = {id(x): (at, k) for at, own in arrays.items() for k, x in enumerate(own)}
+        numbers = self._instruction.inputs[self._constants + self._carries :]
+        carried = [places.get(id(values[unmarked.get(i, i)])) for i in numbers]
 
         def step(carry: Any, layer: Any) -> Any:
             (own, arrays), (index, layers) = carry, layer
-            for i, x in enumerate(stacked):
-                if id(x) in places:
-                    at, k = places[id(x)]
-                    layers[i] = lax.dynamic_index_in_dim(arrays[at][k], index, keepdims=False)
+            for i, place in enumerate(carried):
+                if place:
+                    at, k = place
+                    weights = lax.dynamic_index_in_dim(arrays[at][k], index, keepdims=False)
+                    layers[i] = vary(weights, tuple(varying_axes(stacked[i])))
             outputs = jaxprs.evaluate(settings["jaxpr"], [*constants, *own, *layers], jaxprs.bind)
             arrays, results = self._consume(outputs, arrays, index)
             return (outputs[: self._carries], arrays), (outputs[self._carries :], results)
 
-        layers = [None if id(x) in places else x for x in stacked]
+        layers = [None if place else x for x, place in zip(stacked, carried, strict=True)]
         (last, arrays), (outputs, results) = lax.scan(
             step,
             (first, arrays),

@@ -1,7 +1,7 @@
 """Moving the optimizer's work on each gradient into the backward pass that computes it."""
 
 import collections
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -9,17 +9,8 @@ import jax.numpy as jnp
 
 from gradtx._autodiff.backward import BackwardPass
 from gradtx._autodiff.explicit import ExplicitPass
-from gradtx._backends.by_layer import carried_type, one_layer, traced, why_not_by_layer
-from gradtx._backends.jobs import (
-    Backend,
-    Job,
-    Operand,
-    Reduction,
-    Result,
-    Stored,
-    flatten,
-    replaced_arrays,
-)
+from gradtx._backends.by_layer import Verdicts, carried, one_layer
+from gradtx._backends.jobs import Backend, Job, Operand, Reduction, Result, Stored
 
 Step = tuple[Job, Backend]
 
@@ -34,7 +25,7 @@ class Scheduler:
     def __init__(self, backward: BackwardPass) -> None:
         self._backward: Any = backward
         self._norm: list[jax.Array] = []
-        self._verdicts: dict[Hashable, str | None] = {}
+        self._verdicts = Verdicts()
         self.notes: dict[int, str] = {}
         """By position, what became of each gradient."""
         self._known: dict[int, tuple[jax.Array, list[Step]]] = {}
@@ -74,19 +65,39 @@ class Scheduler:
     def reduce(
         self, operands: dict[tuple[int, ...], Operand], reduction: Reduction, backend: Backend
     ) -> list[jax.Array]:
-        consumers, others = dict[int, Any](), []
+        own, others = self._reduce(operands, lambda x: backend.reduce([x], reduction))
+        parts = backend.reduce(list(others.values()), reduction) if others else []
+        return parts + jax.tree.leaves(own)
+
+    def squares(
+        self, operands: dict[tuple[int, ...], Operand], backend: Backend
+    ) -> list[jax.Array]:
+        def squares(x: Operand) -> list[jax.Array]:  # It may be given one layer.
+            return backend.squares([x._replace(runs=x.array.shape[: len(x.runs)])])
+
+        own, others = self._reduce(operands, squares)
+        found = dict(zip(others, backend.squares(list(others.values())), strict=True))
+        for at, (sums,) in own.items():
+            runs = operands[(at,)].runs
+            found[(at,)] = sums.reshape(runs) if runs else jnp.sum(sums)
+        return [found[members] for members in operands]
+
+    def _reduce(
+        self, operands: dict[tuple[int, ...], Operand], reduce: Callable[[Operand], Any]
+    ) -> tuple[dict[int, Any], dict[tuple[int, ...], Operand]]:
+        """By position, the results for the gradients that it knows, and the other operands."""
+        consumers, others = dict[int, Any](), {}
         for members, operand in operands.items():
             if (steps := self._steps_to(members, operand.array)) is None:
-                others.append(operand)
+                others[members] = operand
             else:
-                consumers[members[0]] = _Reduce(steps, self._verdicts, operand, reduction, backend)
-        parts = backend.reduce(others, reduction) if others else []
-        if consumers:
-            own = jax.tree.leaves(self._pass(consumers))
+                consumers[members[0]] = _Reduce(steps, self._verdicts, operand, reduce)
+        own = self._pass(consumers) if consumers else {}
+        if own:
             # XLA would take a later pass for this one, and keep its gradients for it.
-            self._norm = [jnp.sum(jnp.concatenate([x.ravel().astype(jnp.float32) for x in own]))]
-            parts += own
-        return parts
+            parts = [x.ravel().astype(jnp.float32) for x in jax.tree.leaves(own)]
+            self._norm = [jnp.sum(jnp.concatenate(parts))]
+        return own, others
 
     def _pass(self, consumers: dict[int, Any]) -> dict[int, Any]:
         notes: dict[int, str] = {}
@@ -98,7 +109,7 @@ class Scheduler:
 
     def _steps_to(self, members: tuple[int, ...], value: Any) -> list[Step] | None:
         known, steps = self._known.get(members[0], (None, []))
-        if isinstance(self._backward, ExplicitPass) and value is not known:
+        if value is not known:
             value = self._backward.outside(value)
         return steps if len(members) == 1 and known is not None and value is known else None
 
@@ -106,18 +117,11 @@ class Scheduler:
 class _Steps:
     """Jobs that run one after another on a gradient, or on one layer of it."""
 
-    def __init__(self, steps: list[Step], verdicts: dict[Hashable, str | None]) -> None:
+    def __init__(self, steps: list[Step], verdicts: Verdicts) -> None:
         self._steps, self._verdicts = steps, verdicts
 
     def why_not_by_layer(self) -> str | None:
-        for job, _ in self._steps:
-            function, arrays = flatten(job)
-            key = function, tuple(map(jax.typeof, arrays))
-            if key not in self._verdicts:
-                self._verdicts[key] = why_not_by_layer(job)
-            if self._verdicts[key]:
-                return self._verdicts[key]
-        return None
+        return next(filter(None, (self._verdicts[job].why_not for job, _ in self._steps)), None)
 
     def _run(self, value: jax.Array, index: Any = None, current: Any = None) -> Result:
         """With an `index`, `value` is that layer. See `one_layer` for `current`."""
@@ -133,15 +137,10 @@ class _Steps:
 
 class _Reduce(_Steps):
     def __init__(
-        self,
-        steps: list[Step],
-        verdicts: Any,
-        operand: Operand,
-        reduction: Reduction,
-        backend: Backend,
+        self, steps: list[Step], verdicts: Verdicts, operand: Operand, reduce: Callable[..., Any]
     ) -> None:
         super().__init__(steps, verdicts)
-        self._reduce = lambda value: backend.reduce([operand._replace(array=value)], reduction)
+        self._reduce = lambda value: reduce(operand._replace(array=value))
 
     def whole(self, gradient: jax.Array) -> Any:
         return self._reduce(self._run(gradient)[0])
@@ -157,13 +156,11 @@ class _Reduce(_Steps):
 
 
 class _Update(_Steps):
-    """The last job writes slots, or the parameter, or both."""
+    """The last job writes slots, or the parameter, or both. Its reports are stacked."""
 
-    def __init__(self, steps: list[Step], verdicts: Any) -> None:
-        super().__init__(steps, verdicts)
-        self._job = job = steps[-1][0]
-        self._param = [job.arguments.param] if job.replaces_param else []
-        self._result: Any = None
+    @property
+    def _job(self) -> Job:
+        return self._steps[-1][0]
 
     def whole(self, gradient: jax.Array) -> Any:
         return self._run(gradient)
@@ -171,36 +168,23 @@ class _Update(_Steps):
     def why_not_by_layer(self) -> str | None:
         if reason := super().why_not_by_layer():
             return reason
-        # Which of the carried arrays each result goes to.
-        listing, (value, written) = traced(self._job)
-        places = jax.tree.unflatten(
-            jax.tree.structure(self._job.arguments.stored),
-            range(len(self._param), len(self.start())),
-        )
-        place_of = dict(replaced_arrays(written, places))
-        if self._job.replaces_param:
-            place_of[value] = 0
-        if value not in place_of or None in place_of.values():
+        verdict = self._verdicts[self._job]
+        if not isinstance(verdict.places[0], int):
             return "a later stage needs the whole update"
-        arrays = self.start()
-        if any(
-            carried_type(listing.types[i]) != carried_type(jax.typeof(arrays[k]))
-            for i, k in place_of.items()
-        ):
+        if verdict.changes_type:
             return "the step changes the type of the parameter or of a slot"
-        own = tuple(
-            {name: old[name] for name in new} for new, old in zip(written, places, strict=True)
-        )
-        self._result = place_of[value], own
         return None
 
     def start(self) -> list[Any]:
-        return [*self._param, *jax.tree.leaves(self._job.arguments.stored)]
+        return carried(self._job)
 
     def layer(self, gradient: jax.Array, arrays: list[Any], index: jax.Array) -> tuple[Any, Any]:
         current = {id(old): new for old, new in zip(self.start(), arrays, strict=True)}
-        result = self._run(gradient, index, current)
-        return dict(zip(jax.tree.leaves(self._result), jax.tree.leaves(result), strict=True)), None
+        result = jax.tree.leaves(self._run(gradient, index, current))
+        pairs = list(zip(jax.tree.leaves(self._verdicts[self._job].places), result, strict=True))
+        reports = [x[0] for place, x in pairs if not isinstance(place, int)]
+        return {place: x for place, x in pairs if isinstance(place, int)}, reports
 
     def finish(self, arrays: list[Any], stacked: Any) -> Any:
-        return jax.tree.map(arrays.__getitem__, self._result)
+        reports, places = iter(stacked), self._verdicts[self._job].places
+        return jax.tree.map(lambda k: arrays[k] if isinstance(k, int) else next(reports), places)

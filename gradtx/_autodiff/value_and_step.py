@@ -11,15 +11,13 @@ from gradtx._autodiff.backward import BackwardPass
 from gradtx._autodiff.scheduler import Scheduler
 from gradtx._backends.jobs import is_staging
 from gradtx._backends.listing import Listing
-from gradtx._chain import driver
 from gradtx._chain.chain import as_transform
-from gradtx._chain.foreign import GradientTransformation
 from gradtx._chain.plans import over_arrays
 from gradtx._chain.transform import Transform
 from gradtx._inspect.metrics import loss_scales, scale_loss
 from gradtx._spec.arguments import Flag, Function, PyTree, check_argument
-from gradtx._spec.axes import vary, varying_axes
-from gradtx._spec.errors import blaming
+from gradtx._spec.axes import tracks_variation, vary, varying_axes
+from gradtx._spec.errors import blaming, listing, warn
 from gradtx._spec.trees import Tree, dtype_of, is_array
 
 
@@ -66,7 +64,7 @@ class TrainStep:
     ) -> tuple[tuple[Any, PyTree, Any], dict[int, Any], dict[int, str]]:
         """The results, the gradients by their positions, and what became of each."""
         tree, tx = Tree(params), self._tx
-        arrays = {i: x for i, x in enumerate(tree.values) if dtype_of(x) is not None}
+        arrays, replica_axes = _trained(tree), tx._program.replica_axes
         one = jnp.ones((), jnp.float32)
         scale = scale_loss(one, state) if loss_scales(state) else one
 
@@ -77,12 +75,15 @@ class TrainStep:
                 )
                 return self._loss_in(value), value
 
+            # Or `shard_map` would sum the gradients, which is the work of `data_parallel`.
+            arrays = {i: vary(x, replica_axes) for i, x in arrays.items()}
             loss, pull_back, value = jax.vjp(loss_of, arrays, has_aux=True)
+            _check_is_per_replica(loss, replica_axes)
             seed = vary(scale.astype(loss.dtype), tuple(varying_axes(loss)))
             return value, pull_back(seed)[0]
 
         # Outside `jit` every array is computed, and so nothing could be saved.
-        if is_staging() and not isinstance(tx, GradientTransformation):
+        if is_staging():
             backward = BackwardPass(differentiate, arrays, scale)
             value, gradients, scheduler = backward.value, backward.gradients, Scheduler(backward)
         else:
@@ -92,7 +93,7 @@ class TrainStep:
         if scheduler is None:
             return (value, *tx.step(grads, state, params, **extra)), gradients, {}
         with blaming("value_and_step"):
-            new = driver.update(tx._program, grads, state, params, extra, True, scheduler)
+            new = tx._advance(grads, state, params, extra, True, scheduler)
         return (value, *new), gradients, scheduler.notes
 
     def _loss_in(self, value: Any) -> jax.Array:
@@ -108,6 +109,33 @@ class TrainStep:
                 "To return more, pass `has_aux=True`."
             )
         return jnp.asarray(loss)
+
+
+def _trained(tree: Tree) -> dict[int, Any]:
+    """The leaves to differentiate, by their positions."""
+    found = {i: x for i, x in enumerate(tree.values) if dtype_of(x) is not None}
+    arrays = {i: x for i, x in found.items() if is_array(x)}
+    numbers = [tree.paths[i] for i in found if i not in arrays]
+    if not (arrays and numbers):
+        return found
+    # `jit` would have traced a Python number too. So beside traced arrays, something like
+    # Equinox's `filter_jit` has held it back as a setting, such as a dropout rate.
+    are_settings = any(isinstance(x, jax.core.Tracer) for x in arrays.values())
+    warn(
+        f"value_and_step: it {'does not train' if are_settings else 'trains'} the Python numbers "
+        f"{listing(numbers)}. Make a parameter an array, and leave a setting out of `params`."
+    )
+    return arrays if are_settings else found
+
+
+def _check_is_per_replica(loss: jax.Array, replica_axes: tuple[Any, ...]) -> None:
+    for axis in filter(tracks_variation, replica_axes):
+        if axis not in varying_axes(loss):
+            raise ValueError(
+                f"value_and_step: the loss is already reduced over {axis!r}, and data_parallel "
+                "would average its gradient again. Return each replica's own loss, and take "
+                "`jax.lax.pmean` of the value afterwards."
+            )
 
 
 def value_and_step(loss_fn: Callable[..., Any], tx: Transform, has_aux: bool = False) -> TrainStep:

@@ -1,19 +1,20 @@
 """Running a leaf's function on one layer of a stacked parameter, where that gives the same."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from gradtx._backends.jobs import Job, flatten
-from gradtx._backends.kernel import BLOCK_MAX, ELEMENTWISE, PROGRESSION, SPREAD, name_of
+from gradtx._backends.jobs import Job, PerLayer, flatten, replaced_arrays
+from gradtx._backends.kernel import BLOCK_MAX, ELEMENTWISE, PROGRESSION, SPREAD, SUMS, name_of
 from gradtx._backends.listing import Instruction, Listing
 from gradtx._backends.memory import in_host_memory, layer_of, on_device
+from gradtx._spec import compat
 
 _ELEMENTWISE = ELEMENTWISE | {
     *("pow", "exp2", "expm1", "log1p", "logistic", "erf_inv", "sin", "cos", "nextafter", "rem"),
-    *("real", "imag", "conj", "complex", "psum", "psum_invariant", BLOCK_MAX, SPREAD),
+    *("real", "imag", "conj", "complex", "psum", "psum_invariant", BLOCK_MAX, SPREAD, SUMS),
 }
 # These only rearrange, so one layer may take more or fewer of them than the whole stack does.
 _REARRANGING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy"}
@@ -26,7 +27,7 @@ class _MixesLayers(Exception):
 def one_layer(job: Job, index: jax.Array, value: jax.Array, current: Mapping[int, Any]) -> Job:
     """The job on one layer's `value`. `current` has, by id, what now stands for its arrays."""
     arguments = job.arguments
-    own = jax.tree.leaves((arguments.param, arguments.stored))
+    own = jax.tree.leaves((arguments.param, arguments.stored, _per_layer(arguments.inputs)))
     layers = {id(x): layer_of(current.get(id(x), x), index) for x in own}
     layers[id(arguments.value)] = value
     arguments = jax.tree.map(lambda x: layers.get(id(x), x), arguments)
@@ -35,7 +36,52 @@ def one_layer(job: Job, index: jax.Array, value: jax.Array, current: Mapping[int
     )
 
 
-def traced(job: Job) -> tuple[Listing, Any]:
+def _per_layer(inputs: Any) -> list[Any]:
+    found = jax.tree.leaves(inputs, is_leaf=lambda x: isinstance(x, PerLayer))
+    return [x.array for x in found if isinstance(x, PerLayer)]
+
+
+class Loopable(NamedTuple):
+    """Whether running a job on each layer in turn gives the same, and where its results then go."""
+
+    why_not: str | None = None
+    places: Any = None
+    """A `Result` that has, for each array, the place in `carried(job)` of the one that it
+    overwrites. Where it overwrites none, as a report does, it has the array's type."""
+    changes_type: bool = False
+    """Whether a result could not be carried through a loop in place of what it overwrites."""
+
+
+def carried(job: Job) -> list[Any]:
+    """The arrays that a job may overwrite."""
+    param = [job.arguments.param] if job.replaces_param else []
+    return [*param, *jax.tree.leaves(job.arguments.stored)]
+
+
+def loopable(job: Job) -> Loopable:
+    function, arrays = flatten(job)
+    numbers, shape = function.arguments(range(len(arrays))), job.arguments.value.shape
+    own = set(jax.tree.leaves((numbers.value, numbers.param, numbers.stored)))
+    if any(arrays[i].ndim != len(shape) or arrays[i].shape[:-1] != shape[:-1] for i in own):
+        return Loopable("a stage keeps a slot that is not shaped like the parameter")
+    own.update(_per_layer(numbers.inputs))
+    whole, (value, written) = _traced(job)
+    if reason := _why_not(job, whole, own, index=len(arrays)):
+        return Loopable(reason)
+    old, first = carried(job), int(job.replaces_param)
+    stored = jax.tree.unflatten(jax.tree.structure(job.arguments.stored), range(first, len(old)))
+    pairs = list(replaced_arrays(written, stored))
+    pairs.insert(0, (value, 0 if job.replaces_param else dict(pairs).get(value)))
+    places = [whole.types[new] if k is None else k for new, k in pairs]
+    changes_type = any(
+        k is not None and carried_type(whole.types[new]) != carried_type(jax.typeof(old[k]))
+        for new, k in pairs
+    )
+    structure = jax.tree.structure((value, written))
+    return Loopable(None, jax.tree.unflatten(structure, places), changes_type)
+
+
+def _traced(job: Job) -> tuple[Listing, Any]:
     """The job's instructions, and its `Result` in terms of their values' numbers."""
     function, arrays = flatten(job)
     trace = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)
@@ -46,33 +92,42 @@ def traced(job: Job) -> tuple[Listing, Any]:
     return listing, jax.tree.unflatten(jax.tree.structure(shapes), listing.outputs)
 
 
-def why_not_by_layer(job: Job) -> str | None:
-    """Why running the job on each layer in turn would not give the same, if it would not."""
-    function, arrays = flatten(job)
-    numbers, shape = function.arguments(range(len(arrays))), job.arguments.value.shape
-    own = set(jax.tree.leaves((numbers.value, numbers.param, numbers.stored)))
-    if any(arrays[i].ndim != len(shape) or arrays[i].shape[:-1] != shape[:-1] for i in own):
-        return "a stage keeps a slot that is not shaped like the parameter"
-    whole, layer = traced(job)[0], list[Listing]()
+def _why_not(job: Job, whole: Listing, own: set[int], index: int) -> str | None:
+    """`own` are the numbers of the leaf's arrays, and `index` is that of the layer's index."""
+    layers, layer = len(job.arguments.value), list[Listing]()
     if any(map(has_effects, whole.instructions)):
         return "a stage has side effects, which would happen once for each layer"
 
     def trace_one(index: jax.Array) -> None:
         value = layer_of(job.arguments.value, index)
-        layer.append(traced(one_layer(job, index, value, {}))[0])
+        layer.append(_traced(one_layer(job, index, value, {}))[0])
 
     try:
-        layered = _follow(whole, own, shape[0])
+        layered = _follow(whole, own, layers)
         jax.make_jaxpr(trace_one)(np.int32(0))
     except _MixesLayers as error:
         return f"a stage needs the whole leaf for its `{error}`"
     except Exception:  # The rule has worked on the stack, so it relies on the stack's shape.
         return "a stage cannot take one layer"
-    if not _noise_follows(layer[0], index=len(arrays)):
+    if not _noise_follows(layer[0], index):
         return "a stage rounds a slot of its own shape at random"
-    formulas = _Formulas(shape[0])
+    formulas = _Formulas(layers)
     is_same = formulas.of(whole, layered) == formulas.of(layer[0], set())
     return None if is_same else "a stage reads the leaf's size"
+
+
+class Verdicts:
+    """`loopable`, worked out once for all jobs with the same function and types."""
+
+    def __init__(self) -> None:
+        self._found: dict[Hashable, Loopable] = {}
+
+    def __getitem__(self, job: Job) -> Loopable:
+        function, arrays = flatten(job)
+        key = function, tuple(map(jax.typeof, arrays))
+        if key not in self._found:
+            self._found[key] = loopable(job)
+        return self._found[key]
 
 
 def has_effects(instruction: Instruction) -> bool:
@@ -209,4 +264,4 @@ def _contents(constant: Any) -> Hashable:
 
 def carried_type(aval: Any) -> Hashable:
     """What an array must keep, to be carried through a loop."""
-    return aval.shape, aval.dtype, aval.manual_axis_type
+    return aval.shape, aval.dtype, compat.axes_varied_over(aval)

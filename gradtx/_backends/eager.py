@@ -128,7 +128,8 @@ def _shared_call(traced: Any, argument_count: int) -> _Call | None:
     read = {i for x in listing.needed_for(listing.outputs) for i in x.inputs} | {*listing.outputs}
     used = tuple(i for i in range(argument_count) if i in read)
     constants = {i: jnp.asarray(listing.constants.pop(i), listing.types[i].dtype) for i in lifted}
-    return _Call(_compiled(_Shape(key, listing)), used, constants, traced.out_tree)
+    structure = jax.tree.structure(traced.out_info)
+    return _Call(_compiled(_Shape(key, listing)), used, constants, structure)
 
 
 @functools.lru_cache(_MOST)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from gradtx._backends.cpu import calls as cpu
 from gradtx._backends.eager import Traces
@@ -24,9 +23,11 @@ from gradtx._backends.jobs import (
 )
 from gradtx._backends.kernel import Kernel, Unfusable, kernel_for
 from gradtx._backends.platforms import PlatformCall
-from gradtx._backends.reductions import reduce_all
+from gradtx._backends.reductions import reduce_all, squares_of_each
 from gradtx._backends.shards import Runner, Split, on_shards, split_of
 from gradtx._backends.xla import Xla
+from gradtx._spec import compat
+from gradtx._spec.axes import vary
 from gradtx._spec.numerics import sum_of_squares
 
 Report = Callable[[tuple[int, ...], str | None], None]
@@ -77,29 +78,22 @@ class Fused:
         return [done[i] for i in range(len(jobs))]
 
     def reduce(self, operands: Sequence[Operand], reduction: Reduction) -> list[jax.Array]:
-        has_kernel = reduction is sum_of_squares and jax.default_backend() == "cpu" and is_staging()
-        if not has_kernel or not cpu.can_sum(operands):
+        if reduction is not sum_of_squares or not _has_summing_kernel(operands):
             return self._fallback.reduce(operands, reduction)
-        structure: Any
-        arrays, structure = jax.tree.flatten([operand[:2] for operand in operands])
-
-        types = [x._replace(array=jax.typeof(x.array), factor=None) for x in operands]
-
-        def on_arrays(reduce: Callable[[list[Operand]], list[jax.Array]], *arrays: Any) -> Any:
-            pairs = structure.unflatten(arrays)
-            parts = reduce([Operand(x, factor, np.dtype("float32")) for x, factor in pairs])
-            return [jnp.sum(jnp.stack(parts))]
-
-        def with_xla(operands: list[Operand]) -> list[jax.Array]:
-            return reduce_all(operands, reduction)
-
-        def native(platform: str, may_be_split: bool) -> Any:
-            on_cpu = platform == "cpu" and not may_be_split and cpu.can_sum(types, build=True)
-            return functools.partial(on_arrays, cpu.sums_of_squares if on_cpu else with_xla)
-
+        arrays = jax.tree.leaves([operand[:2] for operand in operands])
         total = jax.make_jaxpr(_scalar_like)(list({jax.typeof(x): x for x in arrays}.values()))
-        portable = functools.partial(on_arrays, with_xla)
-        return PlatformCall(portable, native, total.out_avals, lambda reason: None)(*arrays)
+        return _sum(
+            operands,
+            lambda operands: [jnp.sum(jnp.stack(cpu.sums_of_squares(operands)))],
+            lambda operands: [jnp.sum(jnp.stack(reduce_all(operands, reduction)))],
+            total.out_avals,
+        )
+
+    def squares(self, operands: Sequence[Operand]) -> list[jax.Array]:
+        if not _has_summing_kernel(operands):
+            return self._fallback.squares(operands)
+        types = jax.make_jaxpr(lambda: squares_of_each(operands))().out_avals
+        return _sum(operands, cpu.squares_of_each, squares_of_each, types)
 
     def _kernel(self, job: Job, function: FlatFunction, arrays: list[Any]) -> Any:
         key = function, tuple(map(jax.typeof, arrays))
@@ -138,6 +132,28 @@ class Fused:
         return [x.results.unflatten(itertools.islice(flat, x.results.num_leaves)) for x in entries]
 
 
+def _has_summing_kernel(operands: Sequence[Operand]) -> bool:
+    return jax.default_backend() == "cpu" and is_staging() and cpu.can_sum(operands)
+
+
+def _sum(operands: Sequence[Operand], on_cpu: Any, with_xla: Any, results: Any) -> list[jax.Array]:
+    """Calls one of two functions of the operands, whose results have the types `results`."""
+    structure: Any
+    arrays, structure = jax.tree.flatten([operand[:2] for operand in operands])
+    types = [x._replace(array=jax.typeof(x.array), factor=None) for x in operands]
+
+    def on_arrays(function: Any, *arrays: Any) -> Any:
+        pairs = zip(structure.unflatten(arrays), types, strict=True)
+        return function([x._replace(array=array, factor=factor) for (array, factor), x in pairs])
+
+    def native(platform: str, may_be_split: bool) -> Any:
+        has_kernel = platform == "cpu" and not may_be_split and cpu.can_sum(types, build=True)
+        return functools.partial(on_arrays, on_cpu if has_kernel else with_xla)
+
+    portable = functools.partial(on_arrays, with_xla)
+    return PlatformCall(portable, native, results, lambda reason: None)(*arrays)
+
+
 def _runner(
     kernel: Kernel, split: Split | None, platform: str, may_be_split: bool
 ) -> Runner | None:
@@ -167,7 +183,9 @@ def _run(entries: list[_Entry], runners: dict[Any, Runner | None], *arrays: Any)
         assert runner
         operands = [listing.evaluate(kernel.operands, known, seen) for _, known in leaves]
         for (i, known), outputs in zip(leaves, runner(operands), strict=True):
-            known.update(zip(kernel.outputs, outputs, strict=True))
+            # A kernel's results do not say over which mapped axes they vary.
+            for k, x in zip(kernel.outputs, outputs, strict=True):
+                known[k] = vary(x, tuple(compat.axes_varied_over(listing.types[k])))
             results[i] = listing.evaluate(listing.outputs, known, seen)
     return jax.tree.leaves([results[i] for i in range(len(entries))])
 

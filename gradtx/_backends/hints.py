@@ -54,6 +54,16 @@ def ready_after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
     return lax.platform_dependent(cpu=computed_from_them, default=behind_barrier)
 
 
+def in_turn(x: jax.Array, earlier: jax.Array) -> jax.Array:
+    """`x`, which is not ready until `earlier` is, even at the price of a small collective."""
+    if varying_axes(earlier) - varying_axes(x):
+        return x
+    return lax.platform_dependent(
+        cpu=lambda: jnp.where(_never([earlier]), jnp.zeros_like(x), x),
+        default=lambda: lax.optimization_barrier((earlier, x))[1],
+    )
+
+
 def computed_apart(earlier: Sequence[jax.Array], function: Callable[[], Any]) -> PyTree:
     """`function()`, of which XLA moves no part before `earlier`, or into the results' readers.
 

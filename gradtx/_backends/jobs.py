@@ -12,7 +12,7 @@ Stored = tuple[dict[str, Any], ...]
 """For each operation on a leaf, the arrays that it keeps in the state, by name."""
 
 Result = tuple[jax.Array, Stored]
-"""The leaf's new value, and those of its stored arrays that were written."""
+"""The leaf's new value, and what was written: stored arrays, and reports, which replace none."""
 
 
 class Arguments(NamedTuple):
@@ -29,6 +29,12 @@ class Arguments(NamedTuple):
     """Where the arrays are one layer of a stacked parameter's, the index of that layer."""
 
 
+class PerLayer(NamedTuple):
+    """An input that has the leaf's rank and its first axis, and so is cut into layers with it."""
+
+    array: Any
+
+
 class Job(NamedTuple):
     """All the work that is pending on one leaf."""
 
@@ -42,6 +48,8 @@ class Job(NamedTuple):
     """Whether the time goes into streaming the leaf through memory, and not into products."""
     replaces_param: bool
     """Whether the new value is the new parameter."""
+    reports: bool = False
+    """Whether it is known to write reports, which have to read the arrays that it overwrites."""
 
 
 class Operand(NamedTuple):
@@ -50,6 +58,8 @@ class Operand(NamedTuple):
     array: jax.Array
     factor: Any
     dtype: np.dtype
+    runs: tuple[int, ...] = ()
+    """For `Backend.squares`, the shape of the result, as `gradtx_sums` takes it."""
 
 
 Reduction = Callable[[jax.Array], jax.Array]
@@ -61,6 +71,9 @@ class Backend(Protocol):
 
     def reduce(self, operands: Sequence[Operand], reduction: Reduction) -> list[jax.Array]:
         """Partial results that together cover every element of the operands once."""
+
+    def squares(self, operands: Sequence[Operand]) -> list[jax.Array]:
+        """For each operand, the sum of the squares in each of its `runs`."""
 
 
 class FlatFunction(NamedTuple):
@@ -92,7 +105,7 @@ def flatten(job: Job) -> tuple[FlatFunction, list[Any]]:
 def replaced_arrays(written: Stored, stored: Stored) -> Iterator[tuple[Any, Any]]:
     """Each array that a function writes, and the stored one that it replaces, if there is one."""
     for new, old in zip(written, stored, strict=True):
-        for name in new:
+        for name in sorted(new):
             yield from itertools.zip_longest(
                 jax.tree.leaves(new[name]), jax.tree.leaves(old.get(name))
             )

@@ -13,6 +13,7 @@ from gradtx._backends.listing import Instruction, Listing
 from gradtx._backends.tiles import BLOCK
 
 PROGRESSION, BLOCK_MAX, SPREAD = "gradtx_progression", "gradtx_block_max", "gradtx_spread"
+SUMS = "gradtx_sums"
 COPIES = {"copy", "stop_gradient", "pvary", "broadcast_in_dim", "gradtx_computed_once"}
 """For one element these do nothing."""
 ELEMENTWISE = COPIES | {
@@ -22,7 +23,7 @@ ELEMENTWISE = COPIES | {
     *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
     *("convert_element_type", "bitcast_convert_type", "reduce_precision"),
 }
-_CALLS = {PROGRESSION, BLOCK_MAX, SPREAD, "gradtx_computed_once"}
+_CALLS = {PROGRESSION, BLOCK_MAX, SPREAD, SUMS, "gradtx_computed_once"}
 _KNOWN = ELEMENTWISE | _CALLS
 
 
@@ -38,6 +39,8 @@ class Extent(enum.Enum):
     RUN = enum.auto()
     """All that has one index along some leading axes, such as a row or a member of a stack."""
     SCALAR = enum.auto()
+    SUM = enum.auto()
+    """A run, of which it is the sum. Only an output can be one."""
 
 
 class Kernel:
@@ -54,6 +57,7 @@ class Kernel:
         self.listing, self.outputs = listing, tuple(replaces)
         self.shape: tuple[int, ...] = listing.types[0].shape
         self.body = _body(listing, set(arrays), self.outputs)
+        self.sums = [x.outputs[0] for x in self.body if name_of(x) == SUMS]
         made = {i for instruction in self.body for i in instruction.outputs}
         self._per_element = made | set(arrays)
         read = dict.fromkeys(i for x in self.body for i in x.inputs if i not in made)
@@ -80,6 +84,8 @@ class Kernel:
 
     def extent(self, value: int) -> Extent:
         shape, leaf = self.listing.types[value].shape, self.shape
+        if value in self.sums:
+            return Extent.SUM
         if math.prod(shape) == 1 and value not in self._per_element:
             return Extent.SCALAR
         if shape == leaf:
@@ -102,6 +108,7 @@ class Kernel:
         expected = {
             BLOCK_MAX: (Extent.ELEMENT, Extent.BLOCK),
             SPREAD: (Extent.BLOCK, Extent.ELEMENT),
+            SUMS: (Extent.ELEMENT, Extent.SUM),
         }
         source, target = expected.get(name, (result, result))
         if result is not target or not {source, Extent.RUN, Extent.SCALAR}.issuperset(given):
@@ -155,7 +162,7 @@ def _body(listing: Listing, arrays: set[int], outputs: Sequence[int]) -> list[In
         result = instruction.outputs[0]
         is_large = math.prod(shape) > 1 and getattr(listing.types[result], "shape", ()) == shape
         is_cheaper_inside = result in wanted and is_large and name_of(instruction) in _KNOWN
-        if result in varying or is_cheaper_inside:
+        if result in varying or is_cheaper_inside or name_of(instruction) == SUMS:
             body.append(instruction)
             wanted.update(instruction.inputs)
     return body[::-1]
@@ -182,6 +189,8 @@ def kernel_for(
     value, written = results.unflatten(listing.outputs)
     _body(listing, set(arrays), listing.outputs)  # Refuses what a kernel cannot do.
     replaces: dict[int, int | None] = dict(replaced_arrays(written, arguments.stored))
+    sums = {x.outputs[0] for x in listing.instructions if name_of(x) == SUMS}
+    replaces = {new: old for new, old in replaces.items() if new not in sums}
     upstream = {i for instruction in listing.needed_for([value]) for i in instruction.outputs}
     # An update that follows from the new slots is left to XLA, which fuses it with whatever reads
     # it. From a kernel it would be a temporary the size of the model.
@@ -190,4 +199,4 @@ def kernel_for(
     replaces = {new: old for new, old in replaces.items() if new not in arrays}
     if len(set(replaces.values())) < len(replaces):  # Two slots were given as one array.
         replaces = dict.fromkeys(replaces)
-    return Kernel(listing, arrays, replaces) if replaces else None
+    return Kernel(listing, arrays, replaces | dict.fromkeys(sorted(sums))) if replaces else None

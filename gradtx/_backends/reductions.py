@@ -1,6 +1,7 @@
 """Reducing many leaves with XLA, in few kernels and without a temporary."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradtx._backends.jobs import Operand, Reduction, is_staging
+from gradtx._backends.tiles import gradtx_sums
 from gradtx._spec import numerics
 from gradtx._spec.axes import on_auto_mesh
 from gradtx._spec.numerics import sum_of_squares
@@ -32,7 +34,16 @@ def reduce_all(operands: Sequence[Operand], reduction: Reduction) -> list[jax.Ar
             joined += batch
     # Eagerly, one dispatch for each operand is quicker than one for each operation.
     run = _reduced_at_once if reduction is sum_of_squares and not is_staging() else reduced
-    return [run(*operand, reduction) for operand in _unshared(joined)]
+    return [run(x.array, x.factor, x.dtype, reduction) for x in _unshared(joined)]
+
+
+def squares_of_each(operands: Sequence[Operand]) -> list[jax.Array]:
+    return [_squares(*operand) for operand in _unshared(list(operands))]
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _squares(array: jax.Array, factor: Any, dtype: Any, runs: tuple[int, ...]) -> jax.Array:
+    return gradtx_sums(numerics.abs_sq(numerics.scaled(array, factor, dtype)), runs)
 
 
 def reduced(array: jax.Array, factor: Any, dtype: Any, reduction: Reduction) -> jax.Array:
@@ -55,6 +66,6 @@ def _unshared(operands: list[Operand]) -> list[Operand]:
         [(x.array if x.array.dtype != x.dtype else None, x.factor) for x in operands]
     )
     return [
-        Operand(operand.array if array is None else array, factor, operand.dtype)
+        operand._replace(array=operand.array if array is None else array, factor=factor)
         for operand, (array, factor) in zip(operands, hidden, strict=True)
     ]

@@ -93,7 +93,13 @@ def on_shards(
     out_specs = [split.spec(types[i].shape) for i in kernel.outputs]
 
     def on_device(leaves: list[list[Any]]) -> list[Sequence[Any]]:
-        return [list(outputs) for outputs in run([shard.operands(x) for x in leaves])]
+        results = run([shard.operands(x) for x in leaves])
+        return [list(map(completed, kernel.outputs, outputs)) for outputs in results]
+
+    def completed(value: int, x: jax.Array) -> jax.Array:
+        """A sum covers only this device's part of each run."""
+        summed = jax.tree.leaves(tuple(split.spec(kernel.shape))[x.ndim :])
+        return lax.psum(x, tuple(summed)) if value in kernel.sums and summed else x
 
     def on_mesh(leaves: list[list[Any]]) -> Any:
         return jax.shard_map(

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
-from gradtx._backends.by_layer import carried_type, one_layer, traced, why_not_by_layer
+from gradtx._backends.by_layer import Verdicts, carried, carried_type, one_layer
 from gradtx._backends.jobs import (
     Backend,
     Job,
@@ -21,10 +20,9 @@ from gradtx._backends.jobs import (
     Result,
     flatten,
     is_staging,
-    replaced_arrays,
 )
 from gradtx._backends.memory import beside, in_host_memory, layer_of, on_device, with_layer
-from gradtx._spec.axes import vary, varying_axes
+from gradtx._spec.axes import varying_axes, zeros_of
 
 # With two leaves on the device, one can travel while the other is worked on.
 _IN_FLIGHT = 2
@@ -36,7 +34,7 @@ class Streaming:
     """Lives for one call of `update`. What a job writes goes to the memory that it came from."""
 
     def __init__(self, inner: Backend) -> None:
-        self.inner = inner
+        self.inner, self._verdicts = inner, Verdicts()
 
     def run(self, jobs: Iterable[Job]) -> Iterable[Result]:
         jobs = list(jobs)
@@ -59,9 +57,14 @@ class Streaming:
     def reduce(self, operands: Sequence[Operand], reduction: Reduction) -> list[jax.Array]:
         return self.inner.reduce(operands, reduction)
 
+    def squares(self, operands: Sequence[Operand]) -> list[jax.Array]:
+        return self.inner.squares(operands)
+
     def _run_one(self, job: Job) -> Result:
-        if is_staging() and _is_worth_a_loop(job) and (old := _overwritten(job)):
-            return self._by_layers(job, old)
+        if is_staging() and _is_worth_a_loop(job):
+            verdict = self._verdicts[job]
+            if not (verdict.why_not or verdict.changes_type):
+                return self._by_layers(job, _first_results(job, verdict.places))
         function, arrays = flatten(job)
         fetched = function.arguments([on_device(x) for x in arrays])
         ((value, written),) = self.inner.run([job._replace(arguments=fetched)])
@@ -90,19 +93,18 @@ def _is_worth_a_loop(job: Job) -> bool:
     return value.ndim >= 3 and value.size >= _LARGE and not may_be_split
 
 
-def _overwritten(job: Job) -> Result | None:
-    """The arrays that a loop over the layers can write the job's result into, if there are any."""
-    if why_not_by_layer(job):
-        return None
-    arguments, (listing, (value, written)) = job.arguments, traced(job)
-    for new, old in replaced_arrays(written, arguments.stored):
-        if old is None or carried_type(listing.types[new]) != carried_type(jax.typeof(old)):
-            return None
-    first, aval = arguments.param if job.replaces_param else arguments.value, listing.types[value]
-    if carried_type(jax.typeof(first)) != carried_type(aval):
-        first = vary(jnp.zeros(aval.shape, aval.dtype), tuple(aval.manual_axis_type.varying))
-    pairs = zip(written, arguments.stored, strict=True)
-    return first, tuple({name: old[name] for name in new} for new, old in pairs)
+def _first_results(job: Job, places: Any) -> Result:
+    """The arrays that a loop over the layers writes the job's result into."""
+    old, value = carried(job), job.arguments.value
+
+    def first(place: Any) -> Any:
+        return old[place] if isinstance(place, int) else zeros_of(place)
+
+    new, written = places
+    if isinstance(new, int) and not job.replaces_param:
+        new = jax.typeof(old[new])  # It is also a slot's value, but has to be on the device.
+    fits = not isinstance(new, int) and carried_type(new) == carried_type(jax.typeof(value))
+    return value if fits else first(new), jax.tree.map(first, written)
 
 
 def decorating(decorate: Callable[[Backend], Backend]) -> Callable[[Any], Backend]:

@@ -32,3 +32,11 @@ def gradtx_block_max(x: jax.Array) -> jax.Array:
 def gradtx_spread(x: jax.Array, length: int) -> jax.Array:
     """One value for each block, repeated for each element of a last axis of `length`."""
     return jnp.repeat(x, BLOCK, axis=-1)[..., :length]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def gradtx_sums(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The sums of as many equal runs of `x` as an array of `shape` has elements."""
+    if x.shape[: len(shape)] != shape:
+        x = x.reshape(*shape, -1)
+    return jnp.sum(x, tuple(range(len(shape), x.ndim)))

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradtx._backends import hints
 from gradtx._backends.eager import Traces
 from gradtx._backends.jobs import (
     Arguments,
@@ -29,7 +30,8 @@ from gradtx._backends.jobs import (
     replaced_arrays,
 )
 from gradtx._backends.listing import Listing
-from gradtx._backends.reductions import reduce_all
+from gradtx._backends.reductions import reduce_all, squares_of_each
+from gradtx._spec.axes import on_auto_mesh, zeros_of
 
 _LARGE = 2**16
 
@@ -49,7 +51,8 @@ class Xla:
         for i, job in sorted(enumerate(jobs), key=lambda pair: pair[1].arguments.value.size):
             if _is_queued(job):
                 results[i] = self._stage(_after(previous, job), in_phases=True)
-                written = [x for x in jax.tree.leaves(results[i][1]) if x.size]
+                pairs = replaced_arrays(results[i][1], job.arguments.stored)
+                written = [new for new, old in pairs if old is not None and new.size]
                 previous = written[-1] if written else previous
             else:
                 results[i] = self._stage(job, in_phases=False)
@@ -57,6 +60,9 @@ class Xla:
 
     def reduce(self, operands: Sequence[Operand], reduction: Reduction) -> list[jax.Array]:
         return reduce_all(operands, reduction)
+
+    def squares(self, operands: Sequence[Operand]) -> list[jax.Array]:
+        return squares_of_each(operands)
 
     def _stage(self, job: Job, in_phases: bool) -> Result:
         # Every enclosing trace traces afresh, so a function that reads a global sees its new value.
@@ -71,7 +77,7 @@ class Xla:
 def _is_queued(job: Job) -> bool:
     value, stored = job.arguments.value, jax.tree.leaves(job.arguments.stored)
     is_whole = all(x.size <= value.size for x in stored)  # Not so for a few rows of a table.
-    return job.elementwise and value.size >= _LARGE and is_whole and bool(stored)
+    return job.elementwise and value.size >= _LARGE and is_whole and bool(stored or job.reports)
 
 
 def _after(earlier: jax.Array | None, job: Job) -> Job:
@@ -104,6 +110,7 @@ def _in_phases(function: FlatFunction, *arrays: Any) -> Result:
     the first phase gets one if it has a reduction, as a block format does: XLA would otherwise
     encode again for the new value, from copies of the old arrays. The second gets one if it has
     several results, such as a parameter and its residual, since each needs the other's old value.
+    Reports, such as the parameter's norm, come between the two, while the old values still exist.
     """
     closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arrays)
     listing, arguments = Listing(closed), function.arguments(arrays)
@@ -112,13 +119,15 @@ def _in_phases(function: FlatFunction, *arrays: Any) -> Result:
     value, written = structure.unflatten(listing.outputs)
     old = {value: arguments.param} | dict(replaced_arrays(written, arguments.stored))
 
-    def run(wanted: list[int], in_own_branch: bool) -> None:
+    def run(wanted: list[int], in_own_branch: bool, after: Sequence[int] = ()) -> None:
         def compute() -> list[Any]:
             return listing.evaluate(wanted, known)
 
-        never, always = [old.get(i) for i in wanted], _always(arguments)
+        never = [zeros_of(listing.types[i]) if i in reports else old.get(i) for i in wanted]
+        always = _always(arguments)
         fits = all(_has_type(x, listing.types[i]) for x, i in zip(never, wanted, strict=True))
         if in_own_branch and fits and always is not None:
+            always = hints.ready_after([known[i] for i in after], always) if after else always
             results = lax.platform_dependent(
                 cpu=lambda: lax.cond(always, compute, lambda: never), default=compute
             )
@@ -128,12 +137,16 @@ def _in_phases(function: FlatFunction, *arrays: Any) -> Result:
 
     upstream = {i for instruction in listing.needed_for([value]) for i in instruction.outputs}
     first = [i for i in jax.tree.leaves(written) if i in upstream]
-    rest = [i for i in listing.outputs if i not in first]
+    reports = [i for i in jax.tree.leaves(written) if old[i] is None and i != value]
+    rest = [i for i in listing.outputs if i not in first + reports]
     reduces = any(len(jax.tree.leaves(x)) > 1 for new in written for x in new.values())
-    if closed.effects or not (reduces or len(rest) > 1):
+    if closed.effects or not (reduces or reports or len(rest) > 1):
         return function(*arrays)
     run(first, in_own_branch=reduces)
-    run(rest, in_own_branch=len(rest) > 1)
+    for report in reports:
+        # On a mesh it ends in a collective, which XLA could not join with others inside a `cond`.
+        run([report], in_own_branch=not on_auto_mesh(arguments.value))
+    run(rest, in_own_branch=len(rest) + len(reports) > 1, after=reports)
     result: Result = structure.unflatten([known[i] for i in listing.outputs])
     return result
 

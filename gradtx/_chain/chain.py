@@ -40,6 +40,8 @@ def as_transform(tx: Any, where: str) -> Transform:
     if isinstance(tx, Transform):
         return tx
     if not isinstance(tx, type):
+        if isinstance(behind := getattr(tx, "_transform", None), Transform):
+            return behind  # It has the class of one of Optax's, and runs on our engine.
         is_pair = isinstance(tx, tuple) and len(tx) == 2
         init, update = tx if is_pair else (getattr(tx, k, None) for k in ("init", "update"))
         if callable(init) and callable(update):
@@ -80,7 +82,7 @@ def checked(links: Iterable[Link]) -> Chain:
 
 @constructor
 def chain(*args: Any) -> Transform:
-    """Runs transforms in the order that the gradient flows. A wrapper governs all that follows it.
+    """Applies transforms to the gradient in order. A wrapper controls all the stages after it.
 
     Any `(init, update)` pair, such as one of Optax's, may stand among them. The state is a flat
     dict by stage name, in which a repeated name gets the suffix `_2`, `_3` and so on.

@@ -1,6 +1,6 @@
 """`init`, `update` and `step`: runs a program between the caller's trees."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,21 +11,25 @@ from gradtx._backends.memory import beside, on_device, sharding_beside
 from gradtx._chain.entry import check_call, check_keywords, check_trainable, enter
 from gradtx._chain.meshes import mesh_of, plan_shardings, sharding_on, with_auto_axes
 from gradtx._chain.parameters import as_stages_need
-from gradtx._chain.plans import blank_flow, build_state, over_arrays
+from gradtx._chain.plans import blank_flow, blank_state, build_state, over_arrays
 from gradtx._chain.program import Program, States
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.rows import Rows
-from gradtx._spec.trees import Tree, dtype_of, is_array, unbox
+from gradtx._spec.trees import Tree, dtype_of, is_array, is_hole, unbox
 from gradtx._storage.leaf import Holds, Leaf, compute
 from gradtx._storage.slots import closed, put
 
 
-def init(program: Program, params: PyTree) -> States:
+def init(
+    program: Program, params: PyTree, amend: Callable[[States], States] | None = None
+) -> States:
+    """The first state. `amend` may change the formats in its plan."""
     params = as_stages_need(program, params)
     tree = Tree(params)
     plan = program.plan(blank_flow(program, tree))
+    plan = amend(plan) if amend else plan
     mesh = mesh_of(tree.values)
 
     def build(params: PyTree) -> States:
@@ -52,6 +56,9 @@ def update(
     scheduler: Any = None,
 ) -> tuple[PyTree, States]:
     """Returns the updates, or with `apply` the new parameters, and the new state."""
+    if (state is None or is_hole(state)) and not program.remembers:
+        result, _ = update(program, grads, blank_state(program), params, extra, apply, scheduler)
+        return result, state
     check_call(program, grads, state, params)
     if apply and params is None:
         raise Misuse("`step` needs `params`.")

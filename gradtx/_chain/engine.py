@@ -1,4 +1,4 @@
-"""The engine: turns a rule into an operation on each leaf, whatever its layout and its formats."""
+"""The engine: takes a rule over all the leaves, singly, in batches or shared among devices."""
 
 import collections
 import operator
@@ -9,126 +9,146 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx._backends import hints
+from gradtx._backends.jobs import is_staging
 from gradtx._chain.flow import Flow
+from gradtx._chain.leaf_counts import LeafCounts
+from gradtx._chain.operation import FOUND, RuleOperation
 from gradtx._chain.program import States
-from gradtx._chain.views import LeafView, Slots
-from gradtx._spec import numerics
-from gradtx._spec.errors import Misuse, blaming
-from gradtx._storage.leaf import Leaf, Operation, compute, still_outside
-from gradtx._storage.slots import SlotTree, Store
+from gradtx._chain.sharing import BUDGET, Task, devices_for, share
+from gradtx._spec.trees import is_array
+from gradtx._storage.broadcasts import aligned, arranged
+from gradtx._storage.layout import Layout
+from gradtx._storage.leaf import Leaf, compute
+from gradtx._storage.slots import SlotTree
 from gradtx._storage.stacks import stack, unstack
 
 Scalars = dict[str, Any]
-
-# Under this key, which no slot can have, a measuring operation returns what it has found.
-_MEASURED = ""
-
-
-class RuleOperation(Operation):
-    """One rule's `apply` or `measure`, on a leaf or on each member of a stack."""
-
-    rule: Any
-    """The `Rule`, without its fields that are arrays. Those are among the inputs."""
-    title: str
-    route: Hashable
-    stores: tuple[tuple[str, Store], ...]
-    measuring: bool
-
-    @property
-    def elementwise(self) -> bool:  # type: ignore[override]
-        return bool(self.rule.elementwise)
-
-    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
-        (fields, scalars, count, take_step), salt = inputs
-        layout = leaf.layout.replace(stack=0)
-
-        def narrowed(x: Any) -> Any:
-            return numerics.cast(x, numerics.real(layout.dtype)) if numerics.is_real(x) else x
-
-        scalars = jax.tree.map(narrowed, scalars)
-        rule = self.rule.replace(**jax.tree.map(narrowed, fields))
-
-        def on_member(arrays: dict[str, Any], stored: Any, salt: Any, unpadded: Any) -> Any:
-            member = leaf._replace(layout=layout, **arrays)
-            view = LeafView(member, self.route, salt, count)
-            result, written = self._run(rule, member, view, stored, scalars, take_step)
-            return still_outside(result, unpadded), written
-
-        arrays = {k: getattr(leaf, k) for k in ("array", "param", "refine", "present", "touched")}
-        with blaming(self.title):
-            run = jax.vmap(on_member) if leaf.layout.stack else on_member
-            return run(arrays, stored, salt, leaf.unpadded())
-
-    def _run(
-        self, rule: Any, leaf: Leaf, view: LeafView, stored: Any, scalars: Scalars, take_step: Any
-    ) -> tuple[jax.Array, dict[str, Any]]:
-        g, touched = leaf.value, leaf.touched if rule.sparse else None
-        slots = Slots(
-            view, dict(self.stores), stored, numerics.both(take_step, leaf.present), touched
-        )
-        if self.measuring:
-            found = rule.measure(g, slots, scalars, view)
-            found = jax.tree.map(lambda x: numerics.select(leaf.present, x, 0), found)
-            return g, slots._written() | {_MEASURED: found}
-        result = rule.apply(g, slots, scalars, view)
-        if jnp.shape(result) != g.shape:
-            raise Misuse(f"it turned a gradient of shape {g.shape} into {jnp.shape(result)}.")
-        moves = leaf.present
-        if self.stores or not leaf.layout.idle_rows_move:
-            moves = numerics.both(moves, touched)
-        return still_outside(numerics.cast(result, g.dtype), moves), slots._written()
 
 
 class Sweep:
     """Visits every active leaf of a flow with one rule."""
 
-    def __init__(self, rule: Any, flow: Flow, state: States, routes: Any) -> None:
-        self._flow, self._count, self._routes = flow, state["count"], routes
-        self._slots = rule.slots()
-        self.trees = {name: SlotTree(name, state, flow.tree) for name in self._slots}
+    def __init__(
+        self, rule: Any, flow: Flow, state: States, routes: Any, counts: LeafCounts | None
+    ) -> None:
+        self._flow, self._routes, self._counts = flow, routes, counts
+        count = state["count"]
+        self._count = jnp.asarray(count) if isinstance(count, int) else count
+        self._slots_for = rule._slots_for
+        self.trees = {name: SlotTree(name, state, flow.tree) for name in rule.slots()}
         """The rule's slots, which hold their new values once the deferred work is done."""
-        self._fields = {k: x for k, x in rule.fields().items() if isinstance(x, jax.Array)}
+        self._fields = {
+            name: x
+            for name, x in rule.fields().items()
+            if isinstance(x, jax.Array) or (name in rule._broadcasts and is_array(x))
+        }
         self._rule = rule.replace(**dict.fromkeys(self._fields)) if self._fields else rule
         self._operations: dict[Hashable, RuleOperation] = {}
+        self._deferred: list[Any] = []
+        self._found: list[Scalars] = []
 
     def measure(self, scalars: Scalars) -> Scalars:
         """The sums, over all leaves, of what `Rule.measure` returns."""
+        self._flow = self._flow.computed()  # Both passes start from the same values.
+        self._visit(scalars, measuring=True)
+        return self.totals()
+
+    def apply(self, scalars: Scalars) -> list[Leaf]:
+        """All the flow's leaves, holding what `Rule.apply` returns."""
+        done = {leaf.members: leaf for leaf in self._visit(scalars, measuring=False)}
+        return [done.get(leaf.members) or leaf.with_value(None) for leaf in self._flow.leaves]
+
+    def totals(self) -> Scalars:
+        """The sums of what the last visit has found. This runs its deferred work."""
 
         def total(*parts: jax.Array) -> jax.Array:
             dtype = self._flow.scalar_dtype
             return jnp.sum(jnp.concatenate([jnp.ravel(x).astype(dtype) for x in parts]))
 
-        self._flow = self._flow.computed()  # Both passes start from the same values.
-        measured: list[Any] = [leaf for leaf, _ in self._visit(scalars, measuring=True)]
-        compute(measured)
-        return jax.tree.map(total, *(leaf.work.written[_MEASURED] for leaf in measured))
+        compute(self._deferred)
+        found = self._found + [leaf.work.written.get(FOUND) for leaf in self._deferred]
+        found = [x for x in found if x]
+        return jax.tree.map(total, *found) if found else {}
 
-    def apply(self, scalars: Scalars) -> list[Leaf]:
-        """All the flow's leaves, holding what `Rule.apply` returns."""
-        done = {}
-        for result, batch in self._visit(scalars, measuring=False):
-            for leaf in [result] if len(batch) == 1 else unstack([result], [batch]):
-                done[leaf.members] = leaf
-        return [done.get(leaf.members) or leaf.with_value(None) for leaf in self._flow.leaves]
-
-    def _visit(self, scalars: Scalars, measuring: bool) -> Iterator[tuple[Leaf, list[Leaf]]]:
-        shared = self._fields, scalars, self._count, self._flow.take_step
-        for batch in self._batches():
+    def _visit(self, scalars: Scalars, measuring: bool) -> list[Leaf]:
+        self._deferred, self._found = [], []
+        leaves, results = self._with_state(), []
+        if leaves and (devices := devices_for(self._rule, self._flow)):
+            results = self._shared(
+                [x for x in leaves if x.touched is None], devices, scalars, measuring
+            )
+            leaves = [leaf for leaf in leaves if leaf.touched is not None]
+        previous = None
+        for batch in self._batches(leaves):
             operation = self._operation(batch[0], measuring)
-            stored = [
-                {name: self.trees[name].get(leaf, store) for name, store in operation.stores}
-                for leaf in batch
-            ]
-            salts = [self._flow.salt(leaf, self._rule.name) for leaf in batch]
+            stored = [self._stored(leaf, operation) for leaf in batch]
+            own = [self._own_inputs(leaf) for leaf in batch]
+            common = self._common_inputs(batch[0], scalars)
+            is_large = self._is_large(batch)
+            if is_large and previous is not None:
+                # XLA would start all the batches at once, and hold all their temporaries.
+                batch = [leaf.map(hints.in_turn, previous.output) for leaf in batch]
+            leaf = batch[0] if len(batch) == 1 else stack(batch)
             if len(batch) == 1:
-                result = batch[0].defer(operation, (shared, salts[0]), stored[0])
+                result = leaf.defer(operation, (common, *own[0]), stored[0])
                 for name, _ in operation.stores:
                     self.trees[name].written_by(result)
+                results.append(result)
             else:
+                own = jax.tree.map(lambda *xs: np.stack(xs), *own)
                 stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *stored)
-                result = stack(batch).defer(operation, (shared, np.stack(salts)), stacked)
+                result = leaf.defer(operation, (common, *own), stacked)
                 self._write_members(result, batch)
-            yield result, batch
+                results += unstack([result], [batch])
+            self._deferred.append(result)
+            previous = result if is_large else previous
+        return results
+
+    def _shared(
+        self, leaves: list[Leaf], devices: Any, scalars: Scalars, measuring: bool
+    ) -> list[Leaf]:
+        tasks = []
+        for leaf in compute(leaves):
+            route, shape = self._route(leaf), leaf.layout.shape
+            axes = self._rule.stacked_axes(route, shape)
+            layout = Layout((1,) * axes + shape[axes:], leaf.layout.dtype)
+            whole = self._operation(leaf, measuring)
+            operation, inputs = self._operation(leaf, measuring, layout), self._own_inputs(leaf)
+            stored, common = self._stored(leaf, whole), self._common_inputs(leaf, scalars)
+            tasks.append(
+                Task(leaf, dict(whole.stores), stored, inputs, common, operation, layout, axes)
+            )
+        results = []
+        for task, (value, written) in zip(tasks, share(tasks, devices), strict=True):
+            self._found.append(written.pop(FOUND))
+            for name, stored in written.items():
+                self.trees[name].set(task.leaf.members[0], stored)
+            results.append(task.leaf.with_value(value))
+        return results
+
+    def _route(self, leaf: Leaf) -> Hashable:
+        return self._routes and self._routes[leaf.members[0]]
+
+    def _stored(self, leaf: Leaf, operation: RuleOperation) -> dict[str, Any]:
+        return {name: self.trees[name].get(leaf, store) for name, store in operation.stores}
+
+    def _own_inputs(self, leaf: Leaf) -> Any:
+        place = self._counts and self._counts.places[leaf.members]
+        return self._flow.salt(leaf, self._rule.name), place
+
+    def _common_inputs(self, leaf: Leaf, scalars: Scalars) -> Any:
+        scalars = self._counts.scalars[leaf.layout.axes] if self._counts else scalars
+        fields, scalars = (self._broadcast(x, leaf) for x in (self._fields, scalars))
+        return fields, scalars, self._count, self._flow.take_step
+
+    def _broadcast(self, values: Scalars, leaf: Leaf) -> Scalars:
+        """The same values, with those that are arrays of rates made to fit one member of `leaf`."""
+        layout, fitted = leaf.layout, {}
+        for name in (name for name in self._rule._broadcasts if np.ndim(values.get(name, 0))):
+            x = aligned(values[name], layout.shape, self._flow.path(leaf), f"`{name}`")
+            fitted[name] = arranged(x, layout.replace(stack=0), leaf.rows)
+        return values | fitted if fitted else values
 
     def _write_members(self, stacked: Any, batch: list[Leaf]) -> None:
         compute([stacked])
@@ -137,31 +157,52 @@ class Sweep:
                 own = jax.tree.map(operator.itemgetter(i), stacked.work.written[name])
                 self.trees[name].set(leaf.members[0], own)
 
-    def _operation(self, leaf: Leaf, measuring: bool) -> RuleOperation:
-        route = self._routes and self._routes[leaf.members[0]]
-        key = leaf.layout, route, measuring
+    def _operation(self, leaf: Leaf, measuring: bool, part: Layout | None = None) -> RuleOperation:
+        """The operation on a leaf, or on a `part` of it."""
+        layout, route, narrow = part or leaf.layout, self._route(leaf), self._in_bfloat16(leaf)
+        storage = self._rule._storage(self._flow, leaf)
+        key = layout, route, measuring, narrow, storage
         if key not in self._operations:
-            stores = {n: x.store(leaf.layout, self._flow.storage) for n, x in self._slots.items()}
-            kept = tuple((name, store) for name, store in stores.items() if store)
+            stores = {n: x.store(layout, storage) for n, x in self._slots_for(route).items()}
+            kept = tuple(
+                (name, store.in_bfloat16() if name in narrow else store)
+                for name, store in stores.items()
+                if store
+            )
             self._operations[key] = RuleOperation(
                 self._rule, self._flow.title, route, kept, measuring
             )
         return self._operations[key]
 
-    def _batches(self) -> list[list[Leaf]]:
+    def _in_bfloat16(self, leaf: Leaf) -> tuple[str, ...]:
+        """The slots that the state holds in bfloat16, whatever the rule has declared."""
+        return tuple(name for name, tree in self.trees.items() if tree.dtype(leaf) == jnp.bfloat16)
+
+    def _with_state(self) -> list[Leaf]:
+        """Without parameters, an integer one with a float gradient is known by having no state."""
+
+        def has_state(leaf: Leaf) -> bool:
+            stores = self._operation(leaf, measuring=False).stores
+            return not stores or any(self.trees[name].has(leaf) for name, _ in stores)
+
+        return [x for x in self._flow.active if self._flow.has_params or has_state(x)]
+
+    def _batches(self, leaves: list[Leaf]) -> Iterator[list[Leaf]]:
         """The leaves to visit. Those that a batched rule takes together share a list."""
-        batches = collections.defaultdict(list)
-        for leaf in self._flow.active:
-            # Without parameters, an integer one with a float gradient is known by having no state.
-            if not self._flow.has_params and not leaf.layout.stack:
-                stores = self._operation(leaf, measuring=False).stores
-                if stores and not any(self.trees[name].has(leaf) for name, _ in stores):
-                    continue
-            alone = not self._rule.batched or leaf.layout.stack or leaf.touched is not None
-            # A batch would have to wait for the last of its gradients.
-            alone = alone or leaf.scheduler
-            # A batch would bring the slots of all its leaves to the device at once.
-            alone = alone or self._flow.slots_on_host
-            route = self._routes and self._routes[leaf.members[0]]
-            batches[leaf.members if alone else (leaf.layout, route)].append(leaf)
-        return list(batches.values())
+        groups = collections.defaultdict(list)
+        for leaf in leaves:
+            alone = not self._is_batched(leaf) or leaf.layout.stack or leaf.touched is not None
+            alike = None if alone else (leaf.layout, self._route(leaf), self._in_bfloat16(leaf))
+            groups[alike or leaf.members].append(leaf)
+        for group in groups.values():
+            most = max(1, BUDGET // group[0].layout.size)
+            yield from (group[i : i + most] for i in range(0, len(group), most))
+
+    def _is_batched(self, leaf: Leaf) -> bool:
+        # Under a scheduler, a batch would have to wait for the last of its gradients. From the
+        # host, it would bring the slots of all its leaves to the device at once.
+        return self._rule.batched and not leaf.scheduler and not self._flow.slots_on_host
+
+    def _is_large(self, batch: list[Leaf]) -> bool:
+        size = sum(leaf.layout.size * len(leaf.members) for leaf in batch)
+        return self._is_batched(batch[0]) and size >= BUDGET // 16 and is_staging()

@@ -15,7 +15,7 @@ from gradtx._chain.traits import ANY_KEYWORD, READERS
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import gather, is_bound
-from gradtx._spec.errors import Misuse, called_from, listing, warn
+from gradtx._spec.errors import OVERWRITTEN, Misuse, called_from, listing, warn
 from gradtx._spec.rows import UNKNOWN_HEIGHT, Rows
 from gradtx._spec.trees import Tree, dtype_of, is_array, unbox
 from gradtx._storage.leaf import Leaf
@@ -37,6 +37,7 @@ def check_call(program: Program, grads: PyTree, state: Any, params: PyTree) -> N
             f"{listing(program.state_names) or 'none'}, but found {found or 'an empty one'}. "
             "`import_state` and `from_optax` convert other states."
         )
+    check_stage_states(program, state)
     for node in program.walk():
         for axis in node.stage.averages_over:
             if not is_bound(axis):
@@ -44,6 +45,20 @@ def check_call(program: Program, grads: PyTree, state: Any, params: PyTree) -> N
                     f"{node.title} must run inside a `pmap` or `shard_map` over the axis {axis!r}. "
                     "Under plain `jit` on a mesh, leave it out: the gradient is already global."
                 )
+
+
+def check_stage_states(program: Program, state: Any) -> None:
+    """Refuses a state in which something else has taken the place of a stage's dict."""
+    for node in program.walk():
+        own = state.get(node.name)
+        if node.stage.counted and not (isinstance(own, Mapping) and "count" in own):
+            raise Misuse(
+                f"the state of {node.title} should be a dict with its `count`, but is a "
+                f"{type(own).__name__}. {OVERWRITTEN.format(node.name)}"
+            )
+        for label, group in node.stage.groups().items():
+            if isinstance(own, Mapping) and isinstance(own.get(label), Mapping):
+                check_stage_states(group, own[label])
 
 
 def check_keywords(program: Program, extra: Mapping[str, Any]) -> None:
@@ -89,7 +104,8 @@ def enter(
             leaves.append(_with_gradient(leaf, grad, axes))
         except Misuse as error:
             raise Misuse(f"at {tree.paths[i]!r}, {error}") from None
-    return Flow(tree, tuple(leaves), has_params=has_params, replicas=axes, unreduced_axes=axes)
+    flow = Flow(tree, tuple(leaves), has_params=has_params, replicas=axes, unreduced_axes=axes)
+    return flow.replace(by_layer=program.by_layer(tree))
 
 
 def _as_array(x: Any) -> jax.Array:

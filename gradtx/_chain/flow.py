@@ -15,9 +15,10 @@ from gradtx._chain.traits import Trait
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree, Scalar
 from gradtx._spec.errors import NO_PARAMS, Misuse, listing
-from gradtx._spec.trees import Tree, rebox
+from gradtx._spec.trees import Tree, dtype_of, rebox
 from gradtx._storage.leaf import Leaf, compute
 from gradtx._storage.slots import Slot, SlotPlan
+from gradtx._storage.squares import Squares
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Flow:
     """False when this step is skipped. `None` when no wrapper can skip it."""
     norm: jax.Array | None = None
     """The 2-norm of the leaves, if a stage has computed it."""
+    by_layer: Sequence[bool] | None = None
+    """If a stage tracks the leaves' norms: for each position, whether it wants one a layer."""
+    squares: tuple[Squares, ...] | None = None
+    """Each leaf's share of `norm`, if they are tracked."""
+    gradient: tuple[Squares, ...] | None = None
+    """The same, as it was before the first stage changed the gradient."""
     replicas: tuple[Hashable, ...] = ()
     """The mapped axes over which the chain averages gradients."""
     unreduced_axes: tuple[Hashable, ...] = ()
@@ -44,6 +51,10 @@ class Flow:
     """The name of the format in which slots are kept, if not the wide one."""
     slots_on_host: bool = False
     """Whether slots are kept in host memory."""
+    shared_over: tuple[Hashable, ...] = ()
+    """The axes over which rules have been asked to share whole arrays out."""
+    counts_leaves: bool = False
+    """Whether rules keep a step count for each leaf."""
     may_apply: bool = False
     """Whether a stage may return new parameters, because nothing else will read the updates."""
 
@@ -59,7 +70,7 @@ class Flow:
         return dataclasses.replace(self, **changes)
 
     def with_leaves(self, leaves: Iterable[Leaf]) -> "Flow":
-        return self.replace(leaves=tuple(leaves), norm=None)
+        return self.replace(leaves=tuple(leaves), norm=None, squares=None)
 
     def only_if(self, condition: jax.Array | None) -> "Flow":
         """The flow in which the step is also skipped unless `condition` holds."""
@@ -92,7 +103,7 @@ class Flow:
             return leaf.map(_times, factor)
 
         norm = None if self.norm is None else self.norm * factor
-        return self.replace(leaves=tuple(map(scale, self.leaves)), norm=norm)
+        return self.replace(leaves=tuple(map(scale, self.leaves)), norm=norm, squares=None)
 
     def narrowed(self, chosen: Sequence[bool], extra_too: bool = False) -> "Flow":
         """The flow with only the leaves at the chosen positions."""
@@ -118,7 +129,9 @@ class Flow:
         """The scalars to store: `new` in the dtypes of `old`, or `old` if the step is skipped."""
 
         def commit(new: Any, old: Any) -> Any:
-            if hasattr(old, "dtype") and getattr(new, "dtype", None) != old.dtype:
+            # Foreign state may start from a whole number, and a fraction must not be cut to one.
+            is_cut = dtype_of(old) is None and dtype_of(new) is not None
+            if hasattr(old, "dtype") and getattr(new, "dtype", None) != old.dtype and not is_cut:
                 new = jnp.asarray(new, old.dtype)
             return numerics.select(self.take_step, new, old)
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from gradtx._chain.driver import apply_updates
 from gradtx._chain.flow import Flow
 from gradtx._chain.parameters import widened_for_foreign_code
 from gradtx._chain.plans import Opaque, over_arrays
-from gradtx._chain.program import Link
+from gradtx._chain.program import Link, States
 from gradtx._chain.traits import ANY_KEYWORD, Trait
 from gradtx._chain.transform import Stage, Transform, reshapes_update
 from gradtx._spec import numerics
@@ -104,10 +105,19 @@ class Foreign(Stage):
         return flow.with_leaves(leaves), flow.commit(_keep_absent(new, state, flow), state)
 
 
-class GradientTransformation(Transform):
+class _AnyTransformation(type):
+    def __instancecheck__(cls, x: Any) -> bool:
+        if cls is not GradientTransformation:
+            return super().__instancecheck__(x)
+        theirs = getattr(sys.modules.get("optax"), "GradientTransformation", Transform)
+        return isinstance(x, Transform | theirs)
+
+
+class GradientTransformation(Transform, metaclass=_AnyTransformation):
     """Makes a transform of two plain functions, `init(params)` and `update(grads, state, params)`.
 
     On its own it has exactly their state. In a chain, that state is one entry of the chain's.
+    As in Optax, every transform passes `isinstance` for this class.
 
     Examples:
         >>> halve = gradtx.GradientTransformation(
@@ -118,6 +128,8 @@ class GradientTransformation(Transform):
     """
 
     stage: Foreign
+
+    _shows_stages = False
 
     def __init__(self, init: Callable[..., Any], update: Callable[..., Any]) -> None:
         if not (callable(init) and callable(update)):
@@ -138,6 +150,23 @@ class GradientTransformation(Transform):
     def step(self, grads: PyTree, state: Any, params: PyTree, **extra: Any) -> tuple[PyTree, Any]:
         updates, state = self.update(grads, state, params, **extra)
         return apply_updates(params, updates), state
+
+    def _advance(
+        self,
+        grads: PyTree,
+        state: Any,
+        params: PyTree,
+        extra: Mapping[str, Any],
+        apply: bool,
+        scheduler: Any = None,
+    ) -> tuple[PyTree, Any]:
+        return (self.step if apply else self.update)(grads, state, params, **extra)
+
+    def _by_stage(self, state: Any) -> States:
+        return {self.stage.name: state}
+
+    def _as_shown(self, states: States, params: PyTree, old: Any = ...) -> Any:
+        return states[self.stage.name]
 
     def _links(self) -> tuple[Link, ...]:
         # The name of the function that made the closure: "scale_by_lbfgs", say.

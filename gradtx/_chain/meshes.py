@@ -45,7 +45,7 @@ def with_auto_axes(f: Callable[[Any], Any], args: PyTree, mesh: Any, shardings: 
     """
     of_arrays, arrays = over_arrays(f, args)
     abstract = mesh.abstract_mesh
-    specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
+    specs = jax.tree.map(_explicit_part, shardings)
 
     def call(arrays: list[Any]) -> Any:
         def on_auto_axes(turned: list[Any]) -> Any:
@@ -58,6 +58,15 @@ def with_auto_axes(f: Callable[[Any], Any], args: PyTree, mesh: Any, shardings: 
 
     traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
     return call(arrays) if traced else jax.jit(call, out_shardings=shardings)(arrays)
+
+
+def _explicit_part(sharding: NamedSharding) -> PartitionSpec:
+    """The part of a sharding that can stand in a traced value's type."""
+    auto = sharding.mesh.auto_axes
+    if not auto:
+        return sharding.spec
+    parts = (tuple(axis for axis in axes_of(entry) if axis not in auto) for entry in sharding.spec)
+    return PartitionSpec(*(axes or None for axes in parts))
 
 
 def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = None) -> States:
@@ -81,7 +90,8 @@ def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = N
             )
         # For `shard_map`, which joins the replicas' parts along the parameter's first axis.
         first = (*mapped, *axes_of(spec[0] if spec else None))
-        joined = NamedSharding(mesh, PartitionSpec(*lead, first, *spec[1:]))
+        rest = spec[1 : len(store.shape) - len(lead)]  # A flat shard has no further axes.
+        joined = NamedSharding(mesh, PartitionSpec(*lead, first, *rest))
         return jax.tree.map(lambda _: joined, shapes)
 
     def of_foreign(entry: Opaque) -> PyTree:

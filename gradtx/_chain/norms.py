@@ -16,6 +16,7 @@ from gradtx._spec.arguments import Scalar
 from gradtx._spec.axes import max_across, sum_across
 from gradtx._spec.numerics import sum_of_squares
 from gradtx._storage.leaf import compute
+from gradtx._storage.squares import Squares, deferred_squares, runs_of, squares_now
 
 
 def p_norm(
@@ -71,3 +72,39 @@ def tree_norm(flow: Flow, order: Scalar = 2) -> jax.Array:
         lambda reduction: reduce(reduction, jnp.sum, sum_across),
         lambda reduction: reduce(reduction, jnp.max, max_across),
     )
+
+
+def with_norm(flow: Flow) -> Flow:
+    """The flow with its `norm`. Tracked leaves get their `squares` from the same pass."""
+    if flow.by_layer is None or flow.gradient is not None:
+        return flow.replace(norm=tree_norm(flow))
+    if flow.squares is not None:
+        return flow
+    leaves, dtype = compute(flow.active), flow.scalar_dtype
+    runs = [runs_of(leaf, flow.by_layer, False) for leaf in leaves]
+    found, parts = squares_now(leaves, runs, flow.unreduced_axes), collections.defaultdict(list)
+    for x in found:
+        parts[x.layout.axes].append(numerics.cast(x.sums(), dtype).ravel())
+    totals = [sum_across(jnp.sum(jnp.concatenate(x)), axes) for axes, x in parts.items()]
+    return flow.replace(norm=numerics.sqrt(sum(totals, jnp.zeros((), dtype))), squares=found)
+
+
+def with_gradient_measured(flow: Flow, needs_norm: bool) -> Flow:
+    """The flow with its `gradient`: from the norm's pass, or else from each leaf's own work."""
+    if needs_norm or flow.squares is not None:
+        flow = with_norm(flow)
+        return flow.replace(gradient=flow.squares)
+    flow, found = with_squares_deferred(flow, "value")
+    return flow.replace(gradient=found)
+
+
+def with_squares_deferred(flow: Flow, of: str) -> tuple[Flow, tuple[Squares, ...]]:
+    """Has each active leaf's function also sum the squares of the leaf's attribute `of`."""
+    assert flow.by_layer is not None
+    leaves, found = list(flow.leaves), []
+    for i, leaf in enumerate(leaves):
+        if leaf.active:
+            runs = runs_of(leaf, flow.by_layer, flow.slots_on_host)
+            leaves[i], squares = deferred_squares(leaf, of, runs, flow.unreduced_axes)
+            found.append(squares)
+    return flow.replace(leaves=tuple(leaves)), tuple(found)

@@ -13,8 +13,9 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.program import Program
 from gradtx._chain.traits import Trait
 from gradtx._spec.arguments import PyTree
+from gradtx._spec.compat import is_ref
 from gradtx._spec.errors import listing, warn
-from gradtx._spec.trees import Tree, is_ref
+from gradtx._spec.trees import Tree
 from gradtx._storage.layout import Layout
 
 

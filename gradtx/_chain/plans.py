@@ -71,6 +71,15 @@ def build_state(plan: States, tree: Tree) -> States:
     return map_plan(build, plan)
 
 
+def blank_state(program: Program) -> States:
+    """A state whose scalars are zero, and whose slots are `None`."""
+
+    def blank(entry: Any) -> Any:
+        return None if isinstance(entry, SlotPlan | Opaque) else np.zeros(entry.shape, entry.dtype)
+
+    return map_plan(blank, program.plan(blank_flow(program, Tree(None))))
+
+
 def over_arrays(f: Callable[[Any], Any], tree: PyTree) -> tuple[Callable[[Any], Any], list[Any]]:
     """`f` as a function of the arrays in `tree` alone, which JAX can trace, and those arrays."""
     leaves, structure = jax.tree.flatten(tree)

@@ -11,10 +11,12 @@ from jax import lax
 
 from gradtx._backends.eager import Traces
 from gradtx._chain.flow import Flow
+from gradtx._chain.norms import with_gradient_measured
 from gradtx._chain.traits import ANY_KEYWORD, Trait
 from gradtx._spec import numerics
 from gradtx._spec.axes import vary
 from gradtx._spec.errors import blaming, listing
+from gradtx._spec.trees import Tree
 from gradtx._storage.leaf import Holds, Leaf, compute
 from gradtx._storage.slots import closed
 
@@ -48,6 +50,12 @@ class Node(NamedTuple):
     def has(self, traits: Trait) -> bool:
         """Whether the stage declares any of `traits`."""
         return bool(self.stage._traits & traits)
+
+    @property
+    def only_arranges(self) -> bool:
+        """Whether it governs every leaf that is trained, and at most rounds or skips its update."""
+        keeps_updates = not self.stage.reads_updates or self.has(Trait.ROUNDS_PARAMS)
+        return self.stage.governs and keeps_updates and not self.has(Trait.IS_BYPASSED)
 
     def family(self) -> Iterator["Node"]:
         """This node and all that it governs or holds in groups."""
@@ -91,6 +99,12 @@ class Program:
     def has(self, traits: Trait) -> bool:
         return any(node.has(traits) for node in self.everything())
 
+    @property
+    def remembers(self) -> bool:
+        """Whether any result depends on the state."""
+        stages = [node.stage for node in self.everything() if not node.stage.stateless]
+        return any(stage.has_schedule or not stage._memoryless for stage in stages)
+
     @functools.cached_property
     def traces(self) -> Traces:
         return Traces()
@@ -106,6 +120,11 @@ class Program:
     @property
     def keywords(self) -> set[str]:
         return {name for node in self.everything() for name in node.stage._keywords}
+
+    def by_layer(self, tree: Tree) -> list[bool] | None:
+        """`Flow.by_layer`, for all the stages that track leaves."""
+        wishes = [x.stage.by_layer(tree) for x in self.everything() if x.has(Trait.TRACKS_LEAVES)]
+        return list(map(any, zip(*wishes, strict=True))) if wishes else None
 
     def requires(self, keyword: str, flow: Flow) -> bool:
         """Whether any stage is known to read this keyword when it is given `flow`."""
@@ -160,15 +179,19 @@ class Program:
         """Gives each stage its turn. The results still hold deferred work: see `closed`."""
         may_apply = flow.may_apply
         for node in self.nodes:
+            is_unmeasured = flow.by_layer is not None and flow.gradient is None
+            if is_unmeasured and not (len(self.nodes) == 1 and node.only_arranges):
+                flow = with_gradient_measured(flow, self.has(Trait.READS_NORM))
             stage, inner = node.stage, Inner(node, states)
             state: Any = states.get(node.name)
             flow = flow.replace(title=node.title, may_apply=may_apply and node is self.nodes[-1])
+            # Where another library's state has no room for a count, it is `None`.
+            count = state["count"] if stage.counted else None
             with blaming(node.title):
-                if stage.counted:
-                    stage = stage.at(state["count"])
+                if count is not None:
+                    stage = stage.at(count)
                 result, new = stage.execute(flow, state, inner)
-            if stage.counted:
-                count = state["count"]
+            if count is not None:
                 new = new | {"count": flow.commit(numerics.increment(count), count)}
             states = inner.states if stage.stateless else inner.states | {node.name: new}
             flow = _flow_after(node, result)
@@ -184,16 +207,18 @@ class Inner:
     """The stages that a wrapper governs. Calling it runs them, and records their new states."""
 
     def __init__(self, node: Node, states: States) -> None:
-        self._node, self.program, self.states = node, node.inner, states
+        self.node, self.program, self.states = node, node.inner, states
 
     def __call__(self, flow: Flow) -> tuple[Leaf, ...]:
-        flow, self.states = self.program.run(_governed(self._node, flow), self.states)
+        flow, self.states = self.program.run(_governed(self.node, flow), self.states)
         return flow.leaves
 
     def when(self, due: Any, flow: Flow) -> list[Leaf]:
         """Runs the stages only if `due`. Otherwise they cost nothing, and no parameter moves."""
         # Work that was deferred outside the branch must not end up inside it.
-        flow, program = _governed(self._node, flow.computed()), self.program
+        flow, program = _governed(self.node, flow.computed()), self.program
+        for squares in flow.gradient or ():  # These may belong to another group's leaves.
+            squares.sums()
         # Applying inside the branch spares the other calls a pass over the parameters.
         holds = Holds.APPLIED if flow.may_apply else Holds.UPDATE
         unreduced = tuple(axis for axis in flow.unreduced_axes if axis not in program.replica_axes)

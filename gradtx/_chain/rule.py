@@ -1,6 +1,7 @@
 """The class in which an optimizer's mathematics is written."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
@@ -10,17 +11,20 @@ import jax.numpy as jnp
 
 from gradtx._chain.engine import Scalars, Sweep
 from gradtx._chain.flow import Flow
+from gradtx._chain.leaf_counts import LeafCounts, leaf_slots
 from gradtx._chain.program import States
+from gradtx._chain.revision import revised
 from gradtx._chain.transform import Stage
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics
 from gradtx._spec.errors import Misuse, blaming
-from gradtx._storage.slots import Slot
+from gradtx._storage.leaf import Leaf
+from gradtx._storage.slots import Slot, closed
 
 # A field of one of these names would hide a method that the engine calls.
 _RESERVED = {
     *("slots", "carried", "scalars", "apply", "reaches", "routes", "groups", "divide", "arrange"),
-    *("plan", "run", "execute", "at", "check", "check_beyond", "fields"),
+    *("plan", "run", "execute", "at", "check", "check_beyond", "fields", "stacked_axes"),
 }
 
 
@@ -43,7 +47,8 @@ class Rule(Stage):
             a rule also runs on shards and rows.
         sparse: It makes sense to leave out the rows that have no gradient. Set it to `False` for
             a rule that reads all of the parameter or must visit every row at every step.
-        batched: Apply the rule to all parameters of one shape at once, as pays for matrix products.
+        batched: The rule multiplies matrices. So it is applied to small parameters of one shape at
+            once, and under `data_parallel` each matrix is worked on by one replica.
 
     Examples:
         >>> class Momentum(gradtx.Rule):
@@ -65,6 +70,9 @@ class Rule(Stage):
     sparse: ClassVar[bool] = True
     batched: ClassVar[bool] = False
 
+    _carried_by_leaf = tuple[str, ...]()
+    """Those of `carried` that belong to a leaf's own history, as its count does."""
+
     def __init_subclass__(cls) -> None:
         for name in inspect.get_annotations(cls):
             if name in _RESERVED:
@@ -84,15 +92,15 @@ class Rule(Stage):
         return {}
 
     def carried(self) -> Scalars:
-        """Those of `scalars` to keep in the state until the next step, with their first values."""
+        """The `scalars` to keep in the state between steps, by name, with their initial values."""
         return {}
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
-        """What all parameters share at step `t` = 1.0, 2.0, …, given what was carried."""
+        """Values that all leaves share at step `t` = 1.0, 2.0, …; `last` has the carried ones."""
         return last
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
-        """Assigns the new slots of one parameter, and returns what becomes of its gradient."""
+        """Assigns the new slots of one parameter, and returns its transformed gradient."""
         raise NotImplementedError
 
     def measure(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> Scalars:
@@ -107,27 +115,90 @@ class Rule(Stage):
         """Whether the rule acts on a parameter with this route. Others pass through unchanged."""
         return True
 
+    def stacked_axes(self, route: Hashable, shape: tuple[int, ...]) -> int:
+        """How many leading axes index separate matrices, such as layers, for `apply`.
+
+        A stack can then be divided among devices. Every slot must start with the same axes.
+        """
+        return 0
+
     def plan(self, flow: Flow) -> States:
         _check_entries([*self.slots(), *self.carried()])
-        flow = self._own_leaves(flow, self.routes(flow.tree))
+        routes = self.routes(flow.tree)
+        flow = self._own_leaves(flow, routes)
         carried = {
             name: jnp.asarray(x, flow.scalar_dtype) if numerics.is_real(x) else jnp.asarray(x)
             for name, x in self.carried().items()
         }
-        return carried | {name: flow.slot_plan(slot) for name, slot in self.slots().items()}
+        plans = self._slot_plans(flow, routes)
+        if self._counts_leaves(flow):
+            _check_entries([*plans, *leaf_slots(self)])
+            alike = flow.replace(unreduced_axes=(), slots_on_host=False)
+            plans |= {name: alike.slot_plan(slot) for name, slot in leaf_slots(self).items()}
+        return carried | plans
 
     def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
         last = {name: state[name] for name in self.carried()}
-        scalars = self.scalars(state["count"].astype(flow.scalar_dtype) + 1, last)
+        count = state["count"]
+        t: Any = None if count is None else jnp.asarray(count).astype(flow.scalar_dtype) + 1
+        scalars = self.scalars(t, last)
         routes = self.routes(flow.tree)
         own = self._own_leaves(flow, routes)
-        sweep = Sweep(self, own, state, routes)
-        if type(self).measure is not Rule.measure and own.active:
+        counts = LeafCounts(self, own, state, last) if self._counts_leaves(flow) else None
+        sweep = Sweep(self, own, state, routes, counts)
+        if self._measures and own.active:
             scalars = self.conclude(scalars, sweep.measure(scalars))
         done = {leaf.members: leaf for leaf in sweep.apply(scalars)}
         leaves = [done.get(leaf.members, leaf) for leaf in flow.leaves]
         carried = flow.commit({name: scalars[name] for name in last}, last)
-        return flow.with_leaves(leaves), state | carried | sweep.trees
+        state = state | carried | sweep.trees | (counts.trees if counts else {})
+        revises = type(self)._revision is not Rule._revision
+        if revises and (revision := self._revision(scalars, sweep.totals())):
+            state = revised(*revision, own, closed(state), scalars)
+        return flow.with_leaves(leaves), state
+
+    def _slots_for(self, route: Hashable) -> dict[str, Slot]:
+        """`slots`, for a rule in which their shapes depend on the route. The names must not."""
+        return self.slots()
+
+    def _storage(self, flow: Flow, leaf: Leaf) -> str | None:
+        """The format of its slots. Blocks of flat shards could not be put together to matrices."""
+        is_regrouped = not self.elementwise and leaf.layout.shard_axis is not None
+        return "bfloat16" if flow.storage and is_regrouped else flow.storage
+
+    @property
+    def _is_costly(self) -> bool:
+        """Whether replicas gain by sharing its work out and exchanging the results."""
+        return self.batched
+
+    def _revision(self, scalars: Scalars, totals: Scalars) -> "tuple[Rule, jax.Array] | None":
+        """A rule that changes only the slots, and whether it is due after this step.
+
+        It runs for all leaves in one branch. `totals` are the sums of `slots._found`.
+        """
+        return None
+
+    def _slot_plans(self, flow: Flow, routes: Sequence[Hashable] | None) -> States:
+        plans = {name: flow.with_leaves(()).slot_plan(slot) for name, slot in self.slots().items()}
+        slots_for = functools.cache(self._slots_for)
+        for leaf in flow.leaves:
+            for name, slot in slots_for(routes and routes[leaf.members[0]]).items():
+                if store := slot.store(leaf.layout, self._storage(flow, leaf)):
+                    plans[name].stores.append((leaf, store))
+
+        def by_leaf(name: str, leaf: Leaf) -> Slot:
+            return slots_for(routes and routes[leaf.members[0]])[name]
+
+        return {n: x._replace(by_leaf=functools.partial(by_leaf, n)) for n, x in plans.items()}
+
+    def _counts_leaves(self, flow: Flow) -> bool:
+        """Whether it is asked to, and has slots whose meaning may depend on the count."""
+        reads_count = type(self).scalars is not Rule.scalars
+        return flow.counts_leaves and reads_count and bool(self.slots())
+
+    @property
+    def _measures(self) -> bool:
+        return type(self).measure is not Rule.measure
 
     def _has_slots(self, flow: Flow) -> bool:
         return bool(self.slots())

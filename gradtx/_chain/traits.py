@@ -21,6 +21,12 @@ class Trait(enum.Flag):
     """It moves the leaves that it reaches towards zero, whatever their gradients."""
     AFTER_STEP = enum.auto()
     """It takes the update that it is given to be the final one."""
+    READS_NORM = enum.auto()
+    """It needs the norm of all its leaves before any of them can go on."""
+    TRACKS_LEAVES = enum.auto()
+    """It records each leaf's norms. It has the methods `by_layer` and `after_guard`."""
+    IS_BYPASSED = enum.auto()
+    """Some leaves go past the stages that it governs, and are still trained."""
     FOREIGN = enum.auto()
     """Its code is someone else's, so nothing is known of what it does."""
 

@@ -1,11 +1,12 @@
 """The protocol that users see, and the two ways to implement it: a stage and a wrapper."""
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import types
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 
 from gradtx._backends.eager import without_garbage_collection
@@ -30,6 +31,9 @@ class Transform(Value):
         [0.5 0. ]
     """
 
+    _shows_stages = True
+    """Whether users see its state as the engine has it."""
+
     def init(self, params: PyTree) -> Any:
         """The first state for `params`: a dict by stage name."""
         return driver.init(self._program, params)
@@ -37,14 +41,17 @@ class Transform(Value):
     def update(
         self, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, Any]:
-        """Turns gradients into updates for `apply_updates`. Returns them and the new state."""
+        """Turns gradients into updates for `apply_updates`. Returns them and the new state.
+
+        Complex gradients from `jax.grad` must be conjugated first, here and for `step`.
+        """
         with blaming(f"{self._title}.update"), without_garbage_collection():
-            return driver.update(self._program, updates, state, params, extra, apply=False)
+            return self._advance(updates, state, params, extra, apply=False)
 
     def step(self, grads: PyTree, state: Any, params: PyTree, **extra: Any) -> tuple[PyTree, Any]:
         """`update` and `apply_updates` in one, and sometimes cheaper. Returns params and state."""
         with blaming(f"{self._title}.step"), without_garbage_collection():
-            return driver.update(self._program, grads, state, params, extra, apply=True)
+            return self._advance(grads, state, params, extra, apply=True)
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.update))
@@ -53,15 +60,32 @@ class Transform(Value):
     def __class__(self) -> type:
         # Optax's wrappers drop the keywords of `update` unless `isinstance` finds their own class.
         # That is a named tuple, so a true subclass would be a pytree. `isinstance` also asks here.
-        # Only code that names Optax's class gets that answer: Flax, Equinox and `dataclasses`
+        # Only code that is after Optax's class gets that answer: Flax, Equinox and `dataclasses`
         # would take the transform for a tuple.
-        asker = sys._getframe(1).f_code
-        if {"GradientTransformation", "GradientTransformationExtraArgs"}.isdisjoint(asker.co_names):
-            return type(self)
-        return getattr(sys.modules.get("optax"), "GradientTransformationExtraArgs", type(self))
+        theirs = getattr(sys.modules.get("optax"), "GradientTransformationExtraArgs", None)
+        return theirs if theirs and _asks_for(theirs, sys._getframe(1)) else type(self)
 
     def _links(self) -> tuple[Link, ...]:
         raise NotImplementedError
+
+    def _advance(
+        self,
+        grads: PyTree,
+        state: Any,
+        params: PyTree,
+        extra: Mapping[str, Any],
+        apply: bool,
+        scheduler: Any = None,
+    ) -> tuple[PyTree, Any]:
+        return driver.update(self._program, grads, state, params, extra, apply, scheduler)
+
+    def _by_stage(self, state: Any) -> States:
+        """Its state as the engine has it: a dict by stage name."""
+        return state
+
+    def _as_shown(self, states: States, params: PyTree, old: Any = ...) -> Any:
+        """The inverse of `_by_stage`, in the containers of `old` if that is given."""
+        return states
 
     @property
     def _title(self) -> str:
@@ -94,6 +118,10 @@ class Stage(Transform):
 
     # These are private so that they cannot clash with the fields of a user's `Rule`.
     _traits = Trait.NONE
+    _broadcasts = tuple[str, ...]()
+    """The fields and scalars that may be arrays, which then broadcast against each leaf."""
+    _memoryless = False
+    """Whether its result owes nothing to its state, unless it has a schedule."""
     _keywords = frozenset[str]()
     """The keyword arguments of `update` that it reads."""
 
@@ -157,15 +185,22 @@ class Stage(Transform):
     def execute(self, flow: Flow, state: Any, inner: Inner) -> tuple[Flow, Any]:
         return self.run(flow, state)
 
-    def at(self, count: jax.Array) -> Self:
-        """The stage with each schedule replaced by its value at `count`."""
-        values = {
-            name: jnp.asarray(field(count))
+    def _schedules(self) -> dict[str, Callable[..., Any]]:
+        return {
+            name: field
             for name, field in self.fields().items()
             if callable(field) and not isinstance(field, type) and name not in self.unscheduled
         }
+
+    @property
+    def has_schedule(self) -> bool:
+        return self.counted and bool(self._schedules())
+
+    def at(self, count: Any) -> Self:
+        """The stage with each schedule replaced by its value at `count`."""
+        values = {name: jnp.asarray(f(count)) for name, f in self._schedules().items()}
         for name, value in values.items():
-            if value.shape != ():
+            if value.shape != () and name not in self._broadcasts:
                 raise Misuse(f"the schedule for `{name}` gave shape {value.shape}, not a scalar.")
         return self.replace(**values) if values else self
 
@@ -191,6 +226,24 @@ class Wrapper(Stage):
     def execute(self, flow: Flow, state: Any, inner: Inner) -> tuple[Flow, Any]:
         leaves, state = self.wrap(flow, state, inner)
         return flow.with_leaves(leaves), state
+
+
+def _asks_for(cls: type, frame: types.FrameType) -> bool:
+    """Whether the code in `frame` names `cls` or its base, or, as type checkers do, holds them."""
+    if str(frame.f_globals.get("__name__")).startswith("gradtx."):
+        return False
+    wanted = cls.__mro__[:2]
+    if any(x.__name__ in frame.f_code.co_names for x in wanted):
+        return True
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return False  # A module may have imported the class for any reason.
+    held = [x for value in frame.f_locals.values() for x in _alternatives(value)]
+    return any(x is option for x in held for option in wanted)
+
+
+def _alternatives(x: Any) -> tuple[Any, ...]:
+    """The classes in an argument of `isinstance`."""
+    return x.__args__ if type(x) is types.UnionType else x if type(x) is tuple else (x,)
 
 
 def refuse(nodes: Sequence[Node], clashes: Callable[[Any], bool], message: str) -> None:

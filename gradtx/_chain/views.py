@@ -30,7 +30,7 @@ class LeafView:
 
     @property
     def param(self) -> jax.Array:
-        """The same elements of the parameter as the gradient has, and as wide."""
+        """The elements of the parameter that the gradient covers, in float32 or wider."""
         return self._leaf.wide_param
 
     @property
@@ -67,7 +67,9 @@ class LeafView:
     def _unpadded(self, x: jax.Array) -> jax.Array:
         return numerics.select(self._leaf.unpadded(), x, 0)
 
-    def _dither(self, slot: str, store: Store, shape: tuple[int, ...]) -> jax.Array:
+    def _dither(self, slot: str, store: Store, shape: tuple[int, ...]) -> jax.Array | None:
+        if self._count is None:
+            return None  # Noise that is the same at every step would be a bias.
         noise = white_noise if store.format.coarse else even_noise
         leaf = self._leaf if store.mirrors else Leaf((), Layout(shape, store.dtype))
         return noise(leaf, self._salt ^ np.uint32(zlib.crc32(slot.encode())), self._count)
@@ -77,7 +79,7 @@ class Slots:
     """A parameter's slots, by name. Assign a new value, then read it back to use it.
 
     What is read back is what will be stored: the old value on a skipped step, the rounded one
-    under compression. An update computed from it needs the old value no more, which lets XLA
+    under compression. An update computed from it no longer needs the old value, which lets XLA
     overwrite the slot in place. Computing it from the old value costs a copy of the slot.
     """
 
@@ -93,6 +95,8 @@ class Slots:
         self._stored, self._encoded = stored, dict[str, Any]()
         self._old = {name: store.read(stored[name], view._leaf) for name, store in stores.items()}
         self._values = dict(self._old)
+        self._found: dict[str, jax.Array] = {}
+        """Numbers that `apply` leaves to be summed over all leaves, for `Rule._revision`."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._values

@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from gradtx._chain.chain import as_transform
 from gradtx._chain.transform import Transform
@@ -10,6 +11,7 @@ from gradtx._checkpoint import files, roles
 from gradtx._checkpoint.exchange import exported, imported
 from gradtx._checkpoint.index import StateIndex
 from gradtx._checkpoint.reprs import rebuilt
+from gradtx._checkpoint.shown import as_shown, view_like, view_of
 from gradtx._checkpoint.view import StateView
 from gradtx._spec.arguments import Flag, PyTree, check_argument, wrong_type
 from gradtx._spec.errors import blaming, warn
@@ -27,11 +29,23 @@ def save_state(path: str | os.PathLike[str], tx: Transform, state: PyTree, param
         state: It may have a leading replica axis, or come from `shard_map`.
         params: One copy of the parameters. Only their shapes and dtypes are read.
     """
-    file, tx = _as_path(path, "save_state"), as_transform(tx, "save_state")
-    with blaming("save_state"):
-        view = StateView.of(tx, state, params)
+    save("save_state", path, tx, state, params, {})
+
+
+def save(
+    caller: str,
+    path: str | os.PathLike[str],
+    tx: Any,
+    state: PyTree,
+    params: PyTree,
+    notes: dict[str, str],
+) -> None:
+    """`save_state`, with further metadata."""
+    file, tx = _as_path(path, caller), as_transform(tx, caller)
+    with blaming(caller):
+        view = view_of(tx, state, params)
         stages = roles.encode(roles.describe(view.index, view.replicas), view.index.trained)
-        files.write(file, exported(view), {"optimizer": repr(tx), "stages": stages})
+        files.write(file, exported(view), {"optimizer": repr(tx), "stages": stages} | notes)
 
 
 def load_state(
@@ -47,15 +61,23 @@ def load_state(
         ValueError: The file is empty, truncated, altered, foreign or of a newer version, or it
             does not fit the optimizer and the parameters.
     """
-    file, tx = _as_path(path, "load_state"), as_transform(tx, "load_state")
-    partial = check_argument(Flag, partial, "load_state: `partial`")
-    with blaming("load_state"):
-        view = StateView.like(tx, params, like)
-    with blaming(f"load_state: cannot load {str(file)!r}"):
+    return load("load_state", path, tx, params, like, partial)[0]
+
+
+def load(
+    caller: str, path: str | os.PathLike[str], tx: Any, params: PyTree, like: PyTree, partial: bool
+) -> tuple[PyTree, dict[str, str]]:
+    """`load_state`, with the file's metadata."""
+    file, tx = _as_path(path, caller), as_transform(tx, caller)
+    partial = check_argument(Flag, partial, f"{caller}: `partial`")
+    with blaming(caller):
+        view = view_like(tx, params, like)
+    with blaming(f"{caller}: cannot load {str(file)!r}"):
         arrays, metadata = files.read(file)
         origin = f"\nIt was saved from {metadata.get('optimizer', '')[:500]}."
         stages = _saved_stages(metadata, view, params)
-        return imported(view, dict(sorted(arrays.items())), stages, partial, origin)
+        state = imported(view, dict(sorted(arrays.items())), stages, partial, origin)
+        return as_shown(view, state, like), metadata
 
 
 def _saved_stages(
@@ -87,8 +109,8 @@ def _as_path(path: str | os.PathLike[str], caller: str) -> Path:
     # `Path` has turned "gs://bucket" into "gs:/bucket", and `absolute` may have put more in front.
     file = Path(path).expanduser()
     is_remote = any(_REMOTE.fullmatch(part) for part in file.parts[:-1])
-    if caller == "load_state" and is_remote and file.is_file():
-        warn(f"load_state: {str(file)!r} is read from a local folder, not from a bucket.")
+    if caller.startswith("load") and is_remote and file.is_file():
+        warn(f"{caller}: {str(file)!r} is read from a local folder, not from a bucket.")
     elif is_remote or "://" in os.fspath(path):
         raise ValueError(f"{caller}: {path!r} is not a local path. For a bucket, use Orbax.")
     elif len(file.parts) > 1 and re.fullmatch(r"[a-z][a-z0-9+.-]+:", file.parts[0]):

@@ -9,6 +9,7 @@ from gradtx._chain.chain import as_transform
 from gradtx._chain.transform import Transform
 from gradtx._checkpoint import roles
 from gradtx._checkpoint.names import STAGES, of_replica
+from gradtx._checkpoint.shown import as_shown, view_like, view_of
 from gradtx._checkpoint.sources import MOST, Source
 from gradtx._checkpoint.view import StateView
 from gradtx._spec.arguments import Flag, PyTree, check_argument, wrong_type
@@ -32,7 +33,7 @@ def export_state(tx: Transform, state: PyTree, params: PyTree) -> dict[str, np.n
         ['trace/count', 'trace/trace/w', 'learning_rate/count', 'learning_rate/learning_rate']
     """
     with blaming("export_state"):
-        view = StateView.of(as_transform(tx, "export_state"), state, params)
+        view = view_of(as_transform(tx, "export_state"), state, params)
         arrays, stages = exported(view), roles.describe(view.index, view.replicas)
     if not roles.is_plain(stages, view.index):
         text = roles.encode(stages, view.index.trained)
@@ -49,15 +50,16 @@ def import_state(
 ) -> PyTree:
     """The state of `tx` that has the values from `export_state`.
 
-    Stages without slots, such as clips, guards, rates and decay, may have come or gone. Any other
-    difference is an error that lists them all, and so is an edit that changes what a slot means.
+    Stages without slots, such as clips, guards, rates and decay, may have come or gone. So may
+    `compress_state` and `count_per_leaf`. Any other difference is an error that lists them all, and
+    so is an edit that changes what a slot means.
 
     Args:
         params: One copy of the parameters, real or abstract. The state lands on their devices.
         like: A state, real or abstract, whose containers, replica axis and shardings the result
             takes instead.
         partial: Start new stages and parameters afresh and drop those that are gone, with a
-            warning. A changed shape or dtype is still an error.
+            warning. A changed shape is still an error, which `migrate_state` may solve.
 
     Examples:
         >>> old, w = gradtx.adam(0.1), jnp.ones(2)
@@ -74,11 +76,11 @@ def import_state(
         raise wrong_type(f"import_state: the entry {name!r}", "an array", arrays[name])
     partial = check_argument(Flag, partial, "import_state: `partial`")
     with blaming("import_state"):
-        view, stages = StateView.like(as_transform(tx, "import_state"), params, like), None
+        view, stages = view_like(as_transform(tx, "import_state"), params, like), None
         if STAGES in copies:
             text = copies.pop(STAGES).astype(np.uint8).tobytes()
             stages = roles.decode(text, view.index.trained)
-        return imported(view, copies, stages, partial)
+        return as_shown(view, imported(view, copies, stages, partial), like)
 
 
 def exported(view: StateView) -> dict[str, np.ndarray]:

@@ -18,9 +18,9 @@ from gradtx._chain.transform import Transform
 from gradtx._checkpoint.names import spell, spell_path
 from gradtx._spec import numerics
 from gradtx._spec.errors import Misuse, listing
-from gradtx._spec.trees import Tree, is_array
+from gradtx._spec.trees import Tree, is_array, longest_prefix, parameter_of
 from gradtx._storage.formats import Format, Plain
-from gradtx._storage.layout import Layout
+from gradtx._storage.layout import Layout, namespace_of
 from gradtx._storage.slots import Slot, SlotPlan, Store
 
 Keys = tuple[Any, ...]
@@ -55,6 +55,11 @@ class StateEntry(NamedTuple):
     """How it is encoded, unless it is stored as it is."""
     padding: Any = 0
     on_host: bool = False
+    slot: Slot | None = None
+    params: tuple[int, ...] = ()
+    """For each entry, the position of the parameter that it belongs to. Empty if there is none."""
+    mirrors: bool = False
+    """Whether each of its elements belongs to one of the parameter's."""
 
     @property
     def parts(self) -> dict[Keys, tuple[int, ...]]:
@@ -69,31 +74,40 @@ class StateEntry(NamedTuple):
         """The value of its `i`-th entry in a fresh state."""
         return self.start(self, self.members[i])
 
-    def unpack(self, parts: Sequence[np.ndarray]) -> np.ndarray:
-        """From its arrays, with the replicas on axis 0, to `[whole copy, entry, *shape]`."""
-        layout = self.layout
-        values = np.asarray(_decode(self.format, tuple(parts))) if self.format else parts[0]
+    def unpack(self, parts: Sequence[Any]) -> Any:
+        """From its arrays, with the replicas on axis 0, to `[whole copy, entry, *shape]`.
+
+        Like `pack`, it takes JAX and NumPy arrays alike.
+        """
+        layout, xp = self.layout, namespace_of(parts[0])
+        values = xp.asarray(_decode(self.format, tuple(parts))) if self.format else parts[0]
         if layout.shard_axis is not None:
             sets = values.reshape(-1, layout.shards, *values.shape[1:])
             wholes = [layout.from_shards(shards) for shards in sets]
-            values = wholes[0][None] if len(wholes) == 1 else np.stack(wholes)
+            values = wholes[0][None] if len(wholes) == 1 else xp.stack(wholes)
         return values.reshape(len(values), len(self.names), *layout.shape)
 
-    def pack(self, values: np.ndarray) -> list[np.ndarray]:
+    def pack(self, values: Any) -> list[Any]:
         """The inverse of `unpack`."""
-        layout = self.layout
+        layout, xp = self.layout, namespace_of(values)
         values = values.reshape(len(values), *layout.lead, *layout.shape)
         if layout.shard_axis is not None:
-            real = layout.to_shards(np.ones(layout.lead + layout.shape, bool))
+            real = layout.to_shards(xp.ones(layout.lead + layout.shape, bool))
             padding = np.asarray(self.padding).astype(values.dtype)
-            values = np.concatenate([np.where(real, layout.to_shards(x), padding) for x in values])
-        return list(map(np.asarray, _encode(self.format, values))) if self.format else [values]
+            values = xp.concatenate([xp.where(real, layout.to_shards(x), padding) for x in values])
+        return list(map(xp.asarray, _encode(self.format, values))) if self.format else [values]
 
 
 class StateIndex:
     """The plan of an optimizer's state for some number of replicas, and the sites in it."""
 
-    def __init__(self, tx: Transform, tree: Tree, replicas: int = 1) -> None:
+    def __init__(
+        self, tx: Transform, tree: Tree, replicas: int = 1, by_stage: bool = False
+    ) -> None:
+        """With `by_stage`, the sites are those of the engine's state, whatever `tx` shows."""
+        self.by_stage = by_stage or tx._shows_stages
+        if not self.by_stage:
+            tx = GradientTransformation(tx.init, tx.update)
         self.tx, self.tree, self.program = tx, tree, tx._program
         self.scopes: dict[str, Keys] = {"": ()}
         """What the names in the chain and in each of its groups start with, and their labels."""
@@ -104,7 +118,7 @@ class StateIndex:
         self._flows: dict[int, list[Flow]] = collections.defaultdict(list)
         self.flow = blank_flow(self.program, tree, replicas)
         self.plan: Any = self.program.plan(self.flow, self._note)
-        if isinstance(tx, GradientTransformation):  # On its own, it has no dict round its state.
+        if not self.by_stage:  # It has no dict round its state.
             self.plan = Opaque(lambda tree: tx.init(tree.source))
             self.stages = {"foreign": self.program.nodes[0]}
             self.places = [("foreign", self.program.nodes[0], _members(self.flow))]
@@ -120,7 +134,7 @@ class StateIndex:
         return any(site.layout.shard_axis is not None for site in self.sites)
 
     def over(self, replicas: int) -> "StateIndex":
-        return StateIndex(self.tx, self.tree, replicas)
+        return StateIndex(self.tx, self.tree, replicas, self.by_stage)
 
     def _note(self, node: Node, flow: Flow) -> None:
         self._flows[id(node)].append(flow)
@@ -174,9 +188,10 @@ class StateIndex:
                 yield StateEntry(stage, keys, (name,), layout, start, is_scalar=not entry.shape)
 
     def _of_slot(self, stage: str, at: Keys, name: str, entry: SlotPlan) -> Iterator[StateEntry]:
-        slot, layout_of = entry.slot, functools.cache(_slot_layout)
-        start = functools.partial(_slot_start, slot, self.tree)
+        layout_of = functools.cache(_slot_layout)
         for leaf, store in entry.stores:
+            slot = entry.slot_of(leaf)
+            start = functools.partial(_slot_start, slot, self.tree)
             yield StateEntry(
                 stage,
                 at + self.tree.keys[leaf.members[0]],
@@ -188,6 +203,9 @@ class StateIndex:
                 format=None if isinstance(store.format, Plain) else store.format,
                 padding=0 if callable(slot.init) else slot.init,
                 on_host=entry.on_host,
+                slot=slot,
+                params=leaf.members,
+                mirrors=store.mirrors,
             )
 
     def _of_foreign(
@@ -199,13 +217,31 @@ class StateIndex:
         def start(site: StateEntry, position: int) -> Any:
             return plain(fresh()[position])
 
+        mirrored = parameter_of(shapes, self.tree)
+        positions: dict[Any, int | None] = {
+            keys[::-1]: i for i, keys in enumerate(self.tree.keys) if keys
+        }
         for i, (keys, x) in enumerate(zip(shapes.keys, shapes.values, strict=True)):
             if is_array(x):
                 x, names = plain(x), (f"{stage}/{spell_path(keys)}",)
                 layout = Layout(x.shape, x.dtype)
+                owner = positions.get(longest_prefix(keys[::-1], positions), mirrored[i])
                 yield StateEntry(
-                    stage, at + keys, names, layout, start, (i,), unreduced_axes=unreduced_axes
+                    stage,
+                    at + keys,
+                    names,
+                    layout,
+                    start,
+                    (i,),
+                    unreduced_axes=unreduced_axes,
+                    params=() if owner is None else (owner,),
+                    mirrors=mirrored[i] is not None,
                 )
+
+
+def only_reports(stage: Any) -> bool:
+    """Whether nothing reads a stage's slots back, so that they may come and go."""
+    return bool(getattr(stage, "_only_reports", False))
 
 
 def is_key(x: Any) -> bool:

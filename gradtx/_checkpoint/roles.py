@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ import numpy as np
 from gradtx._chain.chain import as_transform
 from gradtx._chain.foreign import Foreign
 from gradtx._chain.program import Node
-from gradtx._checkpoint.index import StateIndex
+from gradtx._checkpoint.index import StateIndex, only_reports
 from gradtx._checkpoint.names import family, kind_of
+from gradtx._optimizers.matrices import MatrixRule
 from gradtx._spec.errors import Misuse
 from gradtx._spec.values import Value
 
@@ -55,6 +56,8 @@ class Role:
     """The setting that decides what one of its slots means."""
     replicas: int | None = None
     """For `accumulate`, the number of replicas whose mean weight it keeps, if that is known."""
+    matrices: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    """For a rule that keeps slots for each matrix, the axes and blocks of each parameter's."""
 
 
 def describe(index: StateIndex, replicas: int | None = None) -> list[Role]:
@@ -79,6 +82,7 @@ def describe(index: StateIndex, replicas: int | None = None) -> list[Role]:
             negates=bool(stage.descends),
             convention=_convention(stage),
             replicas=replicas if stage.name == "accumulate" else None,
+            matrices=_matrices(stage, index, members),
         )
         roles.append(role)
     return roles
@@ -96,6 +100,7 @@ def holders(index: StateIndex) -> set[str]:
     kinds = {name: node.stage.name for name, node in index.stages.items()}
     found = {site.stage for site in index.sites if site.layout.shape or not site.is_scalar}
     found |= {name for name, kind in kinds.items() if kind == "skip_spikes"}
+    found -= {name for name, node in index.stages.items() if only_reports(node.stage)}
     return {name for name in found if kinds[name] not in _OWN_UNITS}
 
 
@@ -119,6 +124,8 @@ def is_plain(roles: list[Role], index: StateIndex) -> bool:
     """Whether each stage is the only one of its kind, and all slots hold plain gradients."""
     families = [family(role.name) for role in roles if role.name]
     if len(set(families)) < len(families) or any(role.kind in _NEED_ROLES for role in roles):
+        return False
+    if any(role.matrices for role in roles):
         return False
     holding = holders(index)
     return not any(
@@ -150,6 +157,7 @@ def decode(text: str | bytes, everything: frozenset[str]) -> list[Role]:
             fields = {key: x for key, x in stage.items() if key in known}
             fields["leaves"] = everything if stage["leaves"] is None else masks[stage["leaves"]]
             fields |= {"name": str(stage["name"]), "builds": tuple(stage["builds"])}
+            fields["matrices"] = dict(stage.get("matrices", {}))
             roles.append(Role(**fields))
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise Misuse(f"its description of the stages is not valid ({error!r}).") from None
@@ -174,6 +182,17 @@ def _convention(stage: Any) -> str:
     if stage.name == "amsgrad" and hasattr(stage, "max_raw"):
         return f"max_raw={stage.max_raw or not stage.bias_correction_nu}"
     return ""
+
+
+def _matrices(stage: Any, index: StateIndex, members: Iterable[int]) -> dict[str, str]:
+    if not (isinstance(stage, MatrixRule) and stage.slots()):
+        return {}
+    routes = stage.routes(index.tree)
+    return {
+        index.paths[i]: f"matrix({axes.reduction_axis}, {axes.output_axis}, blocks={axes.blocks})"
+        for i in members
+        if (axes := routes[i])
+    }
 
 
 def _builds(stage: Any) -> tuple[str, ...]:

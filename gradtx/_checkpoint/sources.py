@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._chain.rule import Rule
-from gradtx._checkpoint import units
-from gradtx._checkpoint.index import StateEntry
+from gradtx._checkpoint import counts, units
+from gradtx._checkpoint.index import StateEntry, only_reports
 from gradtx._checkpoint.matching import Entries, Matching
-from gradtx._checkpoint.names import split_replica
+from gradtx._checkpoint.names import kind_of, split_replica
+from gradtx._checkpoint.regrouping import follow_parameters
 from gradtx._checkpoint.roles import (
     LOSS_SCALES,
     Role,
@@ -37,9 +38,11 @@ class Source:
     def __init__(
         self,
         view: StateView,
-        arrays: dict[str, np.ndarray],
+        arrays: dict[str, Any],
         roles: list[Role] | None,
+        regroup: bool = False,
     ) -> None:
+        """With `regroup`, a parameter's slots follow it into another stage of their kind."""
         self.view, self.index = view, view.index
         self.roles = describe(self.index, view.replicas)
         scopes = {role.name[: role.name.rfind("/") + 1] for role in roles or ()}
@@ -58,9 +61,20 @@ class Source:
         self.source, self.doubts = matching.source, matching.doubts
         self.entries = {stage: dict(self.saved[old]) for stage, old in self.source.items()}
         self._bring_up_to_date()
+        self.moved: dict[tuple[str, str], str] = {}
+        """By stage and field, the saved stage that an entry comes from, if it may be another."""
+        if regroup:
+            self.moved = follow_parameters(self.saved, self.needed, self.source, self.entries)
+        for stage in self.entries:
+            self._fit_counts_and_reports(stage)
         # A stage that has only scalars, on both sides, may come, go or change its fields.
         self.ours = {site.stage for site in self.index.sites if not site.is_scalar}
         self.theirs = {stage for stage, entries in self.saved.items() if _has_slots(entries)}
+        # So may one whose slots are only reports.
+        reports = {name for name, node in self.index.stages.items() if only_reports(node.stage)}
+        self.ours -= reports
+        self.theirs -= {self.source.get(stage) for stage in reports}
+        self.theirs -= {stage for stage in self.theirs if kind_of(stage) == "track_norms"}
         self.strict = self.ours | {x for x, old in self.source.items() if old in self.theirs}
         self.unexpected = self._unexpected()
 
@@ -79,6 +93,10 @@ class Source:
             for field in fields
             if stage in self.strict and field not in self.entries.get(stage, ())
         ]
+
+    def origin(self, stage: str, field: str) -> str:
+        """The saved stage that one of `entries` comes from."""
+        return self.moved.get((stage, field), self.source[stage])
 
     def gaps(self) -> list[str]:
         """The problems that `partial=True` solves."""
@@ -104,6 +122,8 @@ class Source:
                 name, wanted = site.names[i], (site.layout.shape, self.view.dtype(site))
                 for kind, expected in zip(found, wanted, strict=True):
                     for x in {getattr(x, kind) for x in entries.get(field, ())} - {expected}:
+                        if kind == "dtype" and site.slot and _is_compression(x, expected):
+                            continue
                         found[kind].append(
                             f"{kind} of {name!r}: expected {expected}, but found {x}"
                         )
@@ -119,25 +139,29 @@ class Source:
         for stage in [stage for stage in self.entries if stage in self.ours]:
             own, entries = self.index.stages[stage].stage, self.entries[stage]
             slots = [field for field, (site, _) in self.needed[stage].items() if not site.is_scalar]
-            fresh = [f"{stage}/{field}" for field in slots if field not in entries]
+            fresh = [field for field in slots if field not in entries]
             if stage in self.misread:
                 self.doubts.append(f"{stage!r} starts afresh, because {self.misread[stage]}.")
                 del self.entries[stage]
             elif isinstance(own, Rule) and len(fresh) == len(slots):
                 del self.entries[stage]
-            elif fresh and depends_on_count(own) and _has_started(entries):
-                self.doubts.append(late_start(stage, fresh))
+            elif fresh and counts.depends_on_count(own) and _has_started(entries):
+                self.doubts += counts.doubts_of_start(
+                    stage, own, entries, self.needed[stage], fresh
+                )
 
     def values(self, site: StateEntry) -> np.ndarray:
-        """What `StateView.build` takes. Replicas are averaged if the state has another number."""
+        """What `StateView.build` takes. Replicas are averaged where they cannot stay apart."""
         copies, dtype, columns = self.view.copies(site), self.view.dtype(site), []
         entries = self.entries.get(site.stage, {})
+        may_differ = site.unreduced_axes or not self.index.program.replica_axes
         for i, name in enumerate(site.names):
             found = entries.get(name[len(site.stage) + 1 :])
             found = found or [np.array(self._first(site, i), dtype)]
-            columns.append(found if len(found) in (1, copies) else [_mean(found)])
+            is_as_many = len(found) == copies and may_differ
+            columns.append(found if len(found) == 1 or is_as_many else [_mean(found)])
         if len(columns) == 1 and len(columns[0]) == 1:
-            return columns[0][0][None, None]
+            return columns[0][0].astype(dtype, copy=False)[None, None]
         rows = range(max(map(len, columns)))
         return np.array([[column[row % len(column)] for column in columns] for row in rows], dtype)
 
@@ -159,6 +183,19 @@ class Source:
             found = with_norms_renamed(found, wanted)
             found |= {path: x for path, x in added.items() if path not in found}
             self.entries[stage] = {"/".join(path[1:]): values for path, values in found.items()}
+
+    def _fit_counts_and_reports(self, stage: str) -> None:
+        own, entries, needed = (
+            self.index.stages[stage].stage,
+            self.entries[stage],
+            self.needed[stage],
+        )
+        if only_reports(own):
+            shapes = {field: site.layout.shape for field, (site, _) in needed.items()}
+            self.entries[stage] = {k: x for k, x in entries.items() if x[0].shape == shapes.get(k)}
+        elif isinstance(own, Rule):
+            origins = {field: self.saved[self.origin(stage, field)] for field in entries}
+            self.doubts += counts.fit_leaf_counts(stage, own, entries, needed, origins)
 
     def _unexpected(self) -> list[str]:
         targets, names = {old: stage for stage, old in self.source.items()}, []
@@ -183,20 +220,22 @@ class Source:
     def _check_units(self, old: list[Role], guessed: bool) -> None:
         by_name = {role.name: role for role in old}
         for now in self._holding():
-            was = by_name.get(self.source[now.name])
-            if was is None:
-                continue
-            change = units.change_of_units(old, was, self.roles, now, compare_settings=not guessed)
-            if change and change.is_wrong:
-                self.misread[now.name] = change.text
-            elif change:
-                self.doubts.append(
-                    f"The state of {now.name!r} is loaded as it is, but {change.text}. To start "
-                    "it afresh, delete its entries from `export_state`'s dict and pass "
-                    "`partial=True`."
-                )
-            if now.kind == "accumulate":
-                self._convert_window(old, was, now)
+            origins = {x for (stage, _), x in self.moved.items() if stage == now.name}
+            for name in sorted({self.source[now.name], *origins} & by_name.keys()):
+                self._compare_units(old, by_name[name], now, guessed)
+
+    def _compare_units(self, old: list[Role], was: Role, now: Role, guessed: bool) -> None:
+        change = units.change_of_units(old, was, self.roles, now, compare_settings=not guessed)
+        if change and change.is_wrong:
+            self.misread[now.name] = change.text
+        elif change:
+            self.doubts.append(
+                f"The state of {now.name!r} is loaded as it is, but {change.text}. To start "
+                "it afresh, delete its entries from `export_state`'s dict and pass "
+                "`partial=True`."
+            )
+        if now.kind == "accumulate":
+            self._convert_window(old, was, now)
 
     def _convert_window(self, old: list[Role], was: Role, now: Role) -> None:
         entries, scale = self.entries[now.name], 1.0
@@ -249,10 +288,10 @@ class Source:
         if site.stage in self.strict or site.names[i] != f"{site.stage}/count":
             return site.first(i)
         # A new schedule joins at the step that the run has reached, as `metrics` counts it.
-        counts = {stage: x["count"][0] for stage, x in self.saved.items() if "count" in x}
-        near = [x for x in counts if self._scope(x) == self._scope(site.stage)] or list(counts)
+        steps = {stage: x["count"][0] for stage, x in self.saved.items() if "count" in x}
+        near = [x for x in steps if self._scope(x) == self._scope(site.stage)] or list(steps)
         rates = [stage for stage in near if "learning_rate" in self.saved[stage]]
-        return min((counts[stage] for stage in rates or near if not counts[stage].ndim), default=0)
+        return min((steps[stage] for stage in rates or near if not steps[stage].ndim), default=0)
 
     def _scope(self, name: str) -> str:
         return next(scope for scope in self.scopes if name.startswith(scope))
@@ -262,21 +301,10 @@ class Source:
         return scope + name[len(scope) :].partition("/")[0]
 
 
-def depends_on_count(stage: Any) -> bool:
-    """Whether fresh slots may give wrong steps under an old count, as Adam's do."""
-    if stage.name in ("trace", "average_params", "schedule_free"):
-        return False
-    if isinstance(stage, Rule):
-        return type(stage).scalars is not Rule.scalars and getattr(stage, "bias_correction", True)
-    return stage.name == "foreign"
-
-
-def late_start(stage: str, fresh: list[str]) -> str:
-    return (
-        f"{listing(fresh)} start from nothing, but share the count of {stage!r}. They get no bias "
-        "correction, so their first steps can be several times too large or too small. Give new "
-        "parameters a stage of their own, as in `chain(masked(tx, old), masked(tx, new))`."
-    )
+def _is_compression(a: Any, b: Any) -> bool:
+    """Whether two dtypes may be those of one slot, wide and compressed."""
+    are_real = all(jnp.issubdtype(x, jnp.floating) for x in (a, b))
+    return are_real and min(a.itemsize, b.itemsize) < 4
 
 
 def _has_started(entries: Entries) -> bool:
@@ -287,7 +315,7 @@ def _has_slots(entries: Entries) -> bool:
     return any(not field or "/" in field or x[0].ndim for field, x in entries.items())
 
 
-def _by_replica(arrays: dict[str, np.ndarray]) -> dict[str, list[np.ndarray]]:
+def _by_replica(arrays: dict[str, Any]) -> dict[str, list[np.ndarray]]:
     found: dict[str, dict[int | None, np.ndarray]] = collections.defaultdict(dict)
     for name, x in arrays.items():
         entry, replica = split_replica(name)

@@ -1,11 +1,13 @@
 """Whether saved slots mean the same in an edited chain, and converting those that can be."""
 
 import collections
+import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradtx._checkpoint.forms import Held
 from gradtx._checkpoint.matching import Entries
 from gradtx._checkpoint.roles import FACTOR, WINDOW_SUM, Role, around, loss_scale_after
 from gradtx._spec import numerics
@@ -30,6 +32,9 @@ def change_of_units(
     """How the state of `was`, a stage of the chain `old`, differs from what `now` expects."""
     if was.convention != now.convention:
         return Change(f"it was saved with `{was.convention}`, and now has `{now.convention}`", True)
+    for path, matrix in now.matrices.items():
+        if (saved := was.matrices.get(path, matrix)) != matrix:
+            return Change(f"{path!r} was saved as `{saved}`, and is now `{matrix}`", True)
     was_scaled, is_scaled = loss_scale_after(old, was), loss_scale_after(new, now)
     if now.kind != "accumulate" and bool(was_scaled) != bool(is_scaled):
         found, expected = ("scaled", "unscaled") if was_scaled else ("unscaled", "scaled")
@@ -128,6 +133,10 @@ def rescale_window(entries: Entries, ratio: float, loss_scale: float) -> None:
         elif field in ("weight", "value"):
             factor = ratio
         if factor != 1:
-            entries[field] = [
-                np.asarray(x.astype(numerics.wide(x.dtype)) * factor, x.dtype) for x in values
-            ]
+            entries[field] = [_times(x, factor) for x in values]
+
+
+def _times(x: Any, factor: float) -> Any:
+    if isinstance(x, Held):
+        return dataclasses.replace(x, factor=factor)
+    return np.asarray(x.astype(numerics.wide(x.dtype)) * factor, x.dtype)

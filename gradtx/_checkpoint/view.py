@@ -7,18 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from gradtx._backends.memory import on_host
-from gradtx._chain.meshes import mesh_of, named_sharding, plan_shardings
-from gradtx._chain.plans import Opaque, map_plan
+from gradtx._chain.meshes import mesh_of, named_sharding
 from gradtx._chain.transform import Transform
+from gradtx._checkpoint.blank import blank_state, home_of, joined
+from gradtx._checkpoint.forms import Form
 from gradtx._checkpoint.index import StateEntry, StateIndex, is_key, plain
 from gradtx._checkpoint.names import spell_path
+from gradtx._spec import compat
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse, listing, sentences
 from gradtx._spec.trees import Tree, is_array
-from gradtx._storage.slots import SlotPlan
 
 
 class StateView:
@@ -30,20 +30,21 @@ class StateView:
 
     def __init__(self, index: StateIndex, state: PyTree, what: str) -> None:
         self.tree, self.index = Tree(state), index
+        self.models = dict(zip(self.tree.keys, self.tree.values, strict=True))
         pairs = zip(self.tree.keys, map(plain, self.tree.values), strict=True)
         self.arrays = {keys: x for keys, x in pairs if is_array(x)}
-        self._allow_for_first_release()
+        self._allow_for_absent_scalars()
         self._check_positions(what)
         self.lead = self._leading_axes()
         if self.index.is_sharded:
             self.index = index.over(self._shards())
-            self._allow_for_first_release()
+            self._allow_for_absent_scalars()
         self._check_shapes(what)
 
     @staticmethod
     def like(tx: Transform, params: PyTree, like: PyTree) -> "StateView":
         index = StateIndex(tx, Tree(params))
-        return StateView(index, _blank_state(index) if like is None else like, "`like`")
+        return StateView(index, blank_state(index) if like is None else like, "`like`")
 
     @staticmethod
     def of(tx: Transform, state: PyTree, params: PyTree) -> "StateView":
@@ -70,14 +71,24 @@ class StateView:
         """How many whole values of `site` the state holds."""
         return self._pieces(site) // (1 if site.layout.shard_axis is None else site.layout.shards)
 
-    def read(self, site: StateEntry) -> np.ndarray:
-        """The values as `[replica, entry, *shape]`, with one replica if all have the same."""
+    def form(self, site: StateEntry) -> Form:
+        bare = site._replace(stage="", keys=(), names=("",) * len(site.names), start=None)  # type: ignore[arg-type]
+        bare = bare._replace(members=(), params=(), slot=None)
+        shapes = tuple(self.arrays[keys].shape for keys in site.parts)
+        return Form(bare, self.lead, self._pieces(site), shapes, self.dtype(site))
+
+    def read(self, site: StateEntry, fetch: Callable[[Any], Any] | None = None) -> np.ndarray:
+        """The values as `[replica, entry, *shape]`, with one replica if all have the same.
+
+        `fetch` brings each array within this host's reach.
+        """
         arrays, is_shard = [self.arrays[keys] for keys in site.parts], site.layout.shard_axis
+        arrays = list(map(fetch, arrays)) if fetch else arrays
         if not all(getattr(x, "is_fully_addressable", True) for x in arrays):
             raise Misuse(f"{site.names[0]!r} is spread over several hosts. Save it with Orbax.")
         if self.index.program.replica_axes and not site.unreduced_axes and is_shard is None:
             return site.unpack([self._one_replica(x) for x in arrays])
-        values = site.unpack([self._separated(site, np.asarray(x)) for x in arrays])
+        values = self.form(site).read([np.asarray(x) for x in arrays])
         if all(x.tobytes() == values[0].tobytes() for x in values[1:]):
             return values[:1]
         if is_shard is not None:
@@ -89,18 +100,21 @@ class StateView:
 
     def build(self, values_of: Callable[[StateEntry], np.ndarray]) -> PyTree:
         """A state like this one, from values as `read` gives them. It may keep their memory."""
-        models, placed = dict(zip(self.tree.keys, self.tree.values, strict=True)), {}
+        return self.filled(lambda site: self.placed(site, values_of(site)))
+
+    def filled(self, arrays_of: Callable[[StateEntry], list[Any]]) -> PyTree:
+        """A state like this one, from the arrays that each site stores."""
+        placed: dict[Any, Any] = {}
         for site in self.index.sites:
-            values = values_of(site)
-            if len(values) < self.copies(site):
-                values = np.repeat(values, self.copies(site), axis=0)
-            for keys, x in zip(site.parts, site.pack(values), strict=True):
-                x = x if self.lead else np.moveaxis(x, 0, len(site.layout.lead))
-                placed[keys] = placed_like(x.reshape(self.arrays[keys].shape), models[keys])
+            for keys, x in zip(site.parts, arrays_of(site), strict=True):
                 # An abstract state may not tell its memory, and `pmap` cannot use the host's.
-                if site.on_host and not self.lead and not isinstance(models[keys], jax.Array):
-                    placed[keys] = on_host(placed[keys])
-        return self.tree.like([placed.get(keys, x) for keys, x in models.items()])
+                is_abstract = not isinstance(self.models[keys], jax.Array)
+                placed[keys] = on_host(x) if site.on_host and is_abstract and not self.lead else x
+        return self.tree.like([placed.get(keys, x) for keys, x in self.models.items()])
+
+    def placed(self, site: StateEntry, values: np.ndarray) -> list[Any]:
+        pairs = zip(site.parts, self.form(site).write(values), strict=True)
+        return [placed_like(x, self.models[keys]) for keys, x in pairs]
 
     def _pieces(self, site: StateEntry) -> int:
         """How many replicas' arrays the state holds for `site`."""
@@ -112,12 +126,6 @@ class StateView:
         if not (site.unreduced_axes and site.layout.shape) or 0 in shape:
             return 1
         return max(self.arrays[keys].size // math.prod(shape), 1)
-
-    def _separated(self, site: StateEntry, x: np.ndarray) -> np.ndarray:
-        pieces, axis = self._pieces(site), len(site.layout.lead)
-        if self.lead or pieces == 1:
-            return x.reshape(pieces, *x.shape[len(self.lead) :])
-        return np.moveaxis(x.reshape(*x.shape[:axis], pieces, -1, *x.shape[axis + 1 :]), axis, 0)
 
     def _one_replica(self, x: Any) -> np.ndarray:
         """Fetches one device's copy, where that has all of a replica's, instead of all copies."""
@@ -148,13 +156,17 @@ class StateView:
         mesh = mesh_of(self.arrays.values()) or mesh_of(self.index.tree.values)
         return mesh.shape.get(axis, 1) if mesh else 1
 
-    def _allow_for_first_release(self) -> None:
-        """A state from 0.1.0 still trains, though its `accumulate` has no `value`."""
+    def _allow_for_absent_scalars(self) -> None:
+        """A state from 0.1.0 still trains, though its `accumulate` has no `value`.
+
+        Nor does Optax's state have all the scalars that the engine has.
+        """
 
         def is_absent(site: StateEntry) -> bool:
             is_window = self.index.stages[site.stage].stage.name == "accumulate"
             is_value = is_window and site.is_scalar and site.keys[-1] == "value"
-            return is_value and site.keys not in self.arrays
+            may_lack = is_value or (site.is_scalar and not self.index.tx._shows_stages)
+            return may_lack and site.keys not in self.arrays
 
         self.index.sites = [site for site in self.index.sites if not is_absent(site)]
 
@@ -172,7 +184,7 @@ class StateView:
         for site in self.index.sites:
             for keys, shape in site.parts.items():
                 found, axis = self.arrays[keys].shape, len(site.layout.lead)
-                shape = self.lead + shape if self.lead else _joined(shape, axis, self._pieces(site))
+                shape = self.lead + shape if self.lead else joined(shape, axis, self._pieces(site))
                 if found != shape:
                     hint = " Shards from `shard_map` must still be on their mesh."
                     raise Misuse(
@@ -183,56 +195,11 @@ class StateView:
                     )
 
 
-def _joined(shape: tuple[int, ...], axis: int, pieces: int) -> tuple[int, ...]:
-    return tuple(n * pieces if i == axis else n for i, n in enumerate(shape))
-
-
 def placed_like(x: np.ndarray, model: Any) -> jax.Array:
     """`x` with the type of `model`, and on its devices if it is committed to any."""
     value: Any = x
     if is_key(model):
-        value = jax.random.wrap_key_data(value, dtype=model.dtype)
+        value = compat.key_like(value, model)
     elif not x.shape and getattr(model, "weak_type", not is_array(model)):
         value = jnp.asarray(x.item()) if jnp.result_type(x.item()) == x.dtype else x
-    return jax.device_put(value, _home(model))
-
-
-def _home(x: Any) -> Any:
-    sharding = getattr(x, "sharding", None) if getattr(x, "committed", True) else None
-    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
-        return None if sharding.mesh.empty else sharding.spec  # On the mesh that is set.
-    return sharding
-
-
-def _blank_state(index: StateIndex) -> PyTree:
-    """The shapes and shardings that `init` gives, or for shards `state_shardings`."""
-    tree, mesh = index.tree, mesh_of(index.tree.values)
-    axes = index.program.replica_axes
-    sizes = mesh.shape if mesh and index.is_sharded and set(axes) <= set(mesh.shape) else {}
-    plan = index.over(sizes[axes[-1]]).plan if sizes else index.plan
-    if axes and not sizes:
-        plan = index.program.plan(index.flow.replace(unreduced_axes=()))
-
-    def shapes(entry: Any) -> Any:
-        if isinstance(entry, Opaque):
-            return entry.shapes(tree)
-        if not isinstance(entry, SlotPlan):
-            return jax.ShapeDtypeStruct(entry.shape, entry.dtype)
-        values = []
-        for leaf, store in entry.stores:
-            mapped = entry.per_replica + (leaf.layout.axes if store.mirrors else ())
-            pieces, axis = math.prod(sizes.get(x, 1) for x in mapped), len(leaf.layout.lead)
-            parts, structure = jax.tree.flatten(store.shapes)
-            parts = [x.update(shape=_joined(x.shape, axis, pieces)) for x in parts]
-            values.append(jax.tree.unflatten(structure, parts))
-        return entry.assemble(tree, values)
-
-    state = map_plan(shapes, plan)
-    if mesh is not None and (sizes or not index.is_sharded):
-        shardings = plan_shardings(plan, tree, mesh)
-        return jax.tree.map(lambda x, sharding: x.update(sharding=sharding), state, shardings)
-    homes = {_home(x) for x in tree.values} - {None}
-    home = (
-        NamedSharding(mesh, PartitionSpec()) if mesh else homes.pop() if len(homes) == 1 else None
-    )
-    return jax.tree.map(lambda x: x.update(sharding=home), state)
+    return jax.device_put(value, home_of(model))

@@ -23,6 +23,8 @@ _SYNONYMS = {
     "alpha": ["decay"],
     "rho": ["decay"],
     "momentum": ["beta", "b1"],
+    "usebiascorrection": ["bias_correction"],
+    "useklshampoo": ["kl"],
     "weightdecay": ["weight_decay_rate"],
 }
 _BESIDE_NAME = "Write the arguments beside `name`, not in a dict of their own."

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from gradtx._chain.chain import chain
 from gradtx._chain.transform import Transform
 from gradtx._config import hints, limits
@@ -12,16 +14,18 @@ from gradtx._config.hints import folded
 from gradtx._config.limits import is_list
 from gradtx._schedules.constructors import warmup_cosine_decay_schedule
 from gradtx._schedules.schedule import Curve, Each, Keywords, ScalesByStep
-from gradtx._spec.arguments import Boolean, Kind, Number, OneOf, kind_of
+from gradtx._spec.arguments import Boolean, Kind, Names, Number, OneOf, kind_of
 from gradtx._spec.errors import Misuse, blaming, listing
 from gradtx._spec.selectors import MaskKind
 from gradtx._spec.values import CONSTRUCTORS, Value
+from gradtx._transforms.by_path import FactorsKind
 from gradtx._wrappers.injection import inject_hyperparams
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NONE = ("none", "null")
 _STAGES = ("stages", "inner", "opt", "base_optimizer", "transforms")  # They hold transforms.
-_TAGS = {"none": None, "float": "value", "tuple": "items", "dict": "items"}
+_TAGS = {"none": None, "float": "value", "tuple": "items", "dict": "items", "array": "items"}
+_MAKERS: dict[str, Any] = {"float": float, "tuple": tuple, "dict": dict, "array": np.array}
 
 
 def from_config(config: Any) -> Any:
@@ -110,7 +114,7 @@ def _word(text: str, kind: Kind | None) -> Any:
     for number in int, float:
         with contextlib.suppress(ValueError):
             return number(word.replace(".inf", "inf").replace("\N{MINUS SIGN}", "-"))
-    return text if isinstance(kind, Number) else word
+    return text if isinstance(kind, Number | FactorsKind | Names) else word
 
 
 def _build(name: str, given: Mapping[Any, Any], where: str) -> Any:
@@ -176,7 +180,7 @@ def _tagged(tag: str, given: Mapping[Any, Any], where: str) -> Any:
         return None
     content = _any(given.get(field), f"{where}.{field}")
     with _at(where):
-        return {"float": float, "tuple": tuple, "dict": dict}[tag](content)
+        return _MAKERS[tag](content)
 
 
 def _matched(given: Mapping[Any, Any], known: Iterable[str], owner: str) -> dict[str, Any]:

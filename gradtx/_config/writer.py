@@ -17,6 +17,7 @@ from gradtx._spec.arguments import Kind, check_argument, kind_of
 from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.selectors import MaskKind
 from gradtx._spec.values import CONSTRUCTORS, Call, Value
+from gradtx._transforms.by_path import FactorsKind
 
 
 def to_config(tx: Any) -> dict[str, Any]:
@@ -66,9 +67,11 @@ def _of_arguments(call: Call, where: str) -> dict[str, Any]:
 
 def _of_value(x: Any, kind: Kind | None, where: str) -> Any:
     """`kind` reads strings such as "inf" back. Without one, a value must say what it is."""
-    kind = None if isinstance(kind, MaskKind) else kind
+    kind = None if isinstance(kind, MaskKind | FactorsKind) else kind
     if isinstance(x, jax.Array | np.ndarray | np.generic) and not isinstance(x, jax.core.Tracer):
-        x = x.item() if x.size == 1 else x
+        if x.size != 1 or (x.ndim and kind is None):
+            return {"name": "array", "items": x.tolist()}
+        x = x.item()
     if isinstance(x, Value) and x.call and (x.call.maker or x.call.name in CONSTRUCTORS):
         return _of_call(x.call, where)
     if x is None:

@@ -1,12 +1,13 @@
 """What the importers share: a checkpoint that is filled from another library's arrays."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from gradtx._chain.chain import as_transform
-from gradtx._chain.program import Node
+from gradtx._chain.leaf_counts import COUNT
 from gradtx._checkpoint.exchange import imported
 from gradtx._checkpoint.index import plain
 from gradtx._checkpoint.roles import LOSS_SCALES, describe
@@ -45,7 +46,7 @@ class Draft:
         node, count = self.index.stages[stage], self.step if count is None else count
         if f"{stage}/count" not in self.sites:
             return
-        if count is None and has_schedule(node):
+        if count is None and node.stage.has_schedule:
             raise Misuse(
                 f"{node.title} has a schedule, but the state does not say how many steps have been "
                 "taken. Pass `step=`."
@@ -56,14 +57,17 @@ class Draft:
             last: Any = node.stage.at(jnp.int32(max(count - 1, 0)))
             self.put(f"{stage}/learning_rate", last.learning_rate)
 
+    def put_leaf_count(self, stage: str, at: int, state: Mapping[str, Any]) -> bool:
+        """Gives a leaf its own count from PyTorch's `state`, if both sides have one."""
+        path = self.index.paths[at]
+        if f"{stage}/{COUNT}/{path}" not in self.sites or (state and "step" not in state):
+            return False
+        self.put(f"{stage}/{COUNT}/{path}", int(state.get("step", 0)))
+        if (product := f"{stage}/leaf_momentum_product/{path}") in self.sites:
+            self.put(product, float(state.get("mu_product", 1)))
+        return True
+
     def finish(self) -> PyTree:
         # The other library had this chain, except that its state holds no scaled gradients.
         theirs = [role for role in self.roles if role.kind not in LOSS_SCALES]
         return imported(self.view, self.arrays, theirs, self.partial)
-
-
-def has_schedule(node: Node) -> bool:
-    fields = node.stage.fields()
-    settings = [x for name, x in fields.items() if name not in node.stage.unscheduled]
-    settings += fields.get("injected", {}).values()
-    return node.stage.counted and any(callable(x) and not isinstance(x, type) for x in settings)

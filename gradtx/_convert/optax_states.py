@@ -8,51 +8,20 @@ import jax
 import numpy as np
 
 from gradtx._chain.foreign import Foreign
+from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._checkpoint.index import plain
 from gradtx._checkpoint.matching import Pair, best_pairs, overlap
 from gradtx._checkpoint.names import spell, spell_path
-from gradtx._convert.draft import Draft, has_schedule
+from gradtx._convert.draft import Draft
 from gradtx._convert.optax_order import Place, check_order
+from gradtx._inspect.optax_table import COUNTERS, INJECTIONS, INNER, PARTITIONS, TABLE, classes_of
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse, blaming, listing, warn
 from gradtx._spec.trees import Tree, is_array, unbox
 
-# For each of our stages, the classes that Optax keeps its state in. Most fields share a name.
-_CLASSES = {
-    **dict.fromkeys(("adam", "adamax", "radam", "yogi"), ("ScaleByAdamState",)),
-    "accumulate": ("MultiStepsState",),
-    "adabelief": ("ScaleByBeliefState",),
-    "adadelta": ("ScaleByAdaDeltaState",),
-    "adafactor": ("FactoredState",),
-    "adagrad": ("ScaleByRssState",),
-    "adan": ("ScaleByAdanState",),
-    "add_noise": ("AddNoiseState",),
-    "ademamix": ("ScaleByAdemamixState",),
-    "amsgrad": ("ScaleByAmsgradState",),
-    "ema": ("EmaState",),
-    "inject_hyperparams": ("InjectStatefulHyperparamsState", "InjectHyperparamsState"),
-    "lion": ("ScaleByLionState",),
-    "muon": ("MuonState",),
-    "novograd": ("ScaleByNovogradState",),
-    "prodigy": ("ProdigyState",),
-    "reduce_on_plateau": ("ReduceLROnPlateauState",),
-    "rmsprop": (
-        *("ScaleByRmsState", "ScaleByRmsWithCountState"),
-        *("ScaleByRStdDevState", "ScaleByRStdDevWithCountState"),
-    ),
-    "rprop": ("ScaleByRpropState",),
-    "schedule_free": ("ScheduleFreeState",),
-    "skip_nonfinite": ("ApplyIfFiniteState",),
-    "sm3": ("ScaleBySM3State",),
-    "trace": ("TraceState",),
-    "zero_nans": ("ZeroNansState",),
-}
-_COUNTERS = ("ScaleByScheduleState", "WeightDecaySchedule")
 # These may be left behind, as stages without slots may in a checkpoint.
-_LIGHT = (*_COUNTERS, *_CLASSES["inject_hyperparams"], "ApplyIfFiniteState", "ZeroNansState")
-_INNER = ("inner_state", "inner_opt_state", "base_optimizer_state")
-_KNOWN = {name for names in _CLASSES.values() for name in names} | {*_COUNTERS}
+_LIGHT = (*COUNTERS, *INJECTIONS, "ApplyIfFiniteState", "ZeroNansState")
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,10 +38,8 @@ class _Piece:
     @property
     def count(self) -> int | None:
         """The number of steps that the optimizer has taken, if this tells."""
-        if self.kind == "ScheduleFreeState":
-            return _whole(self.fields["step_count"]) - 1
-        names = () if self.kind == "ReduceLROnPlateauState" else ("count", "t", "gradient_step")
-        return next((_whole(self.fields[name]) for name in names if name in self.fields), None)
+        entries = TABLE[self.kind].scalars(self.fields)
+        return next((_whole(entries[x]) for x in ("count", "windows") if x in entries), None)
 
 
 def from_optax(
@@ -108,8 +75,8 @@ def from_optax(
         for stage in draft.index.stages:
             count = None
             if piece := sources.get(stage):
-                _convert(draft, stage, piece)
                 count = piece.count
+                _convert(draft, stage, piece)
             steps = _steps(pieces, _labels(draft, stage))
             draft.put_count(stage, steps if count is None else count)
         unused = [piece for piece in pieces if piece not in sources.values()]
@@ -136,14 +103,14 @@ def _match(draft: Draft, pieces: list[_Piece]) -> dict[str, _Piece]:
 
     def fit(piece: _Piece, stage: str) -> tuple[float, ...] | None:
         node, role = index.stages[stage], roles[stage]
-        classes = _CLASSES.get(role.kind) or (_COUNTERS if has_schedule(node) else ())
+        classes = classes_of(role.kind) or (COUNTERS if node.stage.has_schedule else ())
         if piece.kind not in classes or piece.labels != _labels(draft, stage):
             return None
         shared = 0.0
         if role.builds:
             shared = overlap(set(_hyperparams(piece)), entries[stage] - {"count"})
-            theirs = {x for x in _classes(piece.inner) if x in _KNOWN and x not in _LIGHT}
-            ours = {x for kind in role.builds for x in _CLASSES.get(kind, ())}
+            theirs = {x for x in _classes(piece.inner) if x in TABLE and x not in _LIGHT}
+            ours = {x for kind in role.builds for x in classes_of(kind)}
             if not shared or (theirs and "foreign" not in role.builds and theirs.isdisjoint(ours)):
                 return None
         leaves = _leaves([piece.fields, piece.inner], index.trained)
@@ -205,12 +172,12 @@ def _pieces(
         return
     if stage := _claimant(x, draft, foreign):
         _put_tree(draft, stage, x)
-    elif kind in ("PartitionState", "MultiTransformState"):
+    elif kind in PARTITIONS:
         for label, inner in x.inner_states.items():
             yield from _pieces(inner, (*labels, label), place, draft, foreign)
     elif fields:
-        own = {k: unbox(v) for k, v in fields.items() if k not in _INNER}
-        wrapped = [fields[name] for name in _INNER if name in fields]
+        own = {k: unbox(v) for k, v in fields.items() if k not in INNER}
+        wrapped = [fields[name] for name in INNER if name in fields]
         if kind != "MaskedState":
             yield _Piece(kind, labels, own, place, wrapped)
         if kind == "MultiStepsState":
@@ -237,7 +204,7 @@ def _foreign_stages(draft: Draft) -> dict[str, list[str]]:
     for i, role in enumerate(draft.roles):
         if role.name and isinstance(draft.index.stages[role.name].stage, Foreign):
             earlier = [x for x in draft.roles[:i] if x.leaves == role.leaves]
-            found[role.name] = [name for x in earlier for name in _CLASSES.get(x.kind, ())]
+            found[role.name] = [name for x in earlier for name in classes_of(x.kind)]
     return found
 
 
@@ -261,59 +228,40 @@ def _is_state_of(stage: str, x: Any, draft: Draft) -> bool:
 
 def _steps(pieces: list[_Piece], labels: tuple[Any, ...]) -> int | None:
     """The smallest count in the group, or failing that anywhere."""
-    counted = [x for x in pieces if x.kind in _KNOWN and x.count is not None]
+    counted = [x for x in pieces if x.kind in TABLE and x.count is not None]
     near = [x for x in counted if x.labels == labels] or counted
     return min((x.count for x in near if x.count is not None), default=None)
 
 
 def _convert(draft: Draft, stage: str, piece: _Piece) -> None:
     own: Any = draft.index.stages[stage].stage
-    scalars, slots = _renamed(piece, own)
+    scalars, slots = _entries(piece, own)
     for name, value in scalars.items():
         if f"{stage}/{name}" in draft.sites:
             draft.put(f"{stage}/{name}", value)
     if piece.kind == "AddNoiseState":
         draft.put_fresh(f"{stage}/rng_key")  # The noise is as strong, but another stream.
     for slot, tree in slots.items():
-        if (piece.kind, slot) == ("ScaleBySM3State", "mu"):
-            tree = _sm3_bounds(tree, slots["nu"])
         for path, x in _arrays(tree).items():
             name = f"{stage}/{slot}/{path}"
-            is_filler = piece.kind == "FactoredState" and x.shape == (1,)
-            if name in draft.sites or not is_filler:
+            if name in draft.sites or not TABLE[piece.kind].is_filler(x):
                 draft.put(name, x)
 
 
-def _renamed(piece: _Piece, own: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _entries(piece: _Piece, own: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """The scalars and the slots of a piece, as the stage `own` has them."""
-    x = piece.fields
-    match piece.kind:
-        case "MultiStepsState":
-            seen = _whole(x["mini_step"])
-            scalars = {"windows": x["gradient_step"], "mini_step": seen, "weight": seen}
-            sums = jax.tree.map(lambda a: _wide(a) * (seen if own.mean else 1), x["acc_grads"])
-            return scalars, {"sum": sums} if own.holds_gradients or seen else {}
-        case "ApplyIfFiniteState":
-            skips = {"consecutive_skips": x["notfinite_count"], "total_skips": x["total_notfinite"]}
-            return skips | {"skipped": np.logical_not(x["last_finite"])}, {}
-        case "ReduceLROnPlateauState":
-            total = x["avg_value"] * _whole(x["count"])
-            return x | {
-                "plateau_scale": x["scale"],
-                "values_seen": x["count"],
-                "value_sum": total,
-            }, {}
-        case "InjectStatefulHyperparamsState" | "InjectHyperparamsState":
-            return _hyperparams(piece), {}
-    slots = {*own.slots(), "mu"} if piece.kind in _CLASSES["rmsprop"] else own.slots()
-    return {k: v for k, v in x.items() if k not in slots}, {k: x[k] for k in slots if k in x}
-
-
-def _sm3_bounds(bounds: PyTree, like: PyTree) -> PyTree:
-    """Optax has a list of one vector for each axis, where we have them end to end."""
-    tree = Tree(like)
-    pairs = zip(tree.values, tree.split(bounds, "SM3's `mu`"), strict=True)
-    return tree.join([np.hstack(jax.tree.leaves(v)) if is_array(x) else None for x, v in pairs])
+    if piece.kind in INJECTIONS:
+        return _hyperparams(piece), {}
+    entries = TABLE[piece.kind].entries(piece.fields, own)
+    if piece.kind == "MultiStepsState":
+        sums = entries.pop("sum")
+        return entries, {"sum": sums} if own.holds_gradients or entries["mini_step"] else {}
+    if not isinstance(own, Rule):
+        return entries, {}
+    # A centered RMSProp's mean must not be dropped unseen.
+    names = {*own.slots(), "mu"} if own.name == "rmsprop" else own.slots()
+    slots = {name: entries.pop(name) for name in names if name in entries}
+    return entries, slots
 
 
 def _put_tree(draft: Draft, prefix: str, tree: PyTree) -> None:
@@ -325,10 +273,6 @@ def _arrays(x: PyTree) -> dict[str, Any]:
     tree = Tree(x)
     pairs = zip(tree.keys, map(plain, tree.values), strict=True)
     return {spell_path(keys): value for keys, value in pairs if is_array(value)}
-
-
-def _wide(x: Any) -> np.ndarray:
-    return np.asarray(x, np.promote_types(x.dtype, np.float32))
 
 
 def _whole(count: Any) -> int:

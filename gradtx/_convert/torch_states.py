@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradtx._chain.transform import Transform
+from gradtx._checkpoint.counts import depends_on_count, late_start
 from gradtx._checkpoint.names import spell_path
 from gradtx._checkpoint.roles import around
-from gradtx._checkpoint.sources import depends_on_count, late_start
 from gradtx._convert.draft import Draft
 from gradtx._spec.arguments import Function, PyTree, check_argument, wrong_type
 from gradtx._spec.errors import Misuse, blaming, listing, nearest, warn
@@ -108,7 +108,7 @@ def from_torch(
         flips = evaluate(False if transpose is None else transpose, tree)
         steps: dict[str, set[int]] = collections.defaultdict(set)
         waiting: dict[str, list[str]] = collections.defaultdict(list)
-        started: set[str] = set()
+        started, counting = set[str](), set[str]()
         for parameter, at in zip(found, _positions(found, names, draft), strict=True):
             if at is None:
                 continue
@@ -120,14 +120,18 @@ def from_torch(
             for stage in _put(draft, parameter, at, flips[at], arrange):
                 if parameter.state:
                     started.add(stage)
-                else:
+                if draft.put_leaf_count(stage, at, parameter.state):
+                    counting.add(stage)
+                elif not parameter.state:
                     waiting[stage].append(tree.paths[at])
                 if "step" in parameter.state:
                     steps[stage].add(int(parameter.state["step"]))
-        if uneven := [stage for stage, counts in steps.items() if len(counts) > 1]:
+        if uneven := [
+            stage for stage, counts in steps.items() if len(counts) > 1 and stage not in counting
+        ]:
             warn(
                 f"PyTorch has stepped some parameters less often than others. {listing(uneven)} "
-                "has one count for all, and takes the largest."
+                "has one count for all, and takes the largest. `count_per_leaf()` keeps them all."
             )
         overall = max((int(x.state["step"]) for x in found if "step" in x.state), default=None)
         for stage, node in draft.index.stages.items():

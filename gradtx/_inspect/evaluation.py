@@ -23,7 +23,8 @@ def schedule_free_eval_params(
     """The average that `schedule_free` converges with, in the parameters' dtypes.
 
     Leaves that it does not train are returned as they are. Under `master_weights`, pass
-    `master_params(tx, state, params)` to get the average in float32.
+    `master_params(tx, state, params)` to get the average in float32. BatchNorm's running statistics
+    belong to the training parameters: recompute them at the result before you evaluate.
 
     Args:
         tx: The optimizer. It is needed under `packed` and `shard_state=True`, where the state

@@ -1,6 +1,7 @@
 """Reading and setting scalars in a state, without the optimizer that made it."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._inspect.containers import for_nnx_update, state_in
+from gradtx._inspect.optax_table import INJECTIONS, INNER, PARTITIONS, TABLE, kind_of, own_fields
 from gradtx._spec import numerics
 from gradtx._spec.arguments import Number
-from gradtx._spec.errors import listing, nearest, warn
-from gradtx._spec.trees import is_array, rebox, unbox
+from gradtx._spec.errors import OVERWRITTEN, listing, nearest, warn
+from gradtx._spec.trees import dtype_of, is_array, rebox, unbox
 
 # How the values of several stages in one chain combine. By default the first by name counts.
 _REPORTED = {
@@ -41,12 +43,13 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     | `loss_scale` | the scale to use next |
     | `skipped` | whether a guard skipped the last call |
     | `consecutive_skips`, `total_skips` | how many calls it has skipped |
-    | `stalled` | whether `apply_if_finite` is past its budget |
-    | `mini_step` | the micro-batches so far in this window |
+    | `stalled` | whether `apply_if_finite` has exceeded `max_consecutive_errors` |
+    | `mini_step` | the micro-batches accumulated since the last optimizer step |
     | `plateau_scale`, `estim_lr` | the factor of `reduce_on_plateau`; Prodigy's estimate |
 
     A group's keys are `label/name`. In place of the state, it also takes what holds one as
-    `opt_state`, such as a `TrainState` or an `nnx.Optimizer`.
+    `opt_state`, such as a `TrainState` or an `nnx.Optimizer`. From a state of `gradtx.optax` it
+    reports what Optax's classes keep: no norm from a clip, and a rate only if that is injected.
 
     Examples:
         >>> tx, w = gradtx.adam(0.5), jnp.ones(2)
@@ -56,13 +59,20 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     """
     state = state_in(state)
     found = _metrics(state)
-    is_empty_state = isinstance(state, Mapping) and not jax.tree.leaves(state)
+    _warn_if_overwritten(state)
+    is_empty_state = isinstance(state, Mapping | tuple) and not jax.tree.leaves(state)
     if not found and not is_empty_state:
         warn(
             f"metrics: this {type(state).__name__} holds the state of no gradtx stage, so there is "
             "nothing to report. Pass the state that `init`, `update` or `step` returned."
         )
     return found
+
+
+def _warn_if_overwritten(state: Any) -> None:
+    if isinstance(state, Mapping) and any(isinstance(state[name], Mapping) for name in state):
+        for name in (name for name in state if dtype_of(state[name]) is not None):
+            warn(f"metrics: {name!r} should be a stage's dict. {OVERWRITTEN.format(name)}")
 
 
 def _metrics(state: Any) -> dict[str, jax.Array]:
@@ -136,18 +146,30 @@ def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
     known, labels = set[str](), list[str]()
 
     def visit(node: Any, path: str) -> Any:
+        if kind_of(node) in PARTITIONS:
+            return node._replace(inner_states=visit_groups(node.inner_states, path))
+        if kind_of(node) in INJECTIONS:
+            scheduled = getattr(node, "hyperparams_states", ())
+            own = visit_stage(own_fields(node) | {"scheduled": scheduled}, path)
+            inner = visit(node.inner_state, path)
+            return node._replace(hyperparams=own["hyperparams"], inner_state=inner)
         if isinstance(node, tuple | list):
             return _with_parts(node, {i: visit(x, path) for i, x in enumerate(node)})
+        if _is_named_chain(node):
+            return OrderedDict((name, visit(x, path)) for name, x in node.items())
         if not isinstance(node, Mapping):
             return node
         return _with_parts(node, {name: visit_stage(node[name], path) for name in node})
+
+    def visit_groups(groups: Any, path: str) -> Any:
+        labels.extend(f"{path}{label}" for label in groups)
+        return _with_parts(groups, {k: visit(x, f"{path}{k}/") for k, x in groups.items()})
 
     def visit_stage(stage: Any, path: str) -> Any:
         if isinstance(stage, tuple | list):  # A foreign stage, which may hold a gradtx one.
             return visit(stage, path)
         if _holds_groups(stage):
-            labels.extend(f"{path}{label}" for label in stage)
-            return _with_parts(stage, {k: visit(x, f"{path}{k}/") for k, x in stage.items()})
+            return visit_groups(stage, path)
         inside = group is None or path.startswith(f"{group}/")
         if not (inside and isinstance(stage, Mapping) and "hyperparams" in stage):
             return stage
@@ -203,14 +225,33 @@ def _like(name: str, node: Any, value: Any) -> Any:
 
 
 def _stages(state: Any) -> Iterator[Mapping[Any, Any]]:
-    """The stages' dicts in a state, or in any gradtx state inside an Optax one."""
-    if isinstance(state, Mapping):
-        for name in sorted(state, key=str):
-            if isinstance(state[name], Mapping):
-                yield state[name]
+    """The stages' dicts in a state. Optax's named tuples are read as the stages that they match."""
+    kind = kind_of(state)
+    if kind in PARTITIONS:
+        yield {label: dict(enumerate(_stages(x))) for label, x in state.inner_states.items()}
+    elif kind in TABLE:
+        entries = TABLE[kind].scalars({k: unbox(x) for k, x in own_fields(state).items()})
+        yield entries | _rate_in(entries.get("hyperparams", {}))
+        for name in INNER:
+            yield from _stages(getattr(state, name, None))
     elif isinstance(state, tuple | list):
         for part in state:
             yield from _stages(part)
+    elif _is_named_chain(state):
+        yield from _stages(list(state.values()))
+    elif isinstance(state, Mapping):
+        for name in sorted(state, key=str):
+            if isinstance(state[name], Mapping):
+                yield state[name]
+
+
+def _rate_in(hyperparams: Mapping[str, Any]) -> dict[str, Any]:
+    rate = unbox(hyperparams.get("learning_rate"))
+    return {} if rate is None else {"learning_rate": jnp.asarray(rate)}
+
+
+def _is_named_chain(state: Any) -> bool:
+    return isinstance(state, OrderedDict) and any(isinstance(x, tuple) for x in state.values())
 
 
 def _holds_groups(stage: Any) -> bool:

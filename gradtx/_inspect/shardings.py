@@ -3,14 +3,15 @@
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from gradtx._chain.chain import as_transform
 from gradtx._chain.meshes import axes_of, mesh_of, plan_shardings
-from gradtx._chain.plans import blank_flow
+from gradtx._chain.plans import blank_flow, map_plan
 from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse, blaming, listing
-from gradtx._spec.trees import Tree
+from gradtx._spec.trees import Tree, is_array
 
 
 def state_shardings(tx: Transform, params: PyTree, shard_over: Any = None) -> PyTree:
@@ -24,7 +25,8 @@ def state_shardings(tx: Transform, params: PyTree, shard_over: Any = None) -> Py
         shard_over: A mesh axis, or a tuple of them, over which to split the state as well. That is
             ZeRO-1 under `jit`. Each slot is split along its first dimension that divides evenly.
     """
-    program, tree = as_transform(tx, "state_shardings")._program, Tree(params)
+    tx = as_transform(tx, "state_shardings")
+    program, tree = tx._program, Tree(params)
     mesh = mesh_of(tree.values) or jax.sharding.get_abstract_mesh()
     with blaming("state_shardings"):
         if mesh.empty:
@@ -34,4 +36,15 @@ def state_shardings(tx: Transform, params: PyTree, shard_over: Any = None) -> Py
             raise Misuse(f"the mesh has no axis {listing(unknown)}, only {listing(mesh.shape)}.")
         # Only the last data_parallel can shard the state.
         replicas = mesh.shape[program.replica_axes[-1]] if program.replica_axes else None
-        return plan_shardings(program.plan(blank_flow(program, tree, replicas)), tree, mesh, extra)
+        plan = program.plan(blank_flow(program, tree, replicas))
+        shardings = plan_shardings(plan, tree, mesh, extra)
+        if tx._shows_stages:
+            return shardings
+        # Showing a state may compute with its scalars, so they go in as they are.
+        shown = tx._as_shown(map_plan(_unless_scalar, plan, shardings), params)
+    replicated = NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(lambda x: replicated if is_array(x) else x, shown)
+
+
+def _unless_scalar(entry: Any, sharding: Any) -> Any:
+    return entry if is_array(entry) else sharding

@@ -16,7 +16,9 @@ from gradtx._chain.plans import Opaque, blank_flow, map_plan, over_arrays
 from gradtx._chain.program import Node, Program, States
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
+from gradtx._optimizers.matrices import MatrixAxes
 from gradtx._spec.arguments import PyTree, Size, check_argument, is_zero
+from gradtx._spec.errors import blaming
 from gradtx._spec.trees import Tree, is_array, parameter_of
 from gradtx._storage.slots import SlotPlan
 from gradtx._transforms.groups import SetToZero
@@ -40,6 +42,8 @@ class LeafSummary:
     fused: bool = False
     not_fused_because: str = ""
     """Empty if it is fused, and if the chain has no `fused`."""
+    matrix: str = ""
+    """The matrices that Muon, SOAP or Hyperball see in it, as inputs → outputs."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -68,6 +72,7 @@ class Summary:
                 leaf.path,
                 f"{leaf.dtype}{list(leaf.shape)}",
                 leaf.group,
+                leaf.matrix,
                 "frozen" if leaf.frozen else "decayed" if leaf.decayed else "no decay",
                 ", ".join(f"{n} × {x}" for x, n in collections.Counter(leaf.formats).items()),
                 "yes" if leaf.fused else leaf.not_fused_because and f"no: {leaf.not_fused_because}",
@@ -75,7 +80,16 @@ class Summary:
             ]
             for leaf in self.leaves
         ]
-        header = ["parameter", "type", "group", "treatment", "slots", "fused", "state bytes"]
+        header = [
+            "parameter",
+            "type",
+            "group",
+            "matrix",
+            "treatment",
+            "slots",
+            "fused",
+            "state bytes",
+        ]
         return [["stage", "from", "state bytes"], *stages], [header, *leaves]
 
     def _totals(self) -> str:
@@ -102,7 +116,7 @@ def summary(tx: Transform, params: PyTree, replicas: int = 1) -> Summary:
 
     Returns:
         An object that prints as a table. Its `state_bytes` is the total, and its `leaves` have a
-        `path`, `group`, `decayed`, `frozen`, `fused` and `state_bytes`.
+        `path`, `group`, `matrix`, `decayed`, `frozen`, `fused` and `state_bytes`.
 
     Examples:
         >>> tx = gradtx.adamw(1e-3, mask=gradtx.select(min_ndim=2))
@@ -146,6 +160,10 @@ def _note_treatment(node: Node, flow: Flow, leaves: dict[int, LeafSummary]) -> N
         leaf.decayed |= (
             decays and isinstance(stage, Rule) and bool(stage.reaches(route)) and route is not False
         )
+        if isinstance(route, MatrixAxes):
+            with blaming(node.title):
+                seen = route.describe(leaf.shape, leaf.path)
+            leaf.matrix = seen if leaf.matrix in ("", seen) else f"{leaf.matrix}, then {seen}"
         if stage.groups():
             leaf.group = f"{leaf.group}/{route}" if leaf.group else str(route)
 
@@ -159,7 +177,7 @@ def _note_kernels(
     with recording_reasons() as reasons, warnings.catch_warnings(action="ignore"):
         try:
             jax.make_jaxpr(step, axis_env=axes)(arrays)
-            otherwise = "fused() does not govern it, or it has no work"
+            otherwise = "no stage after fused() works on it"
         except (TypeError, ValueError):
             reasons.clear()
             otherwise = "unknown, since a step needs more than the parameters"

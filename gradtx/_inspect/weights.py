@@ -15,7 +15,7 @@ from gradtx._chain.plans import blank_flow
 from gradtx._chain.program import Node, Program, States
 from gradtx._chain.transform import Stage, Transform
 from gradtx._inspect.containers import state_in
-from gradtx._spec.arguments import PyTree
+from gradtx._spec.arguments import DType, PyTree, check_argument
 from gradtx._spec.axes import is_bound
 from gradtx._spec.errors import Misuse, blaming, listing, warn
 from gradtx._spec.trees import Tree, dtype_of, is_array, rebox, unbox
@@ -69,7 +69,8 @@ def find_holders(
     kind: type[Stage], tx: Any, state: States, tree: Tree
 ) -> tuple[list[Holder], States]:
     """The stages of one kind, in groups too, and the copy of the state that they write to."""
-    program, found = as_transform(tx, "the first argument")._program, []
+    tx = as_transform(tx, "the first argument")
+    program, found = tx._program, []
     if not any(isinstance(node.stage, kind) for node in program.everything()):
         raise Misuse(f"there is no {kind.name} in {tx!r}.")
     for node in program.walk():
@@ -96,7 +97,8 @@ def find_holders(
                 found.append(Holder(name, node.stage, plan[node.name], state[node.name], tree))
         return state
 
-    return found, visit(program, program.plan(blank_flow(program, tree)), state, "")
+    plan = program.plan(blank_flow(program, tree))
+    return found, visit(program, plan, tx._by_stage(state), "")
 
 
 def _needed(kind: type[Stage], program: Program) -> set[str]:
@@ -184,7 +186,7 @@ def with_master_params(
         for holder in holders:
             for dtype, slot in RESIDUALS.items():
                 holder.write(slot, functools.partial(_residual, holder.stage, wide, dtype))
-    return tree.source, new
+        return tree.source, as_transform(tx, "`tx`")._as_shown(new, tree.source, state)
 
 
 def _residual(stage: MasterWeights, wide: Tree, dtype: Any, at: int) -> jax.Array:
@@ -218,7 +220,7 @@ def _guess_dtypes(tx: Transform, state: States, wide: Tree) -> Iterator[list[Any
 
 
 def averaged_params(
-    tx: Transform, state: States, params: PyTree, *, stage: str | None = None
+    tx: Transform, state: States, params: PyTree, *, stage: str | None = None, dtype: Any = None
 ) -> PyTree:
     """The moving average that `average_params` keeps, in the parameters' dtypes.
 
@@ -228,6 +230,8 @@ def averaged_params(
     Args:
         stage: Which of several averages to read, by its name in the state: "average_params_2",
             say, or a name from `named_chain`. "label/name" is the one in that group.
+        dtype: A dtype for all real floating leaves instead, those without an average too. With
+            float32, the average of half-precision parameters is not rounded.
 
     Examples:
         >>> tx, w = gradtx.chain(gradtx.sgd(1.0), gradtx.average_params(0.5)), jnp.array(0.0)
@@ -238,7 +242,10 @@ def averaged_params(
         -2.0 -1.5
     """
     tree = Tree(params)
-    values = list(tree.values)
+    if dtype is not None:
+        dtype = check_argument(DType, dtype, "averaged_params: `dtype`")
+    dtypes = [dtype if dtype and _is_real(x) else dtype_of(x) for x in tree.values]
+    values = [jnp.asarray(x, dtype) if dtype and _is_real(x) else x for x in tree.values]
     with blaming("averaged_params"):
         holders = find_holders(AverageParams, tx, state_in(state), tree)[0]
         names = chosen_names([holder.name for holder in holders], stage)
@@ -246,5 +253,10 @@ def averaged_params(
     warn_if_ambiguous("averaged_params", copies, tree, "the last is returned")
     for _, averages in copies:
         for at, average in averages.items():
-            values[at] = jnp.array(average, dtype_of(tree.values[at]))
+            values[at] = jnp.array(average, dtypes[at])
     return tree.like(values)
+
+
+def _is_real(x: Any) -> bool:
+    dtype = dtype_of(x)
+    return dtype is not None and dtype.kind != "c"

@@ -11,6 +11,7 @@ from gradtx._spec.arguments import (
     Flag,
     Hyper,
     NonNegative,
+    Rate,
 )
 from gradtx._spec.numerics import abs_sq, mix
 from gradtx._spec.selectors import Mask
@@ -44,7 +45,7 @@ def scale_by_belief(
 
 @constructor
 def adabelief(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.9,
     b2: Beta = 0.999,
     eps: NonNegative = 1e-16,

@@ -10,6 +10,7 @@ from gradtx._spec.arguments import (
     Fraction,
     Hyper,
     NonNegative,
+    Rate,
 )
 from gradtx._spec.numerics import abs_sq, mix, sqrt
 from gradtx._spec.selectors import Mask
@@ -45,7 +46,7 @@ def scale_by_adadelta(rho: Fraction = 0.9, eps: NonNegative = 1e-6) -> Transform
 
 @constructor
 def adadelta(
-    learning_rate: NonNegative | None = None,
+    learning_rate: Rate | None = None,
     rho: Fraction = 0.9,
     eps: NonNegative = 1e-6,
     weight_decay: NonNegative = 0.0,

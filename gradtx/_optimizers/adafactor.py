@@ -22,6 +22,7 @@ from gradtx._spec.arguments import (
     Limit,
     NonNegative,
     Number,
+    Rate,
     Scalar,
 )
 from gradtx._spec.numerics import abs_sq, mix, sqrt
@@ -112,7 +113,7 @@ def scale_by_factored_rms(
 
 @constructor
 def adafactor(
-    learning_rate: NonNegative | None = None,
+    learning_rate: Rate | None = None,
     min_dim_size_to_factor: _MinSize = 128,
     decay_rate: NonNegative = 0.8,
     decay_offset: _Offset = 0,

@@ -6,7 +6,7 @@ from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
-from gradtx._spec.arguments import Flag, Hyper, NonNegative, Start
+from gradtx._spec.arguments import Flag, Hyper, NonNegative, Rate, Start
 from gradtx._spec.numerics import abs_sq, ratio, sqrt
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
@@ -41,7 +41,7 @@ def scale_by_rss(
 
 @constructor
 def adagrad(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     initial_accumulator_value: Start = 0.1,
     eps: NonNegative = 1e-7,
     *,

@@ -10,7 +10,7 @@ from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
-from gradtx._spec.arguments import Beta, DType, Flag, Hyper, NonNegative
+from gradtx._spec.arguments import Beta, DType, Flag, Hyper, NonNegative, Rate
 from gradtx._spec.numerics import abs_sq, debias, mix, sqrt
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
@@ -31,6 +31,7 @@ class Adam(Rule):
     momentum_decay: Hyper = None
 
     elementwise = True
+    _carried_by_leaf = ("momentum_product",)
 
     def slots(self) -> dict[str, Slot]:
         return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(nonnegative=True)}
@@ -86,7 +87,7 @@ def scale_by_adam(
 
 @constructor
 def adam(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.9,
     b2: Beta = 0.999,
     eps: NonNegative = 1e-8,
@@ -124,7 +125,7 @@ def adam(
 
 @constructor
 def adamw(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.9,
     b2: Beta = 0.999,
     eps: NonNegative = 1e-8,
@@ -147,7 +148,7 @@ def adamw(
 
 @constructor
 def nadam(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.9,
     b2: Beta = 0.999,
     eps: NonNegative = 1e-8,
@@ -174,7 +175,7 @@ def nadam(
 
 @constructor
 def nadamw(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.9,
     b2: Beta = 0.999,
     eps: NonNegative = 1e-8,

@@ -12,6 +12,7 @@ from gradtx._spec.arguments import (
     Fraction,
     Hyper,
     NonNegative,
+    Rate,
 )
 from gradtx._spec.numerics import debias, mix
 from gradtx._spec.selectors import Mask
@@ -50,7 +51,7 @@ def scale_by_adamax(b1: Beta = 0.9, b2: Fraction = 0.999, eps: NonNegative = 1e-
 
 @constructor
 def adamax(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.9,
     b2: Fraction = 0.999,
     eps: NonNegative = 1e-8,
@@ -68,7 +69,7 @@ def adamax(
 
 @constructor
 def adamaxw(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.9,
     b2: Fraction = 0.999,
     eps: NonNegative = 1e-8,

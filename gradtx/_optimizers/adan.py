@@ -7,7 +7,7 @@ from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
-from gradtx._spec.arguments import Beta, Hyper, NonNegative
+from gradtx._spec.arguments import Beta, Hyper, NonNegative, Rate
 from gradtx._spec.numerics import abs_sq, debias, mix, sqrt
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
@@ -59,7 +59,7 @@ def scale_by_adan(
 
 @constructor
 def adan(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.98,
     b2: Beta = 0.92,
     b3: Beta = 0.99,

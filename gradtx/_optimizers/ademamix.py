@@ -12,6 +12,7 @@ from gradtx._spec.arguments import (
     Fraction,
     Hyper,
     NonNegative,
+    Rate,
 )
 from gradtx._spec.numerics import mix, sqrt
 from gradtx._spec.selectors import Mask
@@ -54,7 +55,7 @@ def scale_by_ademamix(
 
 @constructor
 def ademamix(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.9,
     b2: Beta = 0.999,
     b3: Fraction = 0.9999,

@@ -7,7 +7,7 @@ from gradtx._chain.engine import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import Slots
 from gradtx._optimizers.adam import Adam
-from gradtx._spec.arguments import Beta, DType, Flag, NonNegative
+from gradtx._spec.arguments import Beta, DType, Flag, NonNegative, Rate
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
 from gradtx._storage.slots import Slot
@@ -61,7 +61,7 @@ def scale_by_amsgrad(
 
 @constructor
 def amsgrad(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.9,
     b2: Beta = 0.999,
     eps: NonNegative = 1e-8,

@@ -15,6 +15,7 @@ from gradtx._spec.arguments import (
     Fraction,
     Hyper,
     NonNegative,
+    Rate,
 )
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
@@ -34,6 +35,7 @@ class Fromage(Rule):
 
     elementwise = True
     sparse = False
+    _broadcasts = ("learning_rate", "change")
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
         return {"change": jnp.expm1(-jnp.log1p(self.learning_rate**2) / 2)}
@@ -44,7 +46,7 @@ class Fromage(Rule):
 
 @constructor
 def lars(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     weight_decay: NonNegative = 0.0,
     weight_decay_mask: Mask | None = True,
     trust_coefficient: NonNegative = 0.001,
@@ -70,7 +72,7 @@ def lars(
 
 @constructor
 def lamb(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.9,
     b2: Beta = 0.999,
     eps: NonNegative = 1e-6,
@@ -96,7 +98,7 @@ def lamb(
 
 @constructor
 def fromage(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     min_norm: NonNegative = 1e-6,
     *,
     weight_decay: NonNegative | None = None,

@@ -1,15 +1,36 @@
-"""Noticing when Muon's default, to take the leaves with two axes, cannot be what was meant."""
+"""Which leaves Muon takes, and noticing when its default cannot be what was meant."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from gradtx._chain.flow import Flow
+from gradtx._optimizers.matrices import matrix_axes
+from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import listing, warn
 from gradtx._spec.selectors import evaluate
 from gradtx._spec.trees import Tree
+from gradtx._transforms.groups import Labeller
 
 _BIAS_NAMES = ("bias", "b")
+
+
+class MuonLabels(Labeller):
+    """The function from parameters to the labels "muon" and "adam"."""
+
+    matrices: Any
+    mask: Any
+
+    def review(self, flow: Flow) -> None:
+        if self.matrices is None:
+            trained = [i for leaf in flow.leaves for i in leaf.members]
+            warn_of_missed_weights(flow.tree, trained, self.mask)
+
+    def __call__(self, params: PyTree) -> PyTree:
+        tree = Tree(params)
+        pairs = zip(matrix_axes(self.matrices, tree), evaluate(self.mask, tree), strict=True)
+        return tree.like(["muon" if axes and chosen else "adam" for axes, chosen in pairs])
 
 
 def warn_of_missed_weights(tree: Tree, trained: Sequence[int], mask: Any) -> None:
@@ -40,7 +61,7 @@ def warn_of_missed_weights(tree: Tree, trained: Sequence[int], mask: Any) -> Non
     if taken_biases := sorted(set(taken) & set(biases.values())):
         message += f" Muon gets {paths(taken_biases)}, which look like biases."
     warn(
-        f"{message} Name the weights' axes in `muon_weight_dimension_numbers`, such as "
+        f"{message} Pass `matrices=gradtx.transformer_matrices()`. Or name the axes there, such as "
         "`MuonDimensionNumbers(-2, -1)` for stacked layers, and leave all that is meant for AdamW "
         "out of `muon_mask`."
     )

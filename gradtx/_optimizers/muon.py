@@ -1,58 +1,44 @@
 """Muon: momentum, orthogonalised, for matrices, and AdamW for all else."""
 
 import math
-from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from gradtx._chain.chain import Chain, recipe
 from gradtx._chain.engine import Scalars
-from gradtx._chain.flow import Flow
-from gradtx._chain.program import States
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._optimizers.adam import Adam
-from gradtx._optimizers.matrices import MatrixAxes, MuonLabels, matrix_axes
+from gradtx._optimizers.coefficients import STANDARD, Coefficients, Operands, steps_of
+from gradtx._optimizers.matrices import MatrixAxes, MatrixRule
+from gradtx._optimizers.missed_weights import MuonLabels
 from gradtx._optimizers.orthogonal import Quintic, orthogonalize
 from gradtx._spec.arguments import (
+    AxisNames,
     Beta,
     DType,
     Flag,
     Hyper,
-    Kind,
     NonNegative,
-    Number,
     OneOf,
     Positive,
+    Rate,
     Size,
 )
-from gradtx._spec.errors import Misuse
 from gradtx._spec.numerics import debias, mix
 from gradtx._spec.selectors import Mask
-from gradtx._spec.trees import Tree
 from gradtx._spec.values import constructor
+from gradtx._storage.formats import Shape
 from gradtx._storage.slots import Slot
 from gradtx._transforms.decay import (
     DecayMode,
     optimizer,
 )
 from gradtx._transforms.groups import Partition
-
-_STANDARD = (3.4445, -4.775, 2.0315)
-_PRESETS = {
-    "standard": _STANDARD,
-    "dion": (
-        (4.0848, -6.8946, 2.9270),
-        (3.9505, -6.3029, 2.6377),
-        (3.7418, -5.5913, 2.3037),
-        (2.8769, -3.1427, 1.2046),
-        (2.8366, -3.0525, 1.2012),
-    ),
-}
+from gradtx._transforms.sharing import shared_out
 
 
 class Muon(Rule):
@@ -80,77 +66,95 @@ class Muon(Rule):
         return mu + scalars["g_gain"] * g if self.nesterov else mu
 
 
-class Orthogonalize(Rule):
+class Orthogonalize(MatrixRule):
+    """All of Muon's work that needs whole matrices."""
+
+    matrices: Any
     steps: tuple[Quintic, ...]
     eps: Hyper
-    adaptive: bool
-    preconditioning: str
-    dimension_numbers: Any
+    ns_dtype: str | None
+    adaptive: bool = False
+    preconditioning: str = "frobenius"
+    by_shape: str | None = None
+    """Scale each matrix by its "aspect" ratio, or so that its elements have an "rms" of one."""
 
-    unscheduled = ("dimension_numbers",)
-    sparse = False
     batched = True
+    _instead = "`muon` hands such leaves to AdamW."
 
-    def routes(self, tree: Tree) -> Sequence[MatrixAxes | None]:
-        return matrix_axes(self.dimension_numbers, tree)
-
-    def plan(self, flow: Flow) -> States:
-        routes = self.routes(flow.tree)
-        for leaf in flow.leaves:
-            axes, path, shape = routes[leaf.members[0]], flow.path(leaf), leaf.layout.shape
-            if axes is None:
-                raise Misuse(
-                    f"it needs matrices, but {path!r} has shape {shape} and no dimension numbers. "
-                    "`muon` hands such leaves to AdamW."
-                )
-            axes.order(len(shape), path)
-        return super().plan(flow)
+    def stacked_axes(self, route: Any, shape: Shape) -> int:
+        return 0 if self.adaptive else super().stacked_axes(route, shape)
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
-        def iterate(x: jax.Array) -> jax.Array:
-            return orthogonalize(x, self.steps, self.preconditioning, self.eps)
-
         assert isinstance(leaf.route, MatrixAxes)
-        direction = leaf.route.map(iterate, g)
-        return leaf.sum(jnp.conj(g) * direction) * direction if self.adaptive else direction
+        direction = leaf.route.map(self._orthogonal, g)
+        if self.adaptive:
+            direction *= leaf.sum(jnp.conj(g) * direction)
+        return leaf.route.map(self._scaled, direction) if self.by_shape else direction
+
+    def _orthogonal(self, x: jax.Array) -> jax.Array:
+        in_bfloat16 = self.ns_dtype == "bfloat16"
+        return orthogonalize(x, self.steps, self.preconditioning, self.eps, in_bfloat16)
+
+    def _scaled(self, x: jax.Array) -> jax.Array:
+        inputs, outputs = x.shape[-2:]
+        return math.sqrt(max(inputs, outputs) / (1 if self.by_shape == "rms" else inputs)) * x
 
 
-class ScaleByShape(Rule):
+class ConsistentRms(Rule):
+    """The part of the scaling by shape that needs no whole matrix."""
+
     consistent_rms: Hyper
-    dimension_numbers: Any
 
-    unscheduled = ("dimension_numbers",)
-
-    def routes(self, tree: Tree) -> Sequence[MatrixAxes | None]:
-        return matrix_axes(self.dimension_numbers, tree)
+    name = "scale_by_shape"  # As stored states call it.
+    elementwise = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
-        assert isinstance(leaf.route, MatrixAxes)
-        inputs, outputs = leaf.route.fans(g.shape)
-        if self.consistent_rms is None:
-            return math.sqrt(max(1, outputs / inputs)) * g
-        return self.consistent_rms * math.sqrt(max(inputs, outputs)) * g
+        return g if self.consistent_rms is None else self.consistent_rms * g
 
 
-class CoefficientsKind(Kind):
-    def check(self, value: Any, where: str) -> Any:
-        if isinstance(value, str):
-            return OneOf(*_PRESETS).check(value, where)
-        table = np.asarray(value, object)
-        if table.ndim not in (1, 2) or table.shape[-1] != 3 or not table.size:
-            raise ValueError(f"{where} must have shape (3,) or (steps, 3), but has {table.shape}.")
-        number = Number(schedulable=False, traceable=False)
-        rows = tuple(tuple(number.check(x, where) for x in row) for row in np.atleast_2d(table))
-        return rows if table.ndim == 2 else rows[0]
+def scaled_by_shape(rule: Orthogonalize, consistent_rms: Hyper) -> Transform:
+    by_shape = "aspect" if consistent_rms is None else "rms"
+    return recipe(rule.replace(by_shape=by_shape), ConsistentRms(consistent_rms))
 
 
-Coefficients = Annotated[Any, CoefficientsKind()]
+class Group(NamedTuple):
+    """The arguments of `optimizer` for one of Muon's two groups."""
+
+    direction: Transform
+    learning_rate: Any
+    weight_decay: Any
+    weight_decay_mask: Any
+
+
+def beside_adam(
+    name: str, own: Group, adam: Group, labels: MuonLabels, decay_mode: Any, shard_over: Any
+) -> Transform:
+    """`own` for the matrices and `adam` for the rest. Messages attribute all stages to `name`."""
+    if adam.learning_rate is None:
+        adam = adam._replace(learning_rate=own.learning_rate)
+    chains = {
+        "muon": shared_out(optimizer(*own, decay_mode), shard_over),
+        "adam": optimizer(*adam, decay_mode),
+    }
+    groups = tuple(
+        (label, Chain(tuple(link._replace(origin=name) for link in tx._links())))
+        for label, tx in chains.items()
+    )
+    return Partition(groups, labels, may_be_empty=True)
+
+
+def _either(matrices: Any, dimension_numbers: Any) -> Any:
+    if matrices is not None and dimension_numbers is not None:
+        raise ValueError("muon: pass `matrices` or the dimension numbers, not both.")
+    return dimension_numbers if matrices is None else matrices
+
+
 Bound = Annotated[str, OneOf("frobenius", "spectral", "aol", "schatten")]
 
 
 @constructor
 def scale_by_muon(
-    ns_coeffs: Coefficients = _STANDARD,
+    ns_coeffs: Coefficients = STANDARD,
     ns_steps: Size = 5,
     beta: Beta = 0.95,
     eps: NonNegative = 1e-8,
@@ -161,20 +165,21 @@ def scale_by_muon(
     preconditioning: Bound = "frobenius",
     weight_dimension_numbers: Any = None,
     bias_correction: Flag = True,
+    matrices: Any = None,
+    ns_dtype: Operands | None = None,
 ) -> Transform:
     """The orthogonalised momentum of `muon`, without its scaling by shape, for matrices only."""
-    table: Any = _PRESETS.get(ns_coeffs, ns_coeffs)
-    steps = table[-ns_steps:] if isinstance(table[0], tuple) else (table,) * ns_steps
+    axes, steps = _either(matrices, weight_dimension_numbers), steps_of(ns_coeffs, ns_steps)
     return recipe(
         Muon(beta, mu_dtype, nesterov, bias_correction),
-        Orthogonalize(steps, eps, adaptive, preconditioning, weight_dimension_numbers),
+        Orthogonalize(axes, steps, eps, ns_dtype, adaptive, preconditioning),
     )
 
 
 @constructor
 def muon(
-    learning_rate: NonNegative,
-    ns_coeffs: Coefficients = _STANDARD,
+    learning_rate: Rate,
+    ns_coeffs: Coefficients = STANDARD,
     ns_steps: Size = 5,
     beta: Beta = 0.95,
     eps: NonNegative = 1e-8,
@@ -189,12 +194,16 @@ def muon(
     adam_b2: Beta = 0.999,
     adam_eps_root: NonNegative = 0.0,
     adam_weight_decay: NonNegative = 0.0,
-    adam_learning_rate: NonNegative | None = None,
+    adam_learning_rate: Rate | None = None,
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: Positive | None = None,
     muon_mask: Mask | None = None,
     bias_correction: Flag = True,
     decay_mode: DecayMode = "decoupled",
+    matrices: Any = None,
+    ns_dtype: Operands | None = None,
+    adam_weight_decay_mask: Mask | None = None,
+    shard_over: AxisNames | None = None,
 ) -> Transform:
     """Muon: a matrix with the momentum `U S Vᵀ` steps along `-U Vᵀ`. Other leaves get `adamw`.
 
@@ -204,20 +213,25 @@ def muon(
 
     Args:
         ns_coeffs: The `(a, b, c)` of the step `s = as + bs³ + cs⁵` on each singular value. Or a
-            row of them for each step, of which the last `ns_steps` count; "standard"; "dion".
+            row of them for each step, of which the last `ns_steps` count. Or "standard", "dion"
+            or "polar_express".
         weight_decay: With `weight_decay_mask`, the decay of the matrices. The other leaves have
-            `adam_weight_decay`.
+            `adam_weight_decay` and `adam_weight_decay_mask`.
         nesterov: Nesterov's momentum, in both groups.
         adaptive: Multiply the direction by its inner product with the momentum.
         preconditioning: The bound on the singular values by which the momentum is first divided.
-        muon_weight_dimension_numbers: A `MuonDimensionNumbers`, or a tree of them with `None` for
-            AdamW's leaves, or a function that makes one. The default takes all leaves with two
-            axes, as (inputs, outputs), and warns if that misses stacked layers or attention.
+        muon_weight_dimension_numbers: Optax's name for `matrices`.
         consistent_rms: `None` multiplies the rate by `sqrt(max(1, outputs / inputs))`. A number
             multiplies it by `consistent_rms * sqrt(max(inputs, outputs))`, and 0.2 suits a rate
             that was tuned for AdamW.
         muon_mask: Leaves outside it go to AdamW, as embeddings and output heads should.
         bias_correction: Correct the momentum for its start at zero. PyTorch does not.
+        matrices: `transformer_matrices()`. Or a `matrix`, or a tree of them with `None` for AdamW's
+            leaves, or a function that makes one. The default takes all leaves with two axes, as
+            (inputs, outputs), and warns if that misses stacked layers or attention.
+        ns_dtype: "bfloat16" keeps the iteration's matrices in that type, as PyTorch does.
+        shard_over: An axis of the mesh, or a tuple of them. Each matrix is then worked on by one
+            of its devices. See `shard_matrices`.
 
     Examples:
         >>> params = {"embed": jnp.ones((9, 4)), "w": jnp.ones((4, 4)), "b": jnp.ones(4)}
@@ -226,30 +240,16 @@ def muon(
         >>> [name for name in mu if mu[name] is not None]
         ['w']
     """
-    axes = muon_weight_dimension_numbers
-    orthogonal = scale_by_muon(
-        ns_coeffs,
-        ns_steps,
-        beta,
-        eps,
-        mu_dtype,
-        nesterov=nesterov,
-        adaptive=adaptive,
-        preconditioning=preconditioning,
-        weight_dimension_numbers=axes,
-        bias_correction=bias_correction,
-    )
-    direction = recipe(orthogonal, ScaleByShape(consistent_rms, axes))
+    axes, steps = _either(matrices, muon_weight_dimension_numbers), steps_of(ns_coeffs, ns_steps)
+    rule = Orthogonalize(axes, steps, eps, ns_dtype, adaptive, preconditioning)
+    momentum = Muon(beta, mu_dtype, nesterov, bias_correction)
+    direction = recipe(momentum, scaled_by_shape(rule, consistent_rms))
     adam = Adam(adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, nesterov)
-    adam_rate = learning_rate if adam_learning_rate is None else adam_learning_rate
-    groups = {
-        "muon": optimizer(direction, learning_rate, weight_decay, weight_decay_mask, decay_mode),
-        "adam": optimizer(adam, adam_rate, adam_weight_decay, None, decay_mode),
-    }
-    titled = tuple((label, _titled(tx)) for label, tx in groups.items())
-    return Partition(titled, MuonLabels(axes, muon_mask), may_be_empty=True)
-
-
-def _titled(tx: Transform) -> Transform:
-    """The same stages, which messages and summaries attribute to `muon`."""
-    return Chain(tuple(link._replace(origin="muon") for link in tx._links()))
+    return beside_adam(
+        "muon",
+        Group(direction, learning_rate, weight_decay, weight_decay_mask),
+        Group(adam, adam_learning_rate, adam_weight_decay, adam_weight_decay_mask),
+        MuonLabels(axes, muon_mask),
+        decay_mode,
+        shard_over,
+    )

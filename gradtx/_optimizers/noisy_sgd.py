@@ -3,6 +3,7 @@
 from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import (
     NonNegative,
+    Rate,
 )
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
@@ -15,7 +16,7 @@ from gradtx._transforms.noise import Key, add_noise
 
 @constructor
 def noisy_sgd(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     eta: NonNegative = 0.01,
     gamma: NonNegative = 0.55,
     key: Key | None = None,

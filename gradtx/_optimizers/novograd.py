@@ -13,6 +13,7 @@ from gradtx._spec.arguments import (
     Fraction,
     Hyper,
     NonNegative,
+    Rate,
 )
 from gradtx._spec.numerics import abs_sq, mix, sqrt
 from gradtx._spec.selectors import Mask
@@ -66,7 +67,7 @@ def scale_by_novograd(
 
 @constructor
 def novograd(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Fraction = 0.9,
     b2: Fraction = 0.25,
     eps: NonNegative = 1e-6,

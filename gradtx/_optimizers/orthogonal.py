@@ -8,9 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradtx._backends import hints
-from gradtx._spec.arguments import (
-    Scalar,
-)
+from gradtx._spec.arguments import Scalar
 from gradtx._spec.numerics import abs_sq, ratio, sqrt
 
 Quintic = tuple[float, ...]
@@ -24,31 +22,48 @@ def adjoint(x: jax.Array) -> jax.Array:
     return jnp.conj(x.mT)
 
 
-def orthogonalize(x: jax.Array, steps: Sequence[Quintic], bound: str, eps: Scalar) -> jax.Array:
+def orthogonalize(
+    x: jax.Array, steps: Sequence[Quintic], bound: str, eps: Scalar, in_bfloat16: bool = False
+) -> jax.Array:
     """Nearly `U Vᵀ` for each matrix `U S Vᵀ` in the last two axes."""
     if x.shape[-2] > x.shape[-1]:
-        return orthogonalize(x.mT, steps, bound, eps).mT
+        return orthogonalize(x.mT, steps, bound, eps, in_bfloat16).mT
     x = x * _contraction(x, bound, eps)
-    singly = functools.partial(_iterate, steps=steps, stride=1)
+    singly = functools.partial(_iterate, runs=[[step] for step in steps])
+    if in_bfloat16 and not jnp.iscomplexobj(x):
+        return _iterate_in_bfloat16(x, steps)
     if 2 * x.shape[-1] <= 3 * x.shape[-2] or x.shape[-2] < _LARGE:
         return singly(x)
-    # Taking steps in pairs is faster for a large, oblong matrix, but doubles the rounding error.
-    # That is harmless only on the CPU: accelerators round a product's operands to 8 bits.
-    in_pairs = functools.partial(_iterate, steps=steps, stride=2)
-    return hints.by_precision_of_products(x, exact=in_pairs, rounded=singly)
+    # Taking steps in runs is faster for a large, oblong matrix, but adds rounding error. That is
+    # harmless only on the CPU: accelerators round a product's operands to 8 bits.
+    in_runs = functools.partial(_iterate, runs=_runs(steps))
+    return hints.by_precision_of_products(x, exact=in_runs, rounded=singly)
 
 
-def _iterate(x: jax.Array, steps: Sequence[Quintic], stride: int) -> jax.Array:
-    """Takes the steps, and goes back to `x` for a new Gram matrix after every `stride` of them.
+def _runs(steps: Sequence[Quintic]) -> list[Sequence[Quintic]]:
+    """Cuts the steps into pairs that share a Gram matrix. An odd step joins the last pair.
+
+    A run of three has several times a pair's rounding error. So it comes last, where no later
+    step amplifies that error.
+    """
+    runs: list[Sequence[Quintic]] = []
+    while len(steps) > 3:
+        runs.append(steps[:2])
+        steps = steps[2:]
+    return [*runs, steps] if steps else runs
+
+
+def _iterate(x: jax.Array, runs: Sequence[Sequence[Quintic]]) -> jax.Array:
+    """Takes the steps, and goes back to `x` for a new Gram matrix at the start of each run.
 
     A step multiplies `x` by `aI + P`, where `P` is a polynomial in the Gram matrix. The two terms
     stay apart. If their sum went through a product, rounding would put noise into directions in
     which `x` is zero, and the later steps would raise that noise to one.
     """
-    for start in range(0, len(steps), stride):
+    for first, *later in runs:
         gram = x @ adjoint(x)
-        a, p = _step(gram, steps[start])
-        for step in steps[start + 1 : start + stride]:
+        a, p = _step(gram, first)
+        for step in later:
             # The next Gram matrix follows from this one, which trades two products with x for
             # three small ones.
             half = a * gram + p @ gram
@@ -56,6 +71,17 @@ def _iterate(x: jax.Array, steps: Sequence[Quintic], stride: int) -> jax.Array:
             a, p = next_a * a, next_a * p + a * next_p + next_p @ p
         x = a * x + p @ x
     return x
+
+
+def _iterate_in_bfloat16(x: jax.Array, steps: Sequence[Quintic]) -> jax.Array:
+    """Single steps, with all matrices kept in bfloat16. Sums and coefficients stay wide."""
+    wide, x = x.dtype, x.astype(jnp.bfloat16)
+    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+    for a, b, c in steps:
+        gram = product(x, x.mT).astype(x.dtype)
+        p = (b * gram.astype(jnp.float32) + c * product(gram, gram)).astype(x.dtype)
+        x = (a * x.astype(jnp.float32) + product(p, x)).astype(x.dtype)
+    return x.astype(wide)
 
 
 def _step(gram: jax.Array, step: Quintic) -> tuple[float, jax.Array]:
@@ -67,13 +93,20 @@ def _step(gram: jax.Array, step: Quintic) -> tuple[float, jax.Array]:
 def _contraction(x: jax.Array, bound: str, eps: Scalar) -> jax.Array:
     """A factor that brings the singular values to at most one, where the iteration converges."""
     if bound == "frobenius":
-        return ratio(1.0, _frobenius(x) + eps)
-    gram = x @ adjoint(x)
+        return ratio(1.0, frobenius(x) + eps)
     if bound == "spectral":
-        return ratio(1.0, sqrt(jnp.linalg.eigvalsh(gram)[..., -1:, None]) + eps)
-    square = jnp.abs(gram).sum(-1, keepdims=True) if bound == "aol" else _frobenius(gram)
+        return ratio(1.0, _spectral_norm(x) + eps)
+    gram = x @ adjoint(x)
+    square = jnp.abs(gram).sum(-1, keepdims=True) if bound == "aol" else frobenius(gram)
     return lax.rsqrt(jnp.maximum(square, _GRAM_FLOOR))
 
 
-def _frobenius(x: jax.Array) -> jax.Array:
+def _spectral_norm(x: jax.Array) -> jax.Array:
+    """The largest singular value. It scales `x` first, so that the Gram matrix cannot overflow."""
+    largest = jnp.abs(x).max((-2, -1), keepdims=True, initial=1.0)
+    scaled = x / largest
+    return largest * sqrt(jnp.linalg.eigvalsh(scaled @ adjoint(scaled))[..., -1:, None])
+
+
+def frobenius(x: jax.Array) -> jax.Array:
     return sqrt(abs_sq(x).sum((-2, -1), keepdims=True))

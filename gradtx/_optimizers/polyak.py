@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from gradtx._chain.chain import recipe
 from gradtx._chain.engine import Scalars
 from gradtx._chain.flow import Flow
+from gradtx._chain.losses import loss_value
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
@@ -26,7 +27,6 @@ from gradtx._transforms.decay import (
     DecayMode,
     split_decay,
 )
-from gradtx._transforms.plateau import loss_value
 from gradtx._transforms.scaling import LearningRate
 
 Variant = Annotated[str, OneOf("sps", "sps+")]

@@ -40,6 +40,7 @@ class Prodigy(DecayingRule):
     estim_lr_coef: Hyper
     safeguard_warmup: bool
     decay_mode: str
+    bias_correction: bool
 
     elementwise = True
     sparse = False
@@ -55,7 +56,9 @@ class Prodigy(DecayingRule):
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
         d = last["estim_lr"]
-        rate = d * self.learning_rate * debias(self.b1, t) / jnp.sqrt(debias(self.b2, t))
+        rate = d * self.learning_rate
+        if self.bias_correction:
+            rate = rate * debias(self.b1, t) / jnp.sqrt(debias(self.b2, t))
         return last | {"learning_rate": self.learning_rate, "d": d, "rate": rate, "first": t == 1}
 
     def measure(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> Scalars:
@@ -105,6 +108,7 @@ def prodigy(
     weight_decay_mask: Mask | None = None,
     *,
     decay_mode: DecayMode = "decoupled",
+    bias_correction: Flag = True,
 ) -> Transform:
     """Prodigy: `adamw` at the rate `learning_rate * d`, where `d` estimates the distance to go.
 
@@ -117,6 +121,8 @@ def prodigy(
         estim_lr0: The first `d`.
         estim_lr_coef: A factor on each estimate.
         safeguard_warmup: Keep the rate out of the estimate's denominator, for use with a warm-up.
+        bias_correction: Correct the moments for their start at zero, as Optax does. The authors'
+            `use_bias_correction` is off by default.
     """
     b1, b2 = betas
     if beta3 is None and callable(b2):
@@ -124,5 +130,16 @@ def prodigy(
     b3 = b2**0.5 if beta3 is None else beta3
     penalty, own = split_decay(weight_decay, weight_decay_mask, decay_mode)
     estimate = estim_lr0, estim_lr_coef, safeguard_warmup
-    rule = Prodigy(own, weight_decay_mask, learning_rate, b1, b2, b3, eps, *estimate, decay_mode)
+    rule = Prodigy(
+        own,
+        weight_decay_mask,
+        learning_rate,
+        b1,
+        b2,
+        b3,
+        eps,
+        *estimate,
+        decay_mode,
+        bias_correction,
+    )
     return recipe(penalty, rule)

@@ -12,6 +12,7 @@ from gradtx._spec.arguments import (
     Hyper,
     Limit,
     NonNegative,
+    Rate,
 )
 from gradtx._spec.numerics import ratio, sqrt
 from gradtx._spec.selectors import Mask
@@ -58,7 +59,7 @@ def scale_by_radam(
 
 @constructor
 def radam(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.9,
     b2: Beta = 0.999,
     eps: NonNegative = 1e-8,

@@ -9,7 +9,7 @@ from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
-from gradtx._spec.arguments import Beta, Flag, Fraction, Hyper, NonNegative, Start
+from gradtx._spec.arguments import Beta, Flag, Fraction, Hyper, NonNegative, Rate, Start
 from gradtx._spec.numerics import abs_sq, debias, mix, sqrt
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
@@ -73,7 +73,7 @@ def scale_by_stddev(
 
 @constructor
 def rmsprop(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     decay: Beta = 0.9,
     eps: NonNegative = 1e-8,
     initial_scale: Start = 0.0,

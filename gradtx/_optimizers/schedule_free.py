@@ -42,6 +42,7 @@ class ScheduleFree(AfterStep):
 
     elementwise = True
     sparse = False
+    _carried_by_leaf = ("weight_sum",)
 
     def slots(self) -> dict[str, Slot]:
         return {"z": Slot(init=lambda param: param, exact=True, dtype=self.state_dtype)}
@@ -79,8 +80,9 @@ def schedule_free(
     """Makes an optimizer without momentum train well at a constant rate.
 
     The optimizer's steps move `z`, `x` is a running average of `z`, and the parameters, at which
-    gradients are taken, are `b1 * x + (1 - b1) * z`. Evaluate and ship `x`, which
-    `schedule_free_eval_params` returns. Defazio et al., 2024, "The Road Less Scheduled".
+    gradients are taken, are `b1 * x + (1 - b1) * z`. Evaluate and export `x`, which
+    `schedule_free_eval_params` returns, and recompute any BatchNorm statistics at it.
+    Defazio et al., 2024, "The Road Less Scheduled".
 
     Args:
         learning_rate: The rate that `base_optimizer` uses.

@@ -1,7 +1,7 @@
 """Gradient descent, with or without momentum."""
 
 from gradtx._chain.transform import Transform
-from gradtx._spec.arguments import DType, Flag, Fraction, NonNegative
+from gradtx._spec.arguments import DType, Flag, Fraction, NonNegative, Rate
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
 from gradtx._transforms.decay import DecayMode, optimizer
@@ -10,7 +10,7 @@ from gradtx._transforms.momentum import Trace
 
 @constructor
 def sgd(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     momentum: Fraction | None = None,
     nesterov: Flag = False,
     accumulator_dtype: DType | None = None,

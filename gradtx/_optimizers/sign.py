@@ -17,6 +17,7 @@ from gradtx._spec.arguments import (
     Hyper,
     NonNegative,
     OneOf,
+    Rate,
 )
 from gradtx._spec.numerics import mix
 from gradtx._spec.selectors import Mask
@@ -32,6 +33,7 @@ from gradtx._transforms.momentum import Ema
 class Sign(Rule):
     elementwise = True
     passes_gradient = False
+    _memoryless = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return jnp.sign(g)
@@ -86,7 +88,7 @@ def scale_by_lion(
 
 @constructor
 def lion(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Fraction = 0.9,
     b2: Fraction = 0.99,
     mu_dtype: DType | None = None,
@@ -111,7 +113,7 @@ def lion(
 
 @constructor
 def sign_sgd(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     *,
     weight_decay: NonNegative | None = None,
     mask: Mask | None = None,
@@ -126,7 +128,7 @@ def sign_sgd(
 
 @constructor
 def signum(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     beta: Beta = 0.9,
     accumulator_dtype: DType | None = None,
     *,

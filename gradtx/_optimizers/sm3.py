@@ -15,6 +15,7 @@ from gradtx._spec.arguments import (
     Fraction,
     Hyper,
     NonNegative,
+    Rate,
 )
 from gradtx._spec.numerics import abs_sq, mix, ratio, sqrt
 from gradtx._spec.selectors import Mask
@@ -58,7 +59,7 @@ def scale_by_sm3(b1: Beta = 0.9, b2: Fraction = 1.0, eps: NonNegative = 1e-8) ->
 
 @constructor
 def sm3(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     momentum: Beta = 0.9,
     eps: NonNegative = 1e-8,
     *,

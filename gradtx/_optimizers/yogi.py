@@ -11,6 +11,7 @@ from gradtx._spec.arguments import (
     Beta,
     Hyper,
     NonNegative,
+    Rate,
     Start,
 )
 from gradtx._spec.numerics import abs_sq
@@ -49,7 +50,7 @@ def scale_by_yogi(
 
 @constructor
 def yogi(
-    learning_rate: NonNegative,
+    learning_rate: Rate,
     b1: Beta = 0.9,
     b2: Beta = 0.999,
     eps: NonNegative = 1e-3,

@@ -71,6 +71,25 @@ class Number(Kind):
         return int(value) if self.whole else value
 
 
+class Numbers(Number):
+    """A `Number`, or an array of them. Its normal form is a NumPy array, unless it is traced."""
+
+    def check(self, value: Any, where: str) -> Any:
+        is_array = isinstance(value, jax.Array | np.ndarray) and value.shape != ()
+        if not (is_array or isinstance(value, list)):
+            return super().check(value, where)
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value)):
+            return jnp.asarray(value)
+        array = np.asarray(value)
+        if not array.size or not jnp.issubdtype(array.dtype, jnp.number) or array.dtype.kind == "c":
+            raise wrong_type(where, "a real number, an array of them or a schedule", value)
+        array = array.astype(float)
+        for extreme in array.min(), array.max():
+            super().check(extreme, f"{where}: each element")
+        array.flags.writeable = False
+        return array
+
+
 class Boolean(Kind):
     def check(self, value: Any, where: str) -> bool:
         if not isinstance(value, bool | np.bool_):
@@ -94,10 +113,21 @@ class FloatType(Kind):
 
     def check(self, value: Any, where: str) -> str:
         try:
-            name = jnp.dtype(value).name
+            name = jnp.dtype(value.dtype if isinstance(value, jax.Array) else value).name
         except TypeError:
             name = value
         return str(OneOf("bfloat16", "float16", "float32", "float64").check(name, where))
+
+
+class Names(Kind):
+    """The name of a mesh's axis, or several."""
+
+    def check(self, value: Any, where: str) -> Any:
+        value = tuple(value) if isinstance(value, list) else value
+        names = value if isinstance(value, tuple) else (value,)
+        if not (names and all(isinstance(x, str) for x in names) and len(set(names)) == len(names)):
+            raise wrong_type(where, "the name of an axis, or a tuple of different ones", value)
+        return value
 
 
 class Callback(Kind):
@@ -109,6 +139,8 @@ class Callback(Kind):
 
 Real = Annotated[Hyper, Number()]
 NonNegative = Annotated[Hyper, Number(0, math.inf, "[)")]
+Reals = Annotated[Hyper, Numbers()]
+Rate = Annotated[Hyper, Numbers(0, math.inf, "[)")]
 Positive = Annotated[Hyper, Number(0, math.inf, "()")]
 Limit = Annotated[Hyper, Number(0, math.inf, "[]")]
 Beta = Annotated[Hyper, Number(0, 1, "[)")]
@@ -119,6 +151,7 @@ CountOrZero = Annotated[int, Number(0, math.inf, "[)", whole=True, schedulable=F
 Size = Annotated[int, Number(1, math.inf, "[)", whole=True, schedulable=False, traceable=False)]
 Flag = Annotated[bool, Boolean()]
 DType = Annotated[Any, FloatType()]
+AxisNames = Annotated[Any, Names()]
 Function = Annotated[Callable[..., Any], Callback()]
 
 

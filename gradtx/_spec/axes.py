@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gradtx._spec import compat
+
 
 def on_auto_mesh(x: Any) -> bool:
     """Whether `x` is traced, and may have a sharding that only the compiler knows."""
@@ -17,7 +19,7 @@ def varying_axes(x: Any) -> frozenset[Hashable]:
     """The axes over which `shard_map(check_vma=True)` knows `x` to differ between devices."""
     if not isinstance(x, jax.core.Tracer):
         return frozenset()
-    return frozenset(jax.typeof(x).manual_axis_type.varying)
+    return compat.axes_varied_over(jax.typeof(x))
 
 
 def is_bound(axis: Hashable) -> bool:
@@ -37,13 +39,18 @@ def tracks_variation(axis: Hashable) -> bool:
 def vary(x: jax.Array, axes: Sequence[Hashable]) -> jax.Array:
     """Marks `x` as differing over `axes`, where that is tracked."""
     new = [a for a in axes if a not in varying_axes(x) and tracks_variation(a)]
-    return lax.pcast(x, tuple(new), to="varying") if new else x
+    return compat.mark_varying(x, tuple(new)) if new else x
+
+
+def zeros_of(aval: Any) -> jax.Array:
+    """Zeros of a traced value's type, which includes the axes that it varies over."""
+    return vary(jnp.zeros(aval.shape, aval.dtype), tuple(compat.axes_varied_over(aval)))
 
 
 def gather(x: jax.Array, axis: Hashable) -> jax.Array:
     """Every replica's `x` along a new leading axis, known to be the same on all of them."""
     if tracks_variation(axis):
-        return lax.all_gather(vary(x, [axis]), axis, to="invarying")
+        return compat.all_gather_invariant(vary(x, [axis]), axis)
     return lax.all_gather(x, axis)
 
 

@@ -9,6 +9,11 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 
 NO_PARAMS = "it needs the parameters. Pass `params`, as in `update(grads, state, params)`."
+OVERWRITTEN = (
+    "`optax.tree.set(state, {}=...)` does that, because it takes the stage's name for a field. Go "
+    "back to the state before it, and use `gradtx.set_hyperparams`, or build the optimizer with "
+    "`gradtx.optax`, whose state is Optax's."
+)
 
 
 class Misuse(ValueError):

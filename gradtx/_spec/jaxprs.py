@@ -1,5 +1,6 @@
 """Running a traced function again, with some of its equations handled in another way."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -7,6 +8,8 @@ import jax
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
+
+from gradtx._spec import compat
 
 Handler = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 """Gives an equation's outputs from its inputs. `bind` is the one that changes nothing."""
@@ -35,9 +38,8 @@ def evaluate(body: Any, inputs: Sequence[Any], handle: Handler) -> list[Any]:
 
 def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """Runs an equation as it was traced."""
-    primitive: Any = eqn.primitive
-    outputs = primitive.bind(*args, **primitive.get_bind_params(eqn.params))
-    return list(outputs) if primitive.multiple_results else [outputs]
+    outputs = compat.bind(eqn.primitive, args, eqn.params)
+    return list(outputs) if eqn.primitive.multiple_results else [outputs]
 
 
 def replay(eqn: JaxprEqn, args: list[Any], handle: Handler = bind) -> Sequence[Any]:
@@ -83,3 +85,16 @@ def _constrained(values: list[Any], shardings: Sequence[Any] | None) -> list[Any
         return value
 
     return values if shardings is None else list(map(constrain, values, shardings))
+
+
+def flops(jaxpr: Any) -> float:
+    """Roughly the arithmetic in a jaxpr. A branch counts as its dearest case, and a loop once."""
+    total = 0.0
+    for eqn in jaxpr.eqns:
+        size = sum(math.prod(getattr(x.aval, "shape", ())) for x in eqn.outvars)
+        if eqn.primitive.name == "dot_general":
+            (contracted, _), _ = eqn.params["dimension_numbers"]
+            size *= 2 * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+        inner = list(map(flops, compat.jaxprs_in_params(eqn.params)))
+        total += max(inner) * eqn.params.get("length", 1) if inner else size
+    return total

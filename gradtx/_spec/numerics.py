@@ -85,7 +85,7 @@ def debias(decay: Scalar, t: jax.Array) -> jax.Array:
 
 def increment(count: jax.Array) -> jax.Array:
     """`count + 1`, stopping at the largest value instead of wrapping round."""
-    return jnp.minimum(count, jnp.iinfo(count.dtype).max - 1) + 1
+    return jnp.minimum(count, jnp.iinfo(jnp.result_type(count)).max - 1) + 1
 
 
 def select(keep: jax.Array | None, new: jax.Array, old: Any) -> jax.Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._spec.arguments import PyTree
+from gradtx._spec.compat import is_ref
 from gradtx._spec.errors import Misuse, sentences
 from gradtx._spec.rows import Rows
 
@@ -64,7 +65,7 @@ class Tree:
     def join(self, nodes: Sequence[Any]) -> PyTree:
         # Optax marks masked-out leaves with an empty tuple, and expects to get it back.
         return self.structure.unflatten(
-            [old if _is_hole(old) else new for old, new in zip(self.nodes, nodes, strict=True)]
+            [old if is_hole(old) else new for old, new in zip(self.nodes, nodes, strict=True)]
         )
 
     def updated(self, values: Sequence[Any]) -> PyTree:
@@ -98,10 +99,10 @@ def parameter_of(state: Tree, params: Tree) -> list[int | None]:
 
 
 def unbox(node: Any) -> Any:
-    if isinstance(node, jax.Array):
-        return node
     if is_ref(node):
         return node[...]
+    if isinstance(node, jax.Array):
+        return node
     return unbox(_open(node)[0][0]) if _is_box(node) else node
 
 
@@ -111,10 +112,6 @@ def rebox(node: Any, value: Any) -> Any:
         return value
     (content,), structure = _open(node)
     return structure.unflatten([rebox(content, value)])
-
-
-def is_ref(x: Any) -> bool:
-    return not isinstance(x, jax.Array) and isinstance(x, jax.Ref)
 
 
 def partitioned_like(node: Any, value: Any, axes: int) -> Any:
@@ -130,7 +127,7 @@ def partitioned_like(node: Any, value: Any, axes: int) -> Any:
         key: tuple(a if i < axes else None for i, a in enumerate(x)) for key, x in names.items()
     }
     box = rebox(node, value)
-    return box if kept == names else box.replace(**kept)
+    return box if kept == names else box.replace(value=_open(box)[0][0], **kept)
 
 
 def is_array(x: Any) -> bool:
@@ -182,12 +179,13 @@ def _open(box: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(box, is_leaf=lambda x: x is not box)
 
 
-def _is_hole(x: Any) -> bool:
+def is_hole(x: Any) -> bool:
+    """Whether `x` is an empty tuple, such as Optax's `MaskedNode` and `EmptyState`."""
     return isinstance(x, tuple) and not x
 
 
 def _is_position(x: Any) -> bool:
-    return x is None or isinstance(x, jax.Array | Rows) or _is_hole(x) or _is_box(x)
+    return x is None or isinstance(x, jax.Array | Rows) or is_hole(x) or _is_box(x)
 
 
 def _plain_key(key: Any) -> Any:

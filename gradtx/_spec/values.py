@@ -144,6 +144,15 @@ class Value:
         # Cached properties stay behind: a hash is only valid in the process that computed it.
         return self.fields() | {"_call": self.call}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 pickled fields, which may have changed since. So its call is made again."""
+        call, cls = state.get("_call"), type(self)
+        if call and call.maker is None and call.name in CONSTRUCTORS:
+            today = CONSTRUCTORS[call.name](*call.args, **call.kwargs)
+            state = today.__getstate__() if type(today) is cls else state
+        defaults = {name: getattr(cls, name) for name in self._field_names if hasattr(cls, name)}
+        self.__dict__.update(defaults | state)
+
     def __repr__(self) -> str:
         return repr(self.call or Call(type(self).__name__, (), self.fields()))
 
@@ -188,6 +197,8 @@ def _snapshot(x: Any) -> Any:
 def _hashable(x: Any) -> Hashable:
     if x is None or isinstance(x, Value | str | int | float):
         return x
+    if type(x) is dict and any(isinstance(key, Value) for key in x):  # JAX cannot sort these.
+        return frozenset((key, _hashable(item)) for key, item in x.items())
     leaves, structure = jax.tree.flatten(x)
     return structure, tuple(map(_hashable_leaf, leaves))
 

@@ -67,13 +67,13 @@ class Layout:
 
     def to_shards(self, whole: Any) -> Any:
         """All shards of an array, along a new leading axis. Takes JAX and NumPy arrays alike."""
-        xp, flat = _namespace(whole), whole.reshape(*self.lead, self.size)
+        xp, flat = namespace_of(whole), whole.reshape(*self.lead, self.size)
         if padding := self.part[0] * self.shards - self.size:
             flat = xp.pad(flat, [(0, 0)] * len(self.lead) + [(0, padding)])
         return xp.moveaxis(flat.reshape(*self.lead, self.shards, -1), -2, 0)
 
     def from_shards(self, shards: Any) -> Any:
-        flat = _namespace(shards).moveaxis(shards, 0, -2).reshape(*self.lead, -1)
+        flat = namespace_of(shards).moveaxis(shards, 0, -2).reshape(*self.lead, -1)
         return flat[..., : self.size].reshape(self.lead + self.shape)
 
     def own_shard(self, whole: jax.Array) -> jax.Array:
@@ -94,5 +94,5 @@ class Layout:
         return list(jnp.unstack(whole)) if self.stack else [whole]
 
 
-def _namespace(x: Any) -> Any:
+def namespace_of(x: Any) -> Any:
     return np if isinstance(x, np.ndarray) else jnp

@@ -38,6 +38,8 @@ class Operation(Value):
 
     elementwise: ClassVar[bool] = True
     """Whether it treats each element on its own, or reduces only through a `LeafView`."""
+    reports: ClassVar[bool] = False
+    """Whether it writes a small result, such as a norm, that replaces no stored array."""
 
     def __call__(
         self, leaf: "Leaf", stored: dict[str, Any], inputs: Any
@@ -267,4 +269,5 @@ def _job(leaf: Leaf) -> Job:
         leaf.members,
         elementwise,
         leaf.holds is Holds.APPLIED,
+        any(work.operation.reports for work in works),
     )

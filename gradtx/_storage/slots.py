@@ -30,10 +30,10 @@ class Slot:
             value.
         nonnegative: It is real even for a complex parameter, and never below zero, like a second
             moment. Compression spends the sign bit on range and never rounds it to zero.
-        exact: `compress_state` leaves it wide.
+        exact: `compress_state` leaves it uncompressed.
         dtype: The dtype to store it in, whatever `compress_state` says. Rounding is stochastic.
         shape: A function from the parameter's shape to the slot's, or to `None` for no slot.
-            Without it, or where it returns the parameter's shape, the slot mirrors the parameter.
+            Without it, or where it returns the parameter's shape, the slot has that shape.
     """
 
     init: Any = 0.0
@@ -71,6 +71,11 @@ class Store:
     def shapes(self) -> Any:
         return self.format.shapes(self.shape)
 
+    def in_bfloat16(self) -> "Store":
+        """The same slot in bfloat16, unless it is complex or has a narrow format already."""
+        is_wide = self.dtype.kind == "f" and not self.format.lossy
+        return dataclasses.replace(self, format=Plain()) if is_wide else self
+
     def read(self, stored: Any, leaf: Leaf) -> jax.Array:
         return self.decode(jax.tree.map(lambda x: take(x, leaf.rows), stored))
 
@@ -103,13 +108,19 @@ class SlotPlan(NamedTuple):
     """The mapped axes over which its values differ, because gradients are averaged later."""
     on_host: bool = False
     """Whether it is kept in host memory."""
+    by_leaf: Callable[[Leaf], Slot] | None = None
+    """Stands in for `slot`, where that differs from leaf to leaf."""
+
+    def slot_of(self, leaf: Leaf) -> Slot:
+        return self.by_leaf(leaf) if self.by_leaf else self.slot
 
     def first_value(self, tree: Tree, leaf: Leaf, store: Store) -> Any:
         stored = self._encoded_init(tree, leaf, store)
         return jax.tree.map(on_host, stored) if self.on_host else stored
 
     def _encoded_init(self, tree: Tree, leaf: Leaf, store: Store) -> Any:
-        layout, init, axes = leaf.layout, self.slot.init, leaf.layout.axes + self.per_replica
+        layout, init = leaf.layout, self.slot_of(leaf).init
+        axes = (layout.axes if store.mirrors else layout.user_axes) + self.per_replica
         params = [tree.values[i] for i in leaf.members]
         # Encoding a large constant takes XLA minutes. So a function's result is hidden from it,
         # and of a number only one element is encoded.
@@ -151,6 +162,12 @@ def _boxed(param: Any, value: Any, store: Store) -> Any:
     )
 
 
+class Pending(NamedTuple):
+    """State that cannot be worked out until the leaves' deferred work is done."""
+
+    close: Callable[[], PyTree]
+
+
 class SlotTree:
     """A slot's tree from the state, which is written leaf by leaf as deferred work is done.
 
@@ -166,6 +183,10 @@ class SlotTree:
 
     def has(self, leaf: Leaf) -> bool:
         return unbox(self.nodes[leaf.members[0]]) is not None
+
+    def dtype(self, leaf: Leaf) -> Any:
+        """The dtype in which the leaf's slot was given, if it is one array."""
+        return getattr(unbox(self.nodes[leaf.members[0]]), "dtype", None)
 
     def get(self, leaf: Leaf, store: Store) -> Any:
         """The leaf's arrays, which are checked against `store`."""
@@ -217,8 +238,8 @@ def _shapes_of(stored: Any) -> Any:
 
 
 def closed(state: Any) -> Any:
-    """A state in which every `SlotTree` has become a tree of arrays."""
-    if isinstance(state, SlotTree):
+    """A state in which every `SlotTree` and `Pending` has become a tree of arrays."""
+    if isinstance(state, SlotTree | Pending):
         return state.close()
     if type(state) is not dict:
         return state

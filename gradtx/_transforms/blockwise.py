@@ -29,6 +29,7 @@ class ClipByBlockRms(Rule):
 
     elementwise = True
     passes_gradient = True
+    _memoryless = True
 
     def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
         if not flow.has_params:
@@ -46,6 +47,7 @@ class ScaleByParam(Rule):
     elementwise = True
     passes_gradient = False
     sparse = False
+    _memoryless = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         scale = leaf.norm(leaf.param) / math.sqrt(leaf.size if self.rms else 1)
@@ -61,6 +63,7 @@ class TrustRatio(Rule):
     elementwise = True
     passes_gradient = False
     sparse = False
+    _memoryless = True
 
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)

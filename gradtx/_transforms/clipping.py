@@ -14,6 +14,7 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.norms import tree_norm
 from gradtx._chain.program import Program, States
 from gradtx._chain.rule import Rule
+from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Stage, Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics
@@ -32,6 +33,7 @@ class Clip(Rule):
 
     elementwise = True
     passes_gradient = True
+    _memoryless = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         def limited(x: jax.Array) -> jax.Array:
@@ -47,6 +49,7 @@ class ClipByNorm(Rule):
 
     elementwise = True
     passes_gradient = True
+    _memoryless = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return g * numerics.cast(
@@ -60,6 +63,8 @@ class ClipByGlobalNorm(Stage):
     eps: Hyper
 
     passes_gradient = True
+    _memoryless = True
+    _traits = Trait.READS_NORM
 
     def plan(self, flow: Flow) -> States:
         return {"grad_norm" if flow.is_gradient else "update_norm": np.zeros((), flow.scalar_dtype)}

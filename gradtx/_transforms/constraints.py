@@ -55,6 +55,7 @@ class Constrain(AfterStep):
 
 class KeepParamsNonnegative(AfterStep):
     elementwise = True
+    _memoryless = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return jnp.where(leaf.param + g < 0, -leaf.param, g)

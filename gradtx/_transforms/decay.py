@@ -32,6 +32,7 @@ class Decay(Rule):
 
     elementwise = True
     _traits = Trait.DECAYS
+    _memoryless = True
 
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)
@@ -75,6 +76,7 @@ class DecoupledDecay(Decay):
     mode: str
 
     name = "weight_decay"
+    _broadcasts = ("learning_rate",)
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return _shrunk(g, leaf.param, self.learning_rate * self.weight_decay, self.mode)

@@ -4,15 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gradtx._chain.foreign import Foreign
 from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import (
+    Count,
     Function,
     Number,
     PyTree,
     Scalar,
+    check_argument,
 )
 from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.numerics import cast, mix, wide
@@ -84,3 +87,17 @@ def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: Scal
     with blaming("incremental_update"):
         news = map(unbox, tree.split(new_tensors, "`new_tensors`"))
         return tree.like(list(map(blend, tree.paths, news, tree.values)))
+
+
+def periodic_update(
+    new_tensors: PyTree, old_tensors: PyTree, steps: jax.typing.ArrayLike, update_period: Any
+) -> PyTree:
+    """`new_tensors` if `steps` is a multiple of `update_period`, and otherwise `old_tensors`.
+
+    Examples:
+        >>> print([gradtx.periodic_update(1, 0, step, 3).item() for step in range(4)])
+        [1, 0, 0, 1]
+    """
+    period = check_argument(Count, update_period, "periodic_update: `update_period`")
+    is_due = jnp.mod(steps, period) == 0
+    return jax.lax.cond(is_due, lambda: new_tensors, lambda: old_tensors)

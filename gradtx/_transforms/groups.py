@@ -102,6 +102,7 @@ class Partition(Stage):
 
 class SetToZero(Rule):
     elementwise = True
+    _memoryless = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return jnp.full_like(g, numerics.no_change(g.dtype))
@@ -182,5 +183,5 @@ def multi_transform(
 
 @constructor
 def set_to_zero() -> Transform:
-    """Turns every gradient into an update of zero. As a group, it holds its parameters still."""
+    """Turns every gradient into an update of zero. As a group, it freezes its parameters."""
     return SetToZero()

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._chain.flow import Flow
+from gradtx._chain.losses import loss_value
 from gradtx._chain.program import States
 from gradtx._chain.transform import Stage, Transform
 from gradtx._spec import numerics
 from gradtx._spec.arguments import Count, CountOrZero, Fraction, Hyper, NonNegative, Number, is_zero
-from gradtx._spec.axes import mean_across
-from gradtx._spec.errors import Misuse
 from gradtx._spec.values import constructor
 
 
@@ -57,15 +56,6 @@ class ReduceOnPlateau(Stage):
                 drop, self.cooldown, jnp.maximum(state["cooldown_count"] - 1, 0)
             ),
         }
-
-
-def loss_value(flow: Flow) -> Any:
-    """The keyword `value=` of `update`, averaged over replicas so that all of them decide alike."""
-    value = flow.extra.get("value")
-    if value is None or jnp.shape(value) != ():
-        found = "none was passed" if value is None else f"it has shape {jnp.shape(value)}"
-        raise Misuse(f"it needs a scalar loss, as in `update(..., value=loss)`, but {found}.")
-    return mean_across(numerics.cast(value, flow.scalar_dtype), flow.replicas)
 
 
 @constructor

@@ -50,6 +50,7 @@ class AdaptiveGradClip(Rule):
 
     sparse = False
     passes_gradient = True
+    _memoryless = True
 
     def plan(self, flow: Flow) -> States:
         for leaf in flow.leaves:
@@ -65,6 +66,7 @@ class AdaptiveGradClip(Rule):
 
 class Centralize(Rule):
     passes_gradient = True
+    _memoryless = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return g - g.mean(tuple(range(1, g.ndim)), keepdims=True) if g.ndim > 1 else g

@@ -100,13 +100,16 @@ class Accumulate(Wrapper):
                 loss = jnp.where(new["value"] == jnp.inf, jnp.nan, share * new["value"])
                 window = window.replace(extra={**window.extra, "value": loss})
         elif "value" in inner.program.keywords:
-            warn(
-                "accumulate: this state from gradtx 0.1.0 cannot hold the window's loss, so later "
-                "stages see the last micro-batch's. `upgrade_state` converts it."
-            )
+            self._passes_last_loss()
         if self.mean:
             window = window.scaled(share)
         return marked(inner.when(numerics.both(due, flow.take_step), window)), new
+
+    def _passes_last_loss(self) -> None:
+        warn(
+            "accumulate: this state from gradtx 0.1.0 cannot hold the window's loss, so later "
+            "stages see the last micro-batch's. `upgrade_state` converts it."
+        )
 
     def _skips(self, flow: Flow, windows: jax.Array) -> jax.Array:
         assert self.should_skip
@@ -205,10 +208,10 @@ class Accumulating(Chain):
 def accumulate(k: Window) -> Transform:
     """Averages the gradients of `k` calls, and runs the stages after it once, on the last of them.
 
-    Their schedules and the metric `step` count these windows, and so does a schedule for `k`. Pass
-    `weight=` to `update` to weight a micro-batch, by its number of tokens for instance. A stage
-    that takes `value=` gets the window's mean loss. The calls within a window are much cheaper
-    through `step` than through `update`.
+    Those `k` calls are one window. The later stages' schedules and the metric `step` count windows,
+    and so does a schedule for `k`. Pass `weight=` to `update` to weight a micro-batch, by its
+    number of tokens for instance. A stage that takes `value=` gets the window's mean loss. The
+    calls within a window are much cheaper through `step` than through `update`.
 
     Examples:
         >>> tx, w = gradtx.chain(gradtx.accumulate(2), gradtx.sgd(1.0)), jnp.array(0.0)

@@ -40,8 +40,8 @@ def compress_state(dtype: Annotated[Any, FormatName()]) -> Transform:
 
     Rounding is stochastic, so that slow averages keep decaying. "int8" adds one byte for every 32
     elements of a row, and keeps vectors and scalars in bfloat16. Complex slots, slots that are not
-    shaped like their parameter, copies of the weights and foreign state stay wide. `summary` shows
-    what each leaf got.
+    shaped like their parameter, copies of the weights and foreign state stay uncompressed.
+    `summary` shows what each leaf got.
 
     Examples:
         >>> tx = gradtx.chain(gradtx.compress_state("bfloat16"), gradtx.adam(1e-3))

@@ -10,9 +10,10 @@ from jax import lax
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import Inner, Node, Program
+from gradtx._chain.rule import Rule
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform, Wrapper, refuse
-from gradtx._spec import numerics
+from gradtx._spec import compat, numerics
 from gradtx._spec.arguments import Flag, wrong_type
 from gradtx._spec.axes import is_bound, tracks_variation, vary, varying_axes
 from gradtx._spec.errors import Misuse, listing
@@ -45,7 +46,7 @@ class DataParallel(Wrapper):
         if self.shard_state:
             refuse(
                 after,
-                lambda stage: not stage.elementwise,
+                lambda stage: not (stage.elementwise or isinstance(stage, Rule)),
                 "`shard_state=True` gives each replica a flat part of every leaf, but {} needs "
                 "whole arrays. Leave `shard_state` off, or use `state_shardings` under `jit`.",
             )
@@ -126,7 +127,7 @@ class DataParallel(Wrapper):
                 raise Misuse(
                     f"the gradient of {listing(reduced)} does not vary over {axis!r}, because "
                     "`shard_map(check_vma=True)` has summed it already. Differentiate with respect "
-                    f"to `jax.lax.pcast(params, {axis!r}, to='varying')`, or leave data_parallel "
+                    f"to `{compat.how_to_mark_varying('params', axis)}`, or leave data_parallel "
                     "out and take `jax.lax.pmean` of the loss."
                 )
 

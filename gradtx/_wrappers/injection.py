@@ -46,17 +46,30 @@ class InjectHyperparams(Wrapper):
         now = _at(
             {k: x if callable(x) else old[k] for k, x in self.injected.items()}, state["count"]
         )
-        links = _build(self.factory, self.static | now)._links()
-        inner.program = inner.program.rebuilt(map(_with_arrays, links, list(inner.program.walk())))
+        rebuild(inner, _build(self.factory, self.static | now))
         return inner(flow), state | {"hyperparams": flow.commit(now, old)}
+
+    @property
+    def has_schedule(self) -> bool:
+        return any(map(callable, self.injected.values()))
+
+
+def rebuild(inner: Inner, tx: Transform) -> None:
+    """Puts the stages of `tx` in the places of the first ones that `inner` runs."""
+    stages = map(_with_arrays, tx._links(), list(inner.program.walk()))
+    inner.program = inner.program.rebuilt(stages)
 
 
 def _with_arrays(link: Link, node: Node) -> Stage:
     """The new stage, with its changed numbers as arrays. Eagerly, each would be traced anew."""
     first = node.stage.fields()
     numbers = {k: x for k, x in link.stage.fields().items() if isinstance(x, float)}
-    changed = {k: jnp.asarray(x) for k, x in numbers.items() if first.get(k) != x}
+    changed = {k: jnp.asarray(x) for k, x in numbers.items() if not _is_same(first.get(k), x)}
     return link.stage.replace(**changed)
+
+
+def _is_same(old: Any, new: float) -> bool:
+    return isinstance(old, int | float) and old == new
 
 
 def _at(values: dict[str, Any], count: Any) -> dict[str, Any]:

@@ -157,7 +157,7 @@ def lazy_rows(
 ) -> Transform:
     """Updates only those rows of a dense gradient that hold a non-zero entry.
 
-    The other rows keep their slots, and do not coast on momentum. With
+    The other rows keep their slots, and do not move on their momentum. With
     `update(..., rows={path: indices})` the listed rows are updated instead. This gives the
     results of `Rows` but not its speed, since the gradient is still a whole table.
 

@@ -26,15 +26,16 @@ class LossScale(Guard):
 
     init_scale: Scalar
 
-    _traits = Trait.SKIPS_STEPS | Trait.SPANS_TREE
+    _traits = Guard._traits | Trait.SPANS_TREE
 
     def plan(self, flow: Flow) -> States:
         return super().plan(flow) | {"loss_scale": jnp.asarray(self.init_scale, jnp.float32)}
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
-        return super().wrap(
-            flow.scaled(1 / state["loss_scale"].astype(flow.scalar_dtype)), state, inner
-        )
+        factor = 1 / state["loss_scale"].astype(flow.scalar_dtype)
+        if flow.gradient is not None:  # An earlier stage has had it measured while it was scaled.
+            flow = flow.replace(gradient=tuple(x.scaled(factor) for x in flow.gradient))
+        return super().wrap(flow.scaled(factor), state, inner)
 
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         refuse_trait(
@@ -44,13 +45,16 @@ class LossScale(Guard):
             "gradients and hide overflows. The loss scale itself skips non-finite steps.",
         )
         for node in before:
-            if not (node.stage.governs or node.stage.groups() or node.has(Trait.FOREIGN)):
-                warn(f"{node.title} stands before {self.name}, so it sees scaled gradients.")
+            if not (node.stage.governs or node.stage.groups()):
+                warn(
+                    f"{node.title} stands before {self.name}, so it sees scaled gradients. Move it "
+                    "after the loss scale. To average over devices first, use `data_parallel`."
+                )
                 return
 
 
 class StaticLossScale(LossScale):
-    def judge(self, norm: jax.Array, state: States) -> tuple[jax.Array, States]:
+    def judge(self, norm: jax.Array, state: States, flow: Flow) -> tuple[jax.Array, States]:
         return jnp.isfinite(norm), {"loss_scale": self.init_scale}
 
 
@@ -64,7 +68,7 @@ class DynamicLossScale(LossScale):
     def plan(self, flow: Flow) -> States:
         return super().plan(flow) | {"good_steps": np.int32(0)}
 
-    def judge(self, norm: jax.Array, state: States) -> tuple[jax.Array, States]:
+    def judge(self, norm: jax.Array, state: States, flow: Flow) -> tuple[jax.Array, States]:
         ok = jnp.isfinite(norm)
         streak = jnp.where(ok, state["good_steps"] + 1, 0)
         grow = streak >= self.growth_interval

@@ -6,6 +6,7 @@ from typing import Any
 from gradtx._chain.chain import Chain, scoped
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import Inner, Node, Program, States
+from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform, Wrapper, refuse_spanning
 from gradtx._spec.arguments import Flag
 from gradtx._spec.errors import warn
@@ -23,6 +24,7 @@ class Masked(Wrapper):
 
     stateless = True
     reads_updates = False
+    _traits = Trait.IS_BYPASSED
 
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)
@@ -42,6 +44,8 @@ class Masked(Wrapper):
 
 
 class Freeze(Masked):
+    _traits = Trait.NONE
+
     def routes(self, tree: Tree) -> Sequence[bool]:
         return [not frozen for frozen in evaluate(self.mask, tree)]
 
@@ -72,10 +76,10 @@ def masked(inner: Any, mask: Mask, *, mask_compatible_extra_args: Flag = False) 
 
 @constructor
 def freeze(mask: Mask) -> Transform:
-    """Holds the leaves that `mask` chooses still.
+    """Freezes the leaves that `mask` selects, so that they never change.
 
     In the stages after it they get no state and no decay, and count in no norm or finite test. So
-    it belongs at the front of the chain. Standing last, it only zeroes their updates.
+    it belongs at the front of the chain. As the last stage, it only zeroes their updates.
 
     Examples:
         >>> params = {"embed": jnp.ones(2), "head": jnp.ones(2)}

@@ -13,6 +13,7 @@ from gradtx._chain.plans import Opaque, map_plan
 from gradtx._chain.program import Inner, Program, States
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform, Wrapper
+from gradtx._spec import compat
 from gradtx._spec.errors import listing, warn
 from gradtx._spec.values import constructor
 from gradtx._storage.leaf import Leaf
@@ -24,6 +25,7 @@ class OffloadState(Wrapper):
     reads_updates = False
 
     def arrange(self, flow: Flow, inner: Program) -> Flow:
+        compat.require_host_memory("offload_state()")
         return flow.replace(slots_on_host=True)
 
     def plan_for(self, flow: Flow, inner: Program) -> States:
@@ -77,7 +79,7 @@ def offload_state() -> Transform:
 
     `init`, `state_shardings` and `load_state` put the slots in "pinned_host" memory. `pmap` keeps
     all its arguments on the devices, so use `jit` or `shard_map`. The slots of a table with `Rows`
-    travel whole, so such a table is best routed past this stage.
+    travel whole, so such a table is best routed past this stage. It needs JAX 0.10.2 or later.
 
     Examples:
         >>> tx = gradtx.chain(gradtx.offload_state(), gradtx.adam(1e-3))

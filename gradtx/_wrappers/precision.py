@@ -44,8 +44,9 @@ class Rounder(Wrapper):
         flow.require_params()
         if not inner.program.nodes and called_from("optax") and any(map(_is_narrow, flow.leaves)):
             warn(
-                f"{flow.title} stands alone in an Optax chain, where it governs nothing, and works "
-                "only if it comes last. Put it before the optimizer in a `gradtx.chain`."
+                f"{flow.title} stands alone in an Optax chain, where it cannot control the other "
+                "stages, and works only if it comes last. Put it before the optimizer in a "
+                "`gradtx.chain`."
             )
 
 

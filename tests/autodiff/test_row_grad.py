@@ -9,6 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 import gradtx
 from gradtx import Rows, select, value_and_row_grad
 from tests.helpers import abstract, assert_close, assert_same_bits, random_tree
+from tests.versions import enable_x64
 
 PARAMS = random_tree(0, {"table": (10, 4), "bias": (10,), "unused": (3, 2), "w": (4,)})
 IDS = jnp.array([[1, 7, 1], [0, -1, 3]])
@@ -87,7 +88,7 @@ def test_ids_of_any_integer_dtype(dtype):
         actual = [densified(loss)(table, ids) for loss in losses]
         return actual, [jax.value_and_grad(loss)(table, ids.astype("int32")) for loss in losses]
 
-    with jax.enable_x64(dtype.endswith("64")):
+    with enable_x64(dtype.endswith("64")):
         assert_close(*gradients(random_tree(0, (height, 2)), np.array([65, largest], dtype)))
 
 

@@ -8,6 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import gradtx
+from gradtx._spec.compat import mark_varying
 from tests.autodiff.models import assert_alike, plain_step
 
 STACK = jnp.asarray(np.random.default_rng(0).normal(size=(3, 4, 4)) / 2, jnp.float32)
@@ -97,7 +98,7 @@ def test_an_accumulator_may_come_to_vary_over_the_replicas():
 
     def run(step):
         def on_replica(stack, state, x):
-            results = step(lax.pcast(stack, "i", to="varying"), state, x)
+            results = step(mark_varying(stack, ("i",)), state, x)
             return jax.tree.map(lambda x: x[None], results)
 
         mapped = jax.shard_map(on_replica, mesh=mesh, in_specs=(P(), P(), P("i")), out_specs=P("i"))
@@ -203,3 +204,47 @@ def test_an_equinox_model_with_functions_among_its_leaves():
     assert_alike(*eqx.filter((found, wanted), eqx.is_array))
     notes = step.explain(model, state, X[0])
     assert [x.startswith(BY_LAYER) for x in notes.values()] == [True] * 4
+
+
+def test_a_python_number_that_jit_holds_back_is_not_trained():
+    import equinox as eqx
+
+    tx, model = gradtx.sgd(0.25, weight_decay=0.1), {"w": jnp.ones(2), "temperature": 2.0}
+    step = gradtx.value_and_step(lambda m: jnp.sum(m["w"]) / m["temperature"], tx)
+    with pytest.warns(UserWarning, match="does not train the Python numbers 'temperature'"):
+        new = eqx.filter_jit(step)(model, tx.init(model))[1]
+    assert new["temperature"] == 2 and np.allclose(new["w"], 0.85)
+    assert jax.jit(step)(model, tx.init(model))[1]["temperature"] != 2
+    with pytest.warns(UserWarning, match="trains the Python numbers 'temperature'"):
+        step(model, tx.init(model))
+
+
+@pytest.mark.parametrize("shard_state", [False, True])
+def test_data_parallel_under_shard_map_needs_no_marking(shard_state):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("i",))
+    tx = gradtx.chain(gradtx.data_parallel("i", shard_state), gradtx.sgd(0.5, 0.9))
+
+    def run(loss_fn):
+        def step(stack, x):
+            return gradtx.value_and_step(loss_fn, tx)(stack, tx.init(stack), x)[1]
+
+        mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P("i")), out_specs=P())
+        return jax.jit(mapped)(STACK, X)
+
+    expected = STACK - 0.5 * jax.grad(stack_loss)(STACK, X)
+    np.testing.assert_allclose(run(stack_loss), expected, atol=1e-6)
+    with pytest.raises(ValueError, match="already reduced over 'i'"):
+        run(lambda stack, x: lax.pmean(stack_loss(stack, x), "i"))
+
+
+def test_marking_the_parameters_as_varying_copies_no_stack():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("i",))
+    tx = gradtx.chain(gradtx.data_parallel("i"), gradtx.adam(0.1))
+    stack, x = jnp.ones((24, 64, 64)), jnp.ones((4, 64))
+
+    def step(stack, state, x):
+        return gradtx.value_and_step(stack_loss, tx)(stack, state, x)[1:]
+
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P(), P("i")), out_specs=P())
+    compiled = jax.jit(mapped, donate_argnums=(0, 1)).lower(stack, tx.init(stack), x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < stack.nbytes / 2

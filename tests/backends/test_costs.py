@@ -8,6 +8,7 @@ import pytest
 import gradtx
 from gradtx import chain
 from tests.helpers import abstract, compile_step, gpt_shapes, nbytes
+from tests.versions import NORM_IN_PLACE
 
 MAIN = chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(1e-3))
 INT8 = gradtx.compress_state("int8")
@@ -28,6 +29,7 @@ def temporaries(*args, **kwargs):
         (gradtx.accumulate(8), "float32", True),
     ],
 )
+@NORM_IN_PLACE
 def test_the_main_job_updates_in_place(front, dtype, use_step):
     params = abstract(GPT, dtype)
     assert temporaries(chain(front, MAIN), params, use_step=use_step) < 0.01 * nbytes(params)
@@ -40,6 +42,7 @@ def test_queueing_the_leaves_costs_no_copy(tx):
 
 
 @pytest.mark.parametrize("rounder", [gradtx.master_weights(24), gradtx.stochastic_rounding()])
+@NORM_IN_PLACE
 def test_lean_precision_needs_scratch_for_one_leaf(rounder):
     params = abstract([(1024, 1024)] * 6, "bfloat16")
     assert temporaries(chain(rounder, INT8, MAIN), params) <= 2 * 4 * 1024**2

@@ -45,6 +45,7 @@ def problem(dtype="float32", steps=3, shapes=SHAPES, lead=()):
 # These reduce over a leaf in the midst of their work.
 THROUGH_XLA = {"adafactor", "fromage", "lamb", "lars", "muon", "novograd", "polyak_sgd", "prodigy"}
 THROUGH_XLA |= {"sm3", "unitwise", "blockwise", "zero_nans", "clip", "packed"}
+THROUGH_XLA |= {"normuon", "hyperball"}
 
 
 @pytest.mark.parametrize("name", mostly_swept(CASES, "sgd", "adamw", "lion"))

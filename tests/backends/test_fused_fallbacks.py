@@ -10,6 +10,7 @@ import gradtx
 from gradtx import Slot, chain, select
 from tests.helpers import assert_close, assert_same_bits, gradients, random_tree
 from tests.kernels import EXACT, assert_steps_agree, fuse, stepper
+from tests.versions import enable_x64
 
 SHAPES = {"w": (4, 6)}
 PARAMS, GRADS = random_tree(0, SHAPES), gradients(2, SHAPES)
@@ -42,7 +43,7 @@ def summed(function):
     ],
 )
 def test_what_has_no_kernel(tx, dtype, reason):
-    with jax.enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"):
         params, grads = random_tree(0, SHAPES, dtype), gradients(2, SHAPES, dtype)
         assert_steps_agree(tx, params, grads, strict=False, exact=True, kernels=False)
         with pytest.raises(ValueError, match=f"'w' has no kernel, because .*{reason}"):
@@ -54,7 +55,7 @@ def test_what_has_no_kernel(tx, dtype, reason):
 
 @pytest.mark.sweep
 def test_float32_has_kernels_when_float64_is_enabled():
-    with jax.enable_x64():
+    with enable_x64():
         assert_steps_agree(MAIN, PARAMS, GRADS)
 
 

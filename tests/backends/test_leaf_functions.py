@@ -14,6 +14,7 @@ import gradtx
 from gradtx import chain, select
 from tests.cases import CASES
 from tests.helpers import assert_close, random_tree
+from tests.versions import listening
 
 PARAMS = random_tree(0, {"a": (4, 8), "b": (4, 8), "c": (8,), "d": (8,)})
 
@@ -47,9 +48,8 @@ def compilations():
         if event.endswith("backend_compile_duration"):
             found.append(details)
 
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield found
-    jax.monitoring.unregister_event_duration_listener(listen)
+    with listening(listen):
+        yield found
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ import pytest
 import gradtx
 from gradtx._backends.cpu import calls as cpu
 from gradtx._backends.tpu import calls as tpu
-from tests.helpers import abstract, assert_same_bits, gradients, random_tree, train
+from tests.helpers import abstract, assert_close, assert_same_bits, gradients, random_tree, train
+from tests.kernels import mostly_swept
 
 INT8, STOCHASTIC = gradtx.compress_state("int8"), gradtx.stochastic_rounding()
 MASTER_24, MASTER_32 = gradtx.master_weights(24), gradtx.master_weights()
@@ -46,6 +48,18 @@ def kernels_on_tpu(stages, shape, dtype=jnp.bfloat16, strict=True):
 )
 def test_a_kernel_has_the_unfused_chains_noise(interpreted, shape):
     assert_same_bits(*fused_and_not([STOCHASTIC, INT8, EXACT], shape))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    mostly_swept([(2, 136, 1280), (256, 1100), (130, 1000), (600 * 128,)], (256, 1100)),
+    ids=str,
+)
+def test_a_kernel_sums_the_tracked_norms(interpreted, shape):
+    stages = [gradtx.track_norms(stacked=len(shape) > 1), STOCHASTIC, INT8, EXACT]
+    (_, fused), (_, plain) = fused_and_not(stages, shape)
+    assert_close(fused["track_norms"], plain["track_norms"])
+    assert kernels_on_tpu(stages, shape) == kernels_on_tpu(stages[1:], shape)
 
 
 def test_each_member_of_a_stack_has_its_own_noise(interpreted):

@@ -15,7 +15,7 @@ PARAMS = {"layer": {"kernel": jnp.ones((2, 3)), "bias": jnp.ones(3)}}
         (lambda: gradtx.adam(-1e-3), ValueError, r"adam: `learning_rate`.*\[0, inf\).*-0.001"),
         (lambda: gradtx.sgd(math.nan), ValueError, "`learning_rate`.*nan"),
         (lambda: gradtx.adamw(1e-3, b1=1.5), ValueError, r"adamw: `b1`.*\[0, 1\).*1.5"),
-        (lambda: gradtx.adam(jnp.ones(2)), ValueError, r"shape \(2,\)"),
+        (lambda: gradtx.adam(0.1, jnp.ones(2)), ValueError, r"shape \(2,\)"),
         (lambda: gradtx.clip_by_global_norm(-1), ValueError, "`max_norm`"),
         (lambda: gradtx.accumulate(0), ValueError, r"`k`.*\[1, inf\)"),
         (lambda: gradtx.accumulate(2.5), ValueError, "whole number"),

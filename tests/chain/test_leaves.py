@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import gradtx
 from gradtx import chain, select
 from tests.helpers import assert_close, train
+from tests.versions import JAX
 
 ONES = jnp.ones(2)
 INT8 = chain(gradtx.compress_state("int8"), gradtx.adamw(1e-3))
@@ -49,7 +50,7 @@ def test_a_tree_in_a_box_has_the_same_paths_in_init_and_update():
     model = nnx.Dict(p=nnx.Param({"a": ONES, "b": ONES}))
     tx = chain(gradtx.freeze(select("p/a")), gradtx.adam(0.5))
     nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, nnx.state(model))
-    assert_close(dict(model.p.get_value()), {"a": ONES, "b": ONES / 2})
+    assert_close(jax.tree.leaves(model.p), [ONES, ONES / 2])
 
 
 @pytest.mark.parametrize("jit", [jax.jit, lambda f: f])
@@ -103,10 +104,11 @@ def test_linen_finds_the_sharding_of_8_bit_slots():
 
 def test_nnx_finds_the_sharding_of_8_bit_slots():
     with jax.set_mesh(Mesh(np.array(jax.devices()).reshape(2, 4), ("x", "y"))):
-        model = nnx.Dict(w=nnx.Param(jnp.ones((8, 64)), out_sharding=("x", "y")))
+        keyword = "sharding_names" if JAX < (0, 10) else "out_sharding"  # Flax renamed it.
+        model = nnx.Dict(w=nnx.Param(jnp.ones((8, 64)), **{keyword: ("x", "y")}))
         optimizer = nnx.Optimizer(model, INT8, wrt=nnx.Param)
         specs = nnx.get_partition_spec(nnx.state(optimizer))["opt_state"]["adam"]["mu"]["w"]
-        assert [specs[i].get_value() for i in (0, 1)] == [P("x", "y"), P("x", None)]
+        assert jax.tree.leaves(specs) == [P("x", "y"), P("x", None)]
         optimizer.update(model, nnx.state(model))
     assert_close(model.w[...], np.full((8, 64), 0.999), 3e-4)
 

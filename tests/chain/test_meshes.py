@@ -13,8 +13,10 @@ from jax.sharding import PartitionSpec as P
 
 import gradtx
 from gradtx import chain
+from gradtx._flax.training import _arrays
 from tests.cases import CASES, EXTRA
 from tests.helpers import assert_close, at, collectives, gradients, random_tree, train
+from tests.versions import JAX, listening
 
 SHAPES = {"dense": {"w": (24, 96), "b": (24,)}, "shift": (24,), "gain": ()}
 SPECS = {"dense": {"w": P("x", "y"), "b": P("y")}, "shift": P("y"), "gain": P()}
@@ -42,11 +44,8 @@ def compilations():
     def listen(event, *args, **kwargs):
         events.extend([event] * event.endswith("backend_compile_duration"))
 
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with listening(listen):
         yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def run(tx, params, state, mesh, steps, specs=SPECS, **jit_options):
@@ -141,6 +140,8 @@ def test_rows_of_a_sharded_table_eagerly_too(kind):
 
 @AXIS_TYPES
 def test_nnx_annotations(kind):
+    if kind == AxisType.Explicit and JAX < (0, 8):
+        pytest.skip("The Flax of this JAX cannot build an annotated layer on Explicit axes.")
     init = nnx.with_partitioning(nnx.initializers.ones, ("x", "y"))
     with jax.set_mesh(make_mesh(kind)):
         model = nnx.Linear(8, 128, kernel_init=init, rngs=nnx.Rngs(0))
@@ -149,7 +150,7 @@ def test_nnx_annotations(kind):
         step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.state(model)))
         step(model, optimizer)
         step(model, optimizer)
-    state = shard_shapes(nnx.as_pure(optimizer.opt_state))
+    state = shard_shapes(_arrays(optimizer.opt_state))
     assert state["accumulate"]["sum"]["kernel"] == state["adam"]["mu"]["kernel"][0] == (2, 64)
     assert_close(model.kernel[...], np.full((8, 128), 0.5), 0.05)
 
@@ -175,3 +176,11 @@ def test_a_shard_map_over_some_axes_of_an_explicit_mesh():
         )
         found = jax.jit(step)(jax.device_put(grads, P("d", None, "m")), tx.init(w), w)
     np.testing.assert_array_equal(found, 1 - grads.mean(0))
+
+
+def test_calls_outside_jit_on_a_mesh_with_both_kinds_of_axis():
+    mesh = jax.make_mesh((2, 2), ("x", "y"), axis_types=(AxisType.Explicit, AxisType.Auto))
+    w, tx = jax.device_put(jnp.ones((4, 4)), NamedSharding(mesh, P("x", "y"))), gradtx.adam(0.5)
+    new, state = tx.step(w, tx.init(w), w)
+    assert_close(new, np.full((4, 4), 0.5))
+    assert shard_shapes(new) == shard_shapes(state["adam"]["mu"]) == (2, 2)

@@ -296,3 +296,26 @@ def test_fresh_moments_start_their_own_count():
     ):
         state = import_state(new, arrays, PARAMS | params, partial=True)
     assert (state["adam"]["count"], state["adam_2"]["count"]) == (0, 10_000)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda axes: chain(gradtx.scale_by_adam(), gradtx.hyperball(0.1, matrices=axes)),
+        lambda axes: gradtx.soap(0.1, matrices=axes),
+    ],
+    ids=["hyperball", "soap"],
+)
+def test_other_matrices_of_the_same_shapes_are_refused(build, tmp_path):
+    params, old, new = {"w": jnp.ones((4, 4, 4))}, gradtx.matrix(1, 2), gradtx.matrix(0, 2)
+    state = build(old).init(params)
+    gradtx.save_state(tmp_path / "state", build(old), state, params)
+    arrays = gradtx.export_state(build(old), state, params)
+    for carry in (
+        lambda tx: gradtx.load_state(tmp_path / "state", tx, params),
+        lambda tx: gradtx.import_state(tx, arrays, params),
+        lambda tx: gradtx.migrate_state(build(old), state, params, tx, params, report=None),
+    ):
+        carry(build(gradtx.matrix(-2, -1)))  # The same, in other words.
+        with pytest.raises(ValueError, match="'w' was saved as `matrix.*and is now `matrix"):
+            carry(build(new))

@@ -14,6 +14,7 @@ from flax import nnx
 import gradtx
 from gradtx import chain, export_state, import_state
 from tests.helpers import assert_same_bits, gradients, random_tree, train, types
+from tests.versions import needs_jax
 
 ADAM = gradtx.adam(1e-2)
 PARAMS = random_tree()
@@ -48,6 +49,7 @@ def test_names_and_values():
     assert_same_bits(arrays["adam/nu/dense/w"], state["adam"]["nu"]["dense"]["w"])
 
 
+@needs_jax(0, 8, because="cannot flatten a dict that has the key `None`")
 def test_any_key_has_its_own_name():
     keys = ["a/b", "a%2Fb", "", ".", 0, "0", "'0'", -1, "-1", (0,), "#(0,)", 1.5, None, True]
     keys += ["w@0", "w", "x:y", "é", "\n", "\ud800", "__metadata__"]
@@ -168,6 +170,7 @@ def test_a_rule_with_adams_slots_and_name_is_refused(saved):
 
 def test_one_error_lists_every_problem(saved):
     params = random_tree(shapes={"dense": {"w": (36, 5), "b": (36,)}, "new": (2,)})
+    saved = saved | {"adam/count": np.float32(3)}
     with pytest.raises(ValueError) as error:
         import_state(chain(gradtx.adam(0.1, mu_dtype="bfloat16"), gradtx.ema(0.9)), saved, params)
     for part in (
@@ -175,7 +178,7 @@ def test_one_error_lists_every_problem(saved):
         "missing: 'adam/mu/new', 'adam/nu/new', 'ema/count'",
         "unexpected: 'adam/mu/gain', 'adam/nu/gain'",
         "shape of 'adam/nu/dense/w': expected (36, 5), but found (5, 36)",
-        "dtype of 'adam/mu/dense/b': expected bfloat16, but found float32",
+        "dtype of 'adam/count': expected int32, but found float32",
     ):
         assert part in str(error.value)
 

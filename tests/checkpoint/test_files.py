@@ -23,6 +23,7 @@ import gradtx
 from gradtx import load_state, save_state
 from tests.fixtures import record_checkpoint as fixture
 from tests.helpers import assert_close, assert_same_bits
+from tests.versions import enable_x64
 
 TX, PARAMS = gradtx.adam(0.1), {"w": jnp.arange(3.0)}
 
@@ -88,7 +89,7 @@ def test_every_dtype_keeps_its_bits(tmp_path):
     arrays = {k: (noise % 2 if k == "bool" else noise).view(jnp.dtype(k)) for k in names.split()}
     arrays |= {"scalar": np.array(1j), "empty": np.zeros((0, 3)), "strided": noise[::2]}
     tx = gradtx.GradientTransformation(lambda _: arrays, lambda g, state, params: (g, state))
-    with jax.enable_x64():
+    with enable_x64():
         save_state(tmp_path / "state", tx, arrays, PARAMS)
         assert_same_bits(load_state(tmp_path / "state", tx, PARAMS), arrays)
 

@@ -1,6 +1,7 @@
 """Every optimizer and every part of one, step by step beside the installed Optax."""
 
 import inspect
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -167,7 +168,7 @@ def shared_names():
         pytest.param(getattr(ours, name), getattr(home, name), id=f"{home.__name__}.{name}")
         for ours, home in homes
         for name in ours.__all__
-        if callable(getattr(home, name, None))
+        if callable(found := getattr(home, name, None)) and not typing.get_origin(found)
     ]
 
 

@@ -53,7 +53,7 @@ def by_formula(plain, mode, g, state, params):
 
 def test_every_optimizer_has_the_modes():
     with_rate = {name for name, found in ARGUMENTS.items() if "learning_rate" in found}
-    parts = {"scale_by_learning_rate", "scale_by_rprop", "schedule_free"}
+    parts = {"scale_by_learning_rate", "scale_by_rprop", "schedule_free", "hyperball"}
     assert set(OPTIMIZERS) == with_rate - parts | {"polyak_sgd"}
 
 

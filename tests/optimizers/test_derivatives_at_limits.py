@@ -10,6 +10,7 @@ import pytest
 
 import gradtx
 from tests.helpers import gradients, random_tree, train
+from tests.versions import enable_x64
 
 # For each optimizer, the hyperparameters to set to zero in turn, and the other arguments. A large
 # ε keeps the curvature small where the second moment vanishes.
@@ -47,7 +48,7 @@ def test_the_derivative_at_zero_is_the_limit(name):
         params, grads = random_tree(0, (3, 3), "float64"), gradients(7, (3, 3), "float64")
         return train(tx, params, grads, value=jnp.ones(7))[0]
 
-    with jax.enable_x64():
+    with enable_x64():
         differentiated = jax.jit(lambda at, along: jax.jvp(trained, (at,), (along,)))
         for key in varied:
             at, along = dict.fromkeys(varied, 0.5), {other: float(other == key) for other in varied}

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import gradtx
 from gradtx import select
+from gradtx._optimizers.coefficients import steps_of
 from tests.helpers import abstract, assert_close, at, gradients, random_tree, train
 
 SHAPES = {"b": (3,), "square": (4, 4), "tall": (9, 4), "tall_too": (9, 4), "wide": (4, 5)}
@@ -224,8 +225,48 @@ def test_bad_settings_are_named():
 
 
 @pytest.mark.parametrize("shape", [(127, 256), (128, 256), (192, 128), (193, 128)])
-def test_both_sides_of_the_size_from_which_steps_are_paired(shape):
+def test_both_sides_of_the_size_from_which_steps_share_a_gram_matrix(shape):
     w, grads = random_tree(0, shape), gradients(2, shape)
     assert_close(
         train(gradtx.muon(1.0), w, grads)[0], train(optax.contrib.muon(1.0), w, grads)[0], 1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("ns_coeffs", "ns_steps", "tolerance"),
+    [
+        ("standard", 5, 2e-5),
+        ("polar_express", 5, 3e-5),
+        ((3.9505, -6.3029, 2.6377), 5, 2e-5),
+        ((1.5, -0.5, 0.0), 20, 5e-6),
+    ],
+)
+def test_sharing_a_gram_matrix_stays_accurate_when_one_direction_dominates(
+    ns_coeffs, ns_steps, tolerance
+):
+    rng = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(rng.normal(size=(256, 1024)), full_matrices=False)
+    singular_values = np.r_[1.0, np.full(255, 0.03)]
+    grad = ((left * singular_values) @ right).astype(np.float32)
+
+    # The iteration is a polynomial in each singular value, which needs no product of matrices.
+    left, singular_values, right = np.linalg.svd(grad.astype(np.float64), full_matrices=False)
+    singular_values /= np.linalg.norm(singular_values)
+    for a, b, c in steps_of(ns_coeffs, ns_steps):
+        singular_values = a * singular_values + b * singular_values**3 + c * singular_values**5
+    expected = (left * singular_values) @ right
+
+    tx = gradtx.scale_by_muon(ns_coeffs, ns_steps)
+    found, _ = jax.jit(tx.update)(jnp.asarray(grad), tx.init(jnp.asarray(grad)))
+    assert np.linalg.norm(np.asarray(found) - expected) < tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-3, 1e20])
+def test_the_spectral_bound_equals_optax_at_any_magnitude(size):
+    grad = size * random_tree(0, (4, 8))
+    ours, theirs = (
+        tx.update(grad, tx.init(grad), jnp.zeros_like(grad))[0]
+        for tx in (lib.muon(1.0, preconditioning="spectral") for lib in (gradtx, optax.contrib))
+    )
+    assert np.isfinite(ours).all()
+    assert_close(ours, theirs, 3e-5)

@@ -9,6 +9,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 import gradtx
+from gradtx._spec.jaxprs import bind
 from tests.helpers import gradients, random_tree
 
 
@@ -38,8 +39,7 @@ def with_rounded_products(fn, platform):
             return lax.switch(args[0], branches, *args[1:])
         if primitive.name == "dot_general" and params["precision"] is None:
             args = [lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7) for x in args]
-        result = primitive.bind(*args, **primitive.get_bind_params(params))
-        return result if primitive.multiple_results else [result]
+        return bind(eqn, args)
 
     def rounded(*args):
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
@@ -72,10 +72,12 @@ def test_soap_keeps_its_direction_and_the_size_of_its_steps():
     dense = gradients(12, shape)
     grads = jnp.stack([dense, dense[:, :, :1] * dense[0, 0]], axis=1)  # The second has rank one.
     exact, rounded = jax.jit(tx.update), with_rounded_products(tx.update, "tpu")
-    state = tx.init(grads[0])
+    state = own_state = tx.init(grads[0])
     for step, g in enumerate(grads):
         actual, _ = rounded(g, state)
         expected, state = exact(g, state)
-        assert abs(actual).max() < 15
+        # Rounding errors must be in the second moment too, as they are in a whole run.
+        in_a_run, own_state = rounded(g, own_state)
+        assert abs(in_a_run).max() < 15
         if step > 3:
             assert 1e-4 < error(actual[0], expected[0]) < 0.02

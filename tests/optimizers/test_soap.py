@@ -10,6 +10,7 @@ import pytest
 
 import gradtx
 from tests.helpers import abstract, assert_close, at, gradients, random_tree, train
+from tests.versions import enable_x64
 
 TRACES = np.load(Path(__file__).parents[1] / "references" / "soap.npz")
 DENSE = ("square", "wide", "one_sided")
@@ -58,14 +59,14 @@ def test_equals_the_reference_on_dense_gradients(dtype, tol):
     grads, expected = recorded("grads", DENSE), recorded("weights", DENSE)
     for tree, part in ((grads, "grads"), (expected, "weights")):
         tree["stack"] = np.stack([TRACES[f"{part}/wide"], TRACES[f"{part}/wide_too"]], axis=1)
-    with jax.enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"):
         _, updates = run(AS_RECORDED, jax.tree.map(lambda g: g.astype(dtype), grads))
     assert_close(weights(updates), expected, tol)
 
 
 def test_equals_the_reference_on_embeddings():
     grads, expected = (recorded(part, ("table", "long_table")) for part in ("grads", "weights"))
-    with jax.enable_x64():
+    with enable_x64():
         grads = jax.tree.map(lambda g: g.astype("float64"), grads)
         state, _ = run(AS_RECORDED, at(grads, slice(1)))
         # The first gradient has rank 4. Any basis of the other directions is right, so take theirs.

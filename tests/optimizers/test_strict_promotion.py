@@ -5,6 +5,7 @@ import pytest
 
 from tests.cases import CASES, EXTRA, SHAPES
 from tests.helpers import abstract
+from tests.versions import enable_x64
 
 OURS = [name for name in CASES if name != "foreign"]  # Optax's own Adam fails this.
 
@@ -17,7 +18,7 @@ OURS = [name for name in CASES if name != "foreign"]  # Optax's own Adam fails t
 def test_traces_under_strict_promotion(name, dtype, x64):
     tx, params = CASES[name], abstract(SHAPES, dtype)
     with (
-        jax.enable_x64(x64),
+        enable_x64(x64),
         jax.numpy_dtype_promotion("strict"),
         jax.numpy_rank_promotion("raise"),
     ):

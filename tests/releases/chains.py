@@ -334,4 +334,14 @@ def for_flax(state):
     def is_nnx(x):
         return isinstance(x, nnx.State)
 
-    return jax.tree.map(lambda x: nnx.to_pure_dict(x) if is_nnx(x) else x, state, is_leaf=is_nnx)
+    def is_variable(x):
+        return isinstance(x, nnx.Variable)
+
+    def unboxed(x):
+        return x[...] if is_variable(x) else x
+
+    def plain(x):
+        # `to_pure_dict` leaves the variables inside a tuple, such as a slot's codes and exponents.
+        return jax.tree.map(unboxed, nnx.to_pure_dict(x), is_leaf=is_variable) if is_nnx(x) else x
+
+    return jax.tree.map(plain, state, is_leaf=is_nnx)

@@ -1,6 +1,7 @@
 """The public functions, classes and members of the gradtx that is imported, as plain data."""
 
 import inspect
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +68,7 @@ def _instances():
 
 def _parameters(function):
     """Each parameter as `[name, kind, default]`. A required one has the default `None`."""
-    if not callable(function):
+    if not callable(function) or typing.get_origin(function):  # A type for annotations.
         return None
     parameters = inspect.signature(function).parameters.values()
     return [[p.name, p.kind.name, _default(p.default)] for p in parameters]

@@ -4,12 +4,12 @@ With the release unpacked in RELEASE, run this from the repository's root:
 
     PYTHONPATH=RELEASE:. python -P -m tests.releases.record
 
-It writes the folder `tests/releases/VERSION`. Never record a release with later code.
+It writes the folder `tests/releases/VERSION`, from that version's module in `releases.py`. Never
+record a release with later code.
 """
 
 import contextlib
 import gzip
-import io
 import json
 import pickle
 import shutil
@@ -18,33 +18,32 @@ from pathlib import Path
 import flax.serialization
 import numpy as np
 import orbax.checkpoint as ocp
-from gradtx._core.values import CONSTRUCTORS, Call, Value
 
 import gradtx
 import tests.conftest  # noqa: F401  It sets the tests' compiler options.
+from gradtx._spec.values import CONSTRUCTORS, Value
 from tests.releases import chains, interface
 from tests.releases.chains import STEPS_AFTER, STEPS_BEFORE, arrays_by_path
+from tests.releases.releases import RELEASES, values_of
 
 HERE = Path(__file__).resolve().parent
 
 
-def check_coverage(values):
-    """Every constructor and every class of stage, schedule and selector must be among `values`."""
-    classes, calls = set(), set()
+def check_coverage():
+    """Every constructor must have built some part of what some release has recorded."""
+    calls = set()
 
-    class Collector(pickle.Pickler):
-        def persistent_id(self, x):
-            classes.update(type(x).__mro__)
-            if isinstance(x, Call):
-                calls.add(x.name)
+    def visit(x):
+        if isinstance(x, Value):
+            if x.call:
+                calls.update([x.call.name, getattr(x.call.maker, "name", None)])
+                visit([x.call.args, x.call.kwargs])
+            visit(x.fields())
+        elif isinstance(x, dict | list | tuple):
+            for part in x.values() if isinstance(x, dict) else x:
+                visit(part)
 
-    def family(cls):
-        return {cls}.union(*map(family, cls.__subclasses__()))
-
-    Collector(io.BytesIO()).dump(values["trained"])
-    missing = {cls for cls in family(Value) - classes if cls.__module__.startswith("gradtx")}
-    assert not missing, f"No run has {missing}."
-    Collector(io.BytesIO()).dump(values["others"])
+    visit([values_of(module) for module in RELEASES.values()])
     assert calls >= set(CONSTRUCTORS), f"Nothing is built by {set(CONSTRUCTORS) - calls}."
 
 
@@ -73,17 +72,15 @@ def write_orbax(path, states):
 
 def main():
     assert HERE.parents[1] not in Path(gradtx.__file__).resolve().parents, __doc__
-    runs, schedules = chains.runs(), chains.schedules()
-    trained = {name: run.tx for name, run in runs.items()}
-    others = chains.other_values() | schedules
-    assert not trained.keys() & others.keys()
-    check_coverage({"trained": trained, "others": others})
+    module = RELEASES[gradtx.__version__]
+    runs, schedules, values = module.runs(), module.schedules(), values_of(module)
+    check_coverage()
 
     folder = HERE / gradtx.__version__
     folder.mkdir()
     write_json(folder / "interface.json", interface.describe())
     configs = {}
-    for name, value in (trained | others).items():
+    for name, value in values.items():
         with contextlib.suppress(ValueError):  # A user's own code has no config.
             configs[name] = gradtx.to_config(value)
     write_json(folder / "configs.json", configs)
@@ -95,7 +92,7 @@ def main():
     write_orbax(folder / "orbax", states)
 
     # One pickle for each object, so that a test fails only for the object that it is about.
-    values = trained | others | {"Rows": chains.rows()}
+    values |= {"Rows": chains.rows()}
     pickles = {
         "values": {name: pickle.dumps(value) for name, value in values.items()},
         "states": {name: pickle.dumps(state) for name, state in states.items()},

@@ -1,6 +1,6 @@
-"""What release 0.1.0 promised still holds, and what it stored opens and trains on alike.
+"""What each release promised still holds, and what it stored opens and trains on alike.
 
-The folder `0.1.0` was written by `record.py` with that release. It is never written again.
+The folder of a release was written by `record.py` with that release. It is never written again.
 """
 
 import functools
@@ -20,16 +20,28 @@ import pytest
 import gradtx
 from tests.releases import chains, interface
 from tests.releases.chains import STEPS_AFTER, STEPS_BEFORE, arrays_by_path
+from tests.releases.releases import RELEASES, values_of
+from tests.versions import JAX
 
-FOLDER = Path(__file__).resolve().parent / "0.1.0"
-STORED = flax.serialization.msgpack_restore(
-    gzip.decompress((FOLDER / "stored.msgpack.gz").read_bytes())
-)
-EXPECTED, PICKLES = STORED["expected"], STORED["pickles"]
-CONFIGS = json.loads((FOLDER / "configs.json").read_text())
+FOLDERS = [Path(__file__).resolve().parent / version for version in RELEASES]
+RUNS, FOLDER_OF, VALUES, CONFIGS, EXPECTED, FLAX_BYTES = {}, {}, {}, {}, {}, {}
+PICKLES = {"values": {}, "states": {}}
 
-RUNS = chains.runs()
-VALUES = {name: run.tx for name, run in RUNS.items()} | chains.other_values() | chains.schedules()
+for folder, module in zip(FOLDERS, RELEASES.values(), strict=True):
+    stored = flax.serialization.msgpack_restore(
+        gzip.decompress((folder / "stored.msgpack.gz").read_bytes())
+    )
+    runs, values = module.runs(), values_of(module)
+    assert not values.keys() & VALUES.keys()
+    RUNS |= runs
+    FOLDER_OF |= dict.fromkeys(runs, folder)
+    VALUES |= values
+    CONFIGS |= json.loads((folder / "configs.json").read_text())
+    schedules = EXPECTED.get("schedules", {}) | stored["expected"]["schedules"]
+    EXPECTED |= stored["expected"] | {"schedules": schedules}
+    FLAX_BYTES |= stored["flax"]
+    for kind, pickles in PICKLES.items():
+        pickles.update(stored["pickles"][kind])
 
 # Orbax and Flax store the layout in memory. These need `upgrade_state`, and no others may.
 NEW_LAYOUT = ["accumulated_loss", "linen_int8", "nnx_int8"]
@@ -59,6 +71,12 @@ def fresh_state(name):
 
 def like(name):
     return fresh_state(name) if RUNS[name].replicas else None
+
+
+def pickled_state(name):
+    if name.startswith("nnx") and JAX < (0, 10):
+        pytest.skip("The Flax of this JAX cannot unpickle a later Flax's variables.")
+    return pickle.loads(PICKLES["states"][name])
 
 
 def recorded_params(name):
@@ -99,12 +117,17 @@ def assert_continues_alike(name, run, state):
     else:
         assert_all_close(params, expected["next_params"], params, **CORRECTED.get(name, {}))
     if name not in OTHER_STEPS | CORRECTED:
-        assert_all_close(state, expected["next_state"], expected["next_state"])
+        recorded = expected["next_state"]
+        # A compiler's last bits can tip a byte's stochastic rounding by one unit at each step.
+        in_bytes = [p for p, x in recorded.items() if "_residual/" in p and x.dtype == np.int8]
+        assert_all_close(state, recorded, in_bytes, rtol=0, atol=STEPS_AFTER)
+        assert_all_close(state, recorded, recorded.keys() - in_bytes)
 
 
-def test_signatures_only_gain_optional_parameters():
+@pytest.mark.parametrize("folder", FOLDERS, ids=RELEASES)
+def test_signatures_only_gain_optional_parameters(folder):
     today = interface.describe()
-    for name, old in json.loads((FOLDER / "interface.json").read_text()).items():
+    for name, old in json.loads((folder / "interface.json").read_text()).items():
         assert name in today
         if old is None:
             continue
@@ -140,14 +163,16 @@ def test_pickled_schedules_give_the_same_values():
 @pytest.mark.parametrize("name", RUNS)
 def test_a_saved_state_loads_and_continues(name):
     run = RUNS[name]
-    state = gradtx.load_state(FOLDER / f"{name}.safetensors", run.tx, run.params, like(name))
+    state = gradtx.load_state(
+        FOLDER_OF[name] / f"{name}.safetensors", run.tx, run.params, like(name)
+    )
     assert_is_restored(name, state)
     assert_continues_alike(name, run, state)
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_pickled_optimizer_continues_from_its_pickled_state(name):
-    tx, state = (pickle.loads(PICKLES[kind][name]) for kind in ("values", "states"))
+    tx, state = pickle.loads(PICKLES["values"][name]), pickled_state(name)
     assert_is_recorded(name, state)
     assert_continues_alike(name, RUNS[name]._replace(tx=tx), state)
 
@@ -155,39 +180,44 @@ def test_a_pickled_optimizer_continues_from_its_pickled_state(name):
 @pytest.mark.parametrize("name", [name for name in RUNS if name not in NEW_LAYOUT])
 def test_flax_restores_into_a_fresh_state(name):
     target = chains.for_flax(fresh_state(name))
-    assert_is_recorded(name, flax.serialization.from_bytes(target, STORED["flax"][name]))
+    assert_is_recorded(name, flax.serialization.from_bytes(target, FLAX_BYTES[name]))
 
 
 @pytest.fixture(scope="module")
-def orbax_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("orbax")
-    shutil.unpack_archive(FOLDER / "orbax.zip", folder)
-    return folder
+def unpacked(tmp_path_factory):
+    """Each release's Orbax checkpoint."""
+    found = {folder: tmp_path_factory.mktemp("orbax") for folder in FOLDERS}
+    for folder, target in found.items():
+        shutil.unpack_archive(folder / "orbax.zip", target)
+    return found
 
 
-def test_orbax_restores_into_a_fresh_state(orbax_folder):
-    targets = {name: fresh_state(name) for name in RUNS if name not in NEW_LAYOUT}
+@pytest.mark.parametrize("folder", FOLDERS, ids=RELEASES)
+def test_orbax_restores_into_a_fresh_state(folder, unpacked):
+    names = [name for name in RUNS if FOLDER_OF[name] == folder and name not in NEW_LAYOUT]
+    targets = {name: fresh_state(name) for name in names}
     options = ocp.checkpoint_utils.construct_restore_args(targets)
     with ocp.PyTreeCheckpointer() as checkpointer:
         # Partial, because the one checkpoint also holds the runs whose layout has changed.
         args = ocp.args.PyTreeRestore(targets, restore_args=options, partial_restore=True)
-        states = checkpointer.restore(orbax_folder, args)
+        states = checkpointer.restore(unpacked[folder], args)
     for name in targets:
         assert_is_restored(name, states[name])
 
 
 @pytest.fixture(scope="module")
-def orbax_without_target(orbax_folder):
+def orbax_without_target(unpacked):
     with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(orbax_folder)
+        return {folder: checkpointer.restore(path) for folder, path in unpacked.items()}
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_upgrade_state_opens_every_format(name, orbax_without_target):
     run = RUNS[name]
-    for stored in (
-        orbax_without_target[name],
-        flax.serialization.msgpack_restore(STORED["flax"][name]),
-        pickle.loads(PICKLES["states"][name]),
-    ):
+
+    def check(stored):
         assert_is_restored(name, gradtx.upgrade_state(run.tx, stored, run.params, like(name)))
+
+    check(orbax_without_target[FOLDER_OF[name]][name])
+    check(flax.serialization.msgpack_restore(FLAX_BYTES[name]))
+    check(pickled_state(name))

@@ -11,6 +11,7 @@ import pytest
 
 from gradtx import schedules as S
 from gradtx._spec.values import CONSTRUCTORS
+from tests.versions import enable_x64
 
 COUNTS = np.arange(150, dtype=np.int32)
 CYCLE = {"init_value": 0.1, "peak_value": 1.0, "warmup_steps": 5, "decay_steps": 30}
@@ -106,7 +107,7 @@ def test_every_optax_schedule_is_here_with_its_signature():
 @pytest.mark.parametrize("call", SHARED + CORNERS)
 def test_matches_optax_in_float64(call):
     counts = COUNTS.astype(np.int64)  # Optax divides int32 counts in float32.
-    with jax.enable_x64():
+    with enable_x64():
         got, want = build(call)(counts), build_optax(call)(counts)
     assert got.dtype == np.float64
     np.testing.assert_allclose(got, want, rtol=1e-12, atol=1e-14)
@@ -138,7 +139,7 @@ def test_traced_arguments_under_strict_promotion(call):
 @pytest.mark.parametrize("call", SHARED + OURS)
 def test_result_has_the_shape_of_the_count_and_one_dtype(call, x64):
     schedule = build(call)
-    with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"):
+    with enable_x64(x64), jax.numpy_dtype_promotion("strict"):
         for count in (3, np.uint8(3), np.zeros((2, 3), np.int32)):
             out = jax.eval_shape(schedule, count)
             assert (out.shape, out.weak_type) == (np.shape(count), False)

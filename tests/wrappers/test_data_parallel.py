@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import gradtx
 from gradtx import chain, data_parallel, select
+from gradtx._spec.compat import mark_varying
 from tests.helpers import (
     abstract,
     assert_close,
@@ -198,7 +199,7 @@ def test_a_gradient_that_is_already_summed_is_refused():
     mesh, tx = Mesh(np.array(jax.devices()[:2]), ("i",)), chain(data_parallel("i"), gradtx.sgd(1.0))
 
     def step(fix, w, x):
-        at = jax.lax.pcast(w, "i", to="varying") if fix else w
+        at = mark_varying(w, ("i",)) if fix else w
         return tx.step(jax.grad(lambda w: jnp.sum(w * x))(at), tx.init(w), w)[0]
 
     def run(fix):
@@ -208,7 +209,7 @@ def test_a_gradient_that_is_already_summed_is_refused():
         return mapped(jnp.zeros(()), jnp.array([1.0, 3.0]))
 
     assert run(True) == -2
-    with pytest.raises(ValueError, match="data_parallel.*does not vary.*pcast"):
+    with pytest.raises(ValueError, match="data_parallel.*does not vary.*jax.lax.(pcast|pvary)"):
         run(False)
 
 

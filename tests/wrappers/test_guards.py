@@ -119,3 +119,81 @@ def test_a_spike_is_skipped_and_a_new_level_is_accepted():
 def test_a_fixed_limit_holds_from_the_first_step_and_for_ever():
     skipped = history(gradtx.skip_spikes(None, max_norm=10), [11] * 20 + [0.1] * 9 + [9])["skipped"]
     assert skipped.tolist() == [True] * 20 + [False] * 10
+
+
+def skips_for(tx, losses):
+    """Which calls are skipped, when the gradient is always one."""
+
+    def body(carry, loss):
+        carry = tx.step(W, carry[1], carry[0], value=loss)
+        return carry, gradtx.metrics(carry[1])["skipped"]
+
+    return np.flatnonzero(jax.lax.scan(body, (W, tx.init(W)), jnp.array(losses, jnp.float32))[1])
+
+
+BY_LOSS = gradtx.skip_spikes(loss_deviations=5, patience=2)
+CALM = [0.1, -0.1] * 4
+
+
+@pytest.mark.parametrize("offset", [3.0, 0.0, -100.0])
+def test_a_loss_spike_is_skipped_at_any_level_until_it_lasts(offset):
+    # The level is 0.1, and the deviation 0.3. A rise of 1.4 passes, and a fall always does.
+    losses = [*CALM, 1.7, 1.5, np.nan, -np.inf, 0.0, 5, 5, 5, 5.1, -9]
+    assert list(skips_for(BY_LOSS, np.add(losses, offset))) == [8, 10, 11, 13, 14]
+
+
+def test_after_accumulate_the_windows_mean_loss_is_judged():
+    losses = [*np.repeat(CALM, 2), -3, 3, 4, 0, 0, 0]
+    assert list(skips_for(chain(gradtx.accumulate(2), BY_LOSS), losses)) == [19]
+
+
+def test_replicas_agree_on_a_loss_spike():
+    losses = np.array([[*CALM, 4, 5, 0], [*CALM, 0, -5, 0]], np.float32)
+    average = gradtx.data_parallel("i")
+    for tx in chain(BY_LOSS, average), chain(average, BY_LOSS):
+        state = jax.vmap(tx.init)(jnp.ones(2))
+        step = jax.vmap(lambda s, x, tx=tx: tx.step(W, s, W, value=x)[1], axis_name="i")
+        state = jax.lax.scan(lambda s, x, step=step: (step(s, x), None), state, losses.T)[0]
+        assert gradtx.metrics(state)["total_skips"].tolist() == [1, 1]
+
+
+def test_value_and_step_shows_the_guard_the_unscaled_loss():
+    tx = chain(gradtx.dynamic_loss_scale(4, growth_interval=1), BY_LOSS, gradtx.sgd(0.0))
+    step, state = jax.jit(gradtx.value_and_step(lambda w, x: w + x, tx)), tx.init(W)
+    for x in [*CALM, 2.0]:
+        state = step(W, state, x)[2]
+    assert (gradtx.metrics(state)["skipped"], gradtx.metrics(state)["total_skips"]) == (True, 1)
+
+
+def test_watching_the_loss_needs_it():
+    with pytest.raises(ValueError, match="skip_spikes.*value=loss"):
+        BY_LOSS.update(W, BY_LOSS.init(W))
+
+
+@pytest.mark.parametrize("start", [[11, 9, 7, 5, 3], [2, 1e10], []])
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e20])
+def test_a_runs_start_hides_no_later_spike(start, scale):
+    losses = 2 + 0.02 * np.random.default_rng(0).normal(size=100)
+    losses[: len(start)], losses[[20, 60]] = start, 4
+    tx = gradtx.skip_spikes(loss_deviations=8)
+    assert list(skips_for(tx, np.minimum(scale * losses, 1e38))) == [20, 60]
+
+
+def test_watching_the_loss_from_midway_skips_no_good_step():
+    old = gradtx.skip_spikes()
+    state = train(old, W, jnp.ones(20))[1]
+    state = gradtx.migrate_state(old, state, W, BY_LOSS, W, report=None)
+    assert not gradtx.metrics(BY_LOSS.update(W, state, value=2.0)[1])["skipped"]
+
+
+@pytest.mark.parametrize(
+    ("stage", "name"),
+    [
+        (optax.clip_by_global_norm(1.0), "clip_by_global_norm"),
+        (optax.add_decayed_weights(0.1), "add_decayed_weights"),
+        (optax.adam(0.1), "chain"),
+    ],
+)
+def test_optaxs_stage_before_a_loss_scale_is_warned_of(stage, name):
+    with pytest.warns(UserWarning, match=f"{name}.*sees scaled gradients"):
+        gradtx.chain(stage, gradtx.static_loss_scale(8))

@@ -153,7 +153,7 @@ def test_what_holds_a_state_is_read_through_or_refused_with_the_fix():
 
 
 def test_metrics_of_what_is_no_state_warns():
-    for wrong in PARAMS, INJECTED, None, optax.adam(0.1).init(PARAMS):
+    for wrong in PARAMS, INJECTED, None:
         with pytest.warns(UserWarning, match="metrics: .*no gradtx stage"):
             assert gradtx.metrics(wrong) == {}
     with warnings.catch_warnings(action="error"):

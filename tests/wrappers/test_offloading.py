@@ -11,7 +11,9 @@ from jax.sharding import AxisType, NamedSharding
 import gradtx
 from gradtx import chain, select
 from gradtx._backends import memory, streaming
+from gradtx._spec.compat import jaxprs_in_params
 from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, train
+from tests.versions import needs_jax
 
 pytestmark = pytest.mark.filterwarnings("error:offload_state")
 
@@ -216,8 +218,9 @@ def test_summary_configs_and_pickles():
 
 def equations(jaxpr):
     yield from jaxpr.eqns
-    for inner in jax.extend.core.subjaxprs(jaxpr):
-        yield from equations(inner)
+    for equation in jaxpr.eqns:
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
 
 def test_each_fetch_waits_for_the_leaf_before_the_last():
@@ -256,6 +259,7 @@ def test_a_large_stack_travels_a_layer_at_a_time(stages, dtype, is_sliced, use_s
 
 
 @pytest.mark.parametrize("kind", ["device", "pinned_host"])
+@needs_jax(0, 10, 2, because="cannot keep an array in host memory")
 def test_reading_and_writing_one_layer(kind):
     x = jnp.arange(6.0).reshape(3, 2)
 

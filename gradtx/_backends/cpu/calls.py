@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from gradtx._backends.cpu.build import find_compiler, registered
 from gradtx._backends.cpu.source import Source
 from gradtx._backends.jobs import Operand
 from gradtx._backends.kernel import Kernel, Unfusable, listing_of
+from gradtx._backends.tiles import gradtx_sums
 from gradtx._spec import numerics
 
 # A call for each leaf is slow to run, and one call for all leaves is slow to compile.
@@ -51,10 +52,10 @@ def runner(kernel: Kernel) -> Callable[[list[list[Any]]], list[Sequence[Any]]]:
 
 
 def can_sum(operands: Sequence[Operand], build: bool = False) -> bool:
-    """Whether `sums_of_squares` takes these operands."""
+    """Whether `sums_of_squares` and `squares_of_each` take these operands."""
     try:
         for dtype, wide in {(operand.array.dtype, operand.dtype) for operand in operands}:
-            source = _squares(dtype, wide)
+            source = _squares(dtype, wide, True)
             registered(source.text) if build else find_compiler()
     except Unfusable:
         return False
@@ -62,24 +63,42 @@ def can_sum(operands: Sequence[Operand], build: bool = False) -> bool:
 
 
 def sums_of_squares(operands: Sequence[Operand]) -> list[jax.Array]:
-    groups, one = collections.defaultdict(list), np.float32(1)
-    for array, factor, dtype in operands:
-        groups[_squares(array.dtype, dtype)].append([array, one if factor is None else factor])
     total = jax.ShapeDtypeStruct((), jnp.float32)
-    return [
-        jax.ffi.ffi_call(registered(source.text), total)(*batch)
-        for source, leaves in groups.items()
-        for batch in _batches(source, leaves, _SUMS_PER_CALL)
-    ]
+    return [call(total) for _, call in _summing_calls(operands, total=True)]
+
+
+def squares_of_each(operands: Sequence[Operand]) -> list[jax.Array]:
+    results = dict[int, jax.Array]()
+    for own, call in _summing_calls(operands, total=False):
+        types = [jax.ShapeDtypeStruct(operands[i].runs, jnp.float32) for i in own]
+        results.update(zip(own, call(types), strict=True))
+    return [results[i] for i in range(len(operands))]
+
+
+def _summing_calls(operands: Sequence[Operand], total: bool) -> Iterator[tuple[list[int], Any]]:
+    """For each call, which operands it takes, and a function from its results' types to them."""
+    groups, one = collections.defaultdict[Source, Any](dict), np.float32(1)
+    for i, (array, factor, dtype, _) in enumerate(operands):
+        groups[_squares(array.dtype, dtype, total)][i] = [array, one if factor is None else factor]
+
+    def call(source: Source, batch: list[Any], types: Any) -> Any:
+        return jax.ffi.ffi_call(registered(source.text), types)(*batch)
+
+    for source, leaves in groups.items():
+        for n, batch in enumerate(_batches(source, list(leaves.values()), _SUMS_PER_CALL)):
+            own = list(leaves)[n * _SUMS_PER_CALL : (n + 1) * _SUMS_PER_CALL]
+            yield own, functools.partial(call, source, batch)
 
 
 @functools.cache
-def _squares(dtype: np.dtype, wide: np.dtype) -> Source:
+def _squares(dtype: np.dtype, wide: np.dtype, total: bool) -> Source:
     """A kernel's C holds no shape, so any will do here."""
-    trace = jax.make_jaxpr(lambda x, factor: numerics.abs_sq(numerics.scaled(x, factor, wide)))
-    closed = trace(jax.ShapeDtypeStruct((2,), dtype), np.float32(1))
-    listing = listing_of(closed)
-    return Source(Kernel(listing, [0], {listing.outputs[0]: None}), sums=True)
+
+    def squares(x: jax.Array, factor: jax.Array) -> Any:
+        return gradtx_sums(numerics.abs_sq(numerics.scaled(x, factor, wide)), ())
+
+    listing = listing_of(jax.make_jaxpr(squares)(jax.ShapeDtypeStruct((2,), dtype), np.float32(1)))
+    return Source(Kernel(listing, [0], {listing.outputs[0]: None}), total)
 
 
 def _batches(source: Source, leaves: list[list[Any]], most: int) -> list[list[Any]]:

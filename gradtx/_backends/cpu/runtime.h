@@ -2,7 +2,7 @@
 //
 // The including file defines the tables below before it, and `TILE_FUNCTION` after it. A call's
 // arguments are a vector of scalars, a table of each leaf's places in it, and then `ARRAYS` arrays
-// for each leaf. Its results are each leaf's outputs, or with `SUMS` one number.
+// for each leaf. Its results are each leaf's outputs, or with `TOTAL` one number.
 
 #include <sched.h>
 #include <stdatomic.h>
@@ -13,9 +13,9 @@
 
 enum { BLOCK_SIZE = 32 };
 enum { PIECE_SIZE = 1 << 16 };  // The elements that a thread takes at a time.
-enum { SUM_SIZE = 1 << 12 };    // The elements that are summed in float32.
+enum { SUM_SIZE = 128 * TILE_SIZE };  // The elements that are summed in float32, lane by lane.
 
-enum extent { ELEMENT, BLOCK, RUN };
+enum extent { ELEMENT, BLOCK, RUN, SUM };
 static const enum extent extents[BUFFERS] = EXTENTS;
 static const int item_sizes[BUFFERS] = ITEM_SIZES;
 
@@ -27,7 +27,8 @@ struct tile {
   int64_t starts[BUFFERS];  // and in the current run of each `RUN` array.
 };
 
-#define TILE_FUNCTION INLINE void run_tile(const struct tile *tile, int64_t at, int n, float *sums)
+#define TILE_FUNCTION \
+  INLINE void run_tile(const struct tile *tile, int64_t at, int n, float (*sums)[TILE_SIZE])
 TILE_FUNCTION;
 
 // An output may be an input's buffer, but each element is read before it is written.
@@ -45,26 +46,29 @@ struct leaf {
   int64_t stretch;     // The longest that a tile may be, which divides the size.
   int64_t piece_size;  // A multiple of the stretch, or else of the block.
   int64_t first_piece;
+  int64_t first_part;  // A part is a stretch, or a piece of a long one. Each has its own sums.
 };
 
 // A helper may start after the call has returned, so the last user frees the job.
 struct job {
   atomic_int users;
   atomic_llong next_piece, finished_pieces;
-  int64_t pieces, leaf_count;
+  int64_t pieces, parts, leaf_count;
   const uint32_t *scalars;
-  double *sums;
+  double *sums;  // `SUMS` for each part.
   struct leaf leaves[];
 };
 
 static int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
-static double run_stretch(const struct job *job, const struct leaf *leaf, int64_t start, int n) {
+static void run_stretch(const struct job *job, const struct leaf *leaf, int64_t start, int n,
+                        double *totals) {
   struct tile tile = {.start = start};
   for (int k = 0; k < SCALARS; k++) tile.scalars[k] = job->scalars[leaf->places[k]];
   for (int k = 0; k < BUFFERS; k++) {
     int64_t index = start;
+    if (extents[k] == SUM) continue;
     if (extents[k] == BLOCK) {
       index = start / leaf->row * divide_up(leaf->row, BLOCK_SIZE) + start % leaf->row / BLOCK_SIZE;
     } else if (extents[k] == RUN) {
@@ -73,16 +77,20 @@ static double run_stretch(const struct job *job, const struct leaf *leaf, int64_
     }
     tile.buffers[k] = leaf->buffers[k] + index * item_sizes[k];
   }
-  float sums[BLOCK_SIZE] = {0};
+  float sums[SUMS ? SUMS : 1][TILE_SIZE] = {0};
   int at = 0;
   for (; at + TILE_SIZE <= n; at += TILE_SIZE) run_tile(&tile, at, TILE_SIZE, sums);
   if (at < n) run_tile(&tile, at, n - at, sums);
-  double total = 0;
-  for (int i = 0; SUMS && i < BLOCK_SIZE; i++) total += sums[i];
-  return total;
+  for (int k = 0; k < SUMS; k++) {
+    for (int lane = BLOCK_SIZE; lane < TILE_SIZE; lane += BLOCK_SIZE)
+      for (int i = 0; i < BLOCK_SIZE; i++) sums[k][i] += sums[k][lane + i];
+    double total = 0;
+    for (int i = 0; i < BLOCK_SIZE; i++) total += sums[k][i];
+    totals[k] += total;
+  }
 }
 
-static double run_piece(const struct job *job, int64_t piece) {
+static void run_piece(const struct job *job, int64_t piece) {
   const struct leaf *leaf = job->leaves + job->leaf_count - 1;
   while (leaf->first_piece > piece) leaf--;
   // Pieces are cut from groups: several short stretches, or one long one.
@@ -91,9 +99,13 @@ static double run_piece(const struct job *job, int64_t piece) {
   int64_t start = own / per_group * group + own % per_group * leaf->piece_size;
   int64_t end = smaller(smaller(start + leaf->piece_size, (own / per_group + 1) * group), leaf->size);
   int64_t most = SUMS ? smaller(SUM_SIZE, leaf->stretch) : leaf->stretch;
-  double total = 0;
-  for (; start < end; start += most) total += run_stretch(job, leaf, start, smaller(most, end - start));
-  return total;
+  while (start < end) {
+    int64_t stretch = start / leaf->stretch;
+    int64_t n = smaller(most, smaller(end, (stretch + 1) * leaf->stretch) - start);
+    int64_t part = leaf->first_part + (per_group > 1 ? own : stretch);
+    run_stretch(job, leaf, start, n, job->sums + part * SUMS);
+    start += n;
+  }
 }
 
 // XLA treats subnormal numbers as zero. Sets the processor's mode, and returns the old one.
@@ -117,7 +129,7 @@ static void take_pieces(struct job *job) {
   uint64_t mode = get_float_mode();
   set_float_mode(mode | FLUSH_TO_ZERO);
   for (int64_t piece; (piece = atomic_fetch_add(&job->next_piece, 1)) < job->pieces;) {
-    job->sums[piece] = run_piece(job, piece);
+    run_piece(job, piece);
     atomic_fetch_add(&job->finished_pieces, 1);
   }
   set_float_mode(mode);
@@ -151,7 +163,7 @@ static struct leaf read_leaf(const XLA_FFI_CallFrame *frame, int64_t n) {
                                               : frame->rets.rets[n * (BUFFERS - ARRAYS) + k - ARRAYS];
     leaf.buffers[k] = buffer->data;
     leaf.runs[k] = leaf.size / size_of(buffer);
-    if (extents[k] == RUN) leaf.stretch = smaller(leaf.stretch, leaf.runs[k]);
+    if (extents[k] == RUN || extents[k] == SUM) leaf.stretch = smaller(leaf.stretch, leaf.runs[k]);
   }
   leaf.piece_size = leaf.stretch < PIECE_SIZE ? PIECE_SIZE / leaf.stretch * leaf.stretch : PIECE_SIZE;
   return leaf;
@@ -160,6 +172,27 @@ static struct leaf read_leaf(const XLA_FFI_CallFrame *frame, int64_t n) {
 static int64_t pieces_of(const struct leaf *leaf) {
   if (leaf->stretch <= leaf->piece_size) return divide_up(leaf->size, leaf->piece_size);
   return leaf->size / leaf->stretch * divide_up(leaf->stretch, leaf->piece_size);
+}
+
+static int64_t parts_of(const struct leaf *leaf) {
+  return leaf->size / leaf->stretch * divide_up(leaf->stretch, leaf->piece_size);
+}
+
+// In a fixed order, so that the number of threads makes no difference.
+static float sum_of_parts(const struct job *job, int sum, int64_t first, int64_t count) {
+  double total = 0;
+  for (int64_t part = first; part < first + count; part++) total += job->sums[part * SUMS + sum];
+  return total;
+}
+
+static void write_sums(const struct job *job, const struct leaf *leaf) {
+  for (int k = ARRAYS, sum = 0; k < BUFFERS; k++) {
+    if (extents[k] != SUM) continue;
+    int64_t runs = leaf->size / leaf->runs[k], parts = parts_of(leaf) / runs;
+    for (int64_t run = 0; run < runs; run++)
+      ((float *)leaf->buffers[k])[run] = sum_of_parts(job, sum, leaf->first_part + run * parts, parts);
+    sum++;
+  }
 }
 
 // Whether a call of XLA's went well. If not, the calling thread does the work itself.
@@ -206,9 +239,11 @@ XLA_FFI_Error *gradtx_handler(XLA_FFI_CallFrame *frame) {
     job->leaves[n] = read_leaf(frame, n);
     job->leaves[n].first_piece = job->pieces;
     job->pieces += pieces_of(job->leaves + n);
+    job->leaves[n].first_part = job->parts;
+    job->parts += parts_of(job->leaves + n);
     elements += job->leaves[n].size;
   }
-  job->sums = malloc(job->pieces * sizeof(double));
+  job->sums = calloc(job->parts * SUMS + 1, sizeof(double));
   if (!job->sums) {
     release(job);
     return out_of_memory(frame);
@@ -217,11 +252,8 @@ XLA_FFI_Error *gradtx_handler(XLA_FFI_CallFrame *frame) {
   take_pieces(job);
   // Only pieces that a running helper has taken are left, so this wait is short.
   while (atomic_load(&job->finished_pieces) < job->pieces) sched_yield();
-  if (SUMS) {
-    double total = 0;  // In a fixed order, so that the number of threads makes no difference.
-    for (int64_t piece = 0; piece < job->pieces; piece++) total += job->sums[piece];
-    *(float *)((XLA_FFI_Buffer *)frame->rets.rets[0])->data = total;
-  }
+  if (TOTAL) *(float *)((XLA_FFI_Buffer *)frame->rets.rets[0])->data = sum_of_parts(job, 0, 0, job->parts);
+  for (int64_t n = 0; n < leaf_count; n++) write_sums(job, job->leaves + n);
   release(job);
   return NULL;
 }

@@ -4,6 +4,8 @@ Only numbers and the fixed strings of this file go into the source, and no name 
 Every value is held in 32 bits: a 16-bit float as its bits, and a boolean as 0 or 1.
 """
 
+import math
+
 import numpy as np
 from jax import lax
 
@@ -12,6 +14,7 @@ from gradtx._backends.kernel import (
     COPIES,
     PROGRESSION,
     SPREAD,
+    SUMS,
     Extent,
     Kernel,
     Unfusable,
@@ -65,11 +68,11 @@ _TEMPLATES = {
 class Source:
     """The C of a kernel. It holds no shape and no float but zero, so it is rarely rebuilt.
 
-    With `sums`, the kernel returns the sum of its one output over all the leaves of a call.
+    With `total`, the kernel returns one number: its one sum, over all the leaves of a call.
     """
 
-    def __init__(self, kernel: Kernel, sums: bool = False) -> None:
-        self.kernel, self._sums = kernel, sums
+    def __init__(self, kernel: Kernel, total: bool = False) -> None:
+        self.kernel, self._total = kernel, total
         self.arrays = [i for i in kernel.operands if kernel.extent(i) is not Extent.SCALAR]
         self.scalars = [i for i in kernel.operands if i not in self.arrays]
         self._names: dict[int, str] = {}
@@ -82,7 +85,7 @@ class Source:
         self._names |= {i: f"v{n}" for n, i in enumerate([*self.arrays, *self.scalars, *made])}
         if not self.arrays or kernel.extent(self.arrays[0]) is not Extent.ELEMENT:
             raise Unfusable("it reads none of the leaf's arrays")
-        self._buffers = self.arrays + ([] if sums else list(kernel.outputs))
+        self._buffers = self.arrays + ([] if total else list(kernel.outputs))
         self.text = "\n".join([*self._tables(), '#include "runtime.h"', *self._tile(), ""])
 
     def _tables(self) -> list[str]:
@@ -91,13 +94,19 @@ class Source:
         sizes = [kernel.dtype(i).itemsize for i in self._buffers]
         has_blocks = any(name_of(x) in (BLOCK_MAX, SPREAD) for x in kernel.body)
         has_blocks |= Extent.BLOCK.name in extents
+        for i in kernel.sums if has_blocks else ():
+            run = math.prod(kernel.shape) // math.prod(kernel.listing.types[i].shape)
+            if run % BLOCK and run % kernel.shape[-1]:
+                raise Unfusable(f"its blocks of {BLOCK} are cut by layers of {run} elements")
+        only_sums = len(kernel.sums) == len(kernel.outputs)
         return [
             f"#define ARRAYS {len(self.arrays)}",
             f"#define BUFFERS {len(self._buffers)}",
             f"#define SCALARS {len(self.scalars)}",
-            f"#define SUMS {int(self._sums)}",
+            f"#define SUMS {len(kernel.sums)}",
+            f"#define TOTAL {int(self._total)}",
             f"#define HAS_BLOCKS {int(has_blocks)}",
-            f"#define TILE_SIZE {BLOCK if has_blocks or self._sums else _TILE}",
+            f"#define TILE_SIZE {BLOCK if has_blocks or only_sums else _TILE}",
             f"#define EXTENTS {{{', '.join(extents)}}}",
             f"#define ITEM_SIZES {{{', '.join(map(str, sizes))}}}",
         ]
@@ -135,7 +144,7 @@ class Source:
             ]
             last = [f"{names[i]}s[i] = {names[i]};" for i in carried if home[i] == n]
             lines += self._loop(loop, first, last + list(map(self._store, stores[n])))
-        lines += ["  " + self._store(i) for i in kernel.outputs if not self._is_element(i)]
+        lines += ["  " + self._store(i) for i in kernel.outputs if kernel.extent(i) is Extent.BLOCK]
         return [*lines, "}"]
 
     def _loop(
@@ -148,6 +157,9 @@ class Source:
                 given = self._names[instruction.inputs[0]]
                 before.append(f"{self._type(result)} {name} = 0;")
                 inside.append(f"{name} = {given} > {name} ? {given} : {name};")
+            elif name_of(instruction) == SUMS:
+                k = [i for i in self.kernel.outputs if i in self.kernel.sums].index(result)
+                inside.append(f"sums[{k}][i] += {self._names[instruction.inputs[0]]};")
             else:
                 line = self._line(result, self._expression(instruction))
                 (inside if self._is_element(result) else before).append(line)
@@ -200,8 +212,6 @@ class Source:
         return self._line(value, f"p{self.arrays.index(value)}[at + i]")
 
     def _store(self, value: int) -> str:
-        if self._sums:
-            return f"sums[i] += {self._names[value]};"
         index = "at + i" if self._is_element(value) else "at / BLOCK_SIZE"
         return f"p{self._buffers.index(value)}[{index}] = {self._names[value]};"
 

@@ -32,6 +32,13 @@ def held(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32 if x.dtype.name in _FLOATS else jnp.int32)
 
 
+def held_constant(x: np.ndarray) -> jax.Array:
+    """`held` for a known scalar. It is converted here, since older compilers cannot bitcast one."""
+    x = x.view(np.int32) if x.dtype == np.uint32 else x
+    dtype = np.dtype(np.float32 if x.dtype.name in _FLOATS else np.int32)
+    return lax.full((), x.astype(dtype), dtype)
+
+
 def stored(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """The inverse of `held`."""
     return lax.bitcast_convert_type(x, dtype) if dtype == jnp.uint32 else x.astype(dtype)

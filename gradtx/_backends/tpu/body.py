@@ -13,11 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx._backends.kernel import BLOCK_MAX, PROGRESSION, SPREAD, Extent, Kernel, name_of
+from gradtx._backends.kernel import BLOCK_MAX, PROGRESSION, SPREAD, SUMS, Extent, Kernel, name_of
 from gradtx._backends.listing import Instruction
 from gradtx._backends.tiles import BLOCK
 from gradtx._backends.tpu import arithmetic
 from gradtx._backends.tpu.tiling import Tiling
+
+_READS = {BLOCK_MAX: Extent.ELEMENT, SUMS: Extent.ELEMENT, SPREAD: Extent.BLOCK}
+"""The instructions whose inputs have another extent than their result."""
 
 
 class Tile:
@@ -31,14 +34,15 @@ class Tile:
     def evaluate(self, operands: dict[int, jax.Array]) -> list[jax.Array]:
         """The kernel's outputs. They and the operands are as `arithmetic.held` gives them."""
         kernel, values = self._kernel, dict(operands)
-        values |= {i: arithmetic.held(jnp.asarray(x)) for i, x in kernel.constants.items()}
+        values |= {i: arithmetic.held_constant(x) for i, x in kernel.constants.items()}
         for instruction in kernel.body:
             name, (result,) = name_of(instruction), instruction.outputs
-            extent = {BLOCK_MAX: Extent.ELEMENT, SPREAD: Extent.BLOCK}.get(name)
-            extent = extent or kernel.extent(result)
+            extent = _READS.get(name) or kernel.extent(result)
             given = [self._filled(i, values[i], extent) for i in instruction.inputs]
             if name == BLOCK_MAX:
                 values[result] = self._block_max(*given)
+            elif name == SUMS:
+                values[result] = self._row_sums(*given)
             elif name == SPREAD:
                 values[result] = self._spread(*given)
             elif name == PROGRESSION:
@@ -64,6 +68,12 @@ class Tile:
         if tiling.shape[-1] % BLOCK:  # Beyond the end of a row, a tile holds anything.
             x = jnp.where(self._indices(-1) < tiling.shape[-1], x, 0)
         return jnp.max(self._turned(x).reshape(-1, BLOCK, tiling.rows), axis=1)
+
+    def _row_sums(self, x: jax.Array) -> jax.Array:
+        tiling = self._tiling
+        if tiling.shape[-1] % tiling.columns:
+            x = jnp.where(self._indices(-1) < tiling.shape[-1], x, 0)
+        return jnp.sum(self._turned(x), axis=0, keepdims=True)
 
     def _spread(self, x: jax.Array) -> jax.Array:
         blocks, rows = x.shape

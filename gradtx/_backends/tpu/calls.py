@@ -15,6 +15,7 @@ from gradtx._backends.tiles import BLOCK
 from gradtx._backends.tpu import arithmetic
 from gradtx._backends.tpu.body import Tile
 from gradtx._backends.tpu.tiling import tiling_for
+from gradtx._spec import compat
 
 _SMALL = 2**16
 """XLA keeps the temporaries of a leaf with fewer elements on the chip."""
@@ -60,6 +61,9 @@ class _Call:
         scalars = [i for i in kernel.operands if i not in self._arrays]
         self._floats = [i for i in scalars if jnp.issubdtype(kernel.dtype(i), jnp.floating)]
         self._integers = [i for i in scalars if i not in self._floats]
+        for i in kernel.sums:  # A tile sums each of its rows, and XLA adds those up.
+            if math.prod(self._tiling.shape[:-1]) % kernel.listing.types[i].size:
+                raise Unfusable("the TPU's kernels sum whole rows, and a layer is less than one")
         for instruction in kernel.body:
             for i in (*instruction.inputs, *instruction.outputs):
                 arithmetic.check_dtype(kernel.dtype(i))
@@ -122,6 +126,9 @@ class _Call:
 
     def _restored(self, value: int, x: jax.Array) -> jax.Array:
         """A result as the caller reads it."""
+        if value in self._kernel.sums:
+            shape = self._kernel.listing.types[value].shape
+            return jnp.sum(jnp.sum(x, (-3, -2)).reshape(*shape, -1), -1)
         x = x.mT if self._is_transposed(value) else x
         return x.reshape(self._kernel.listing.types[value].shape)
 
@@ -129,9 +136,10 @@ class _Call:
         aval, (*leading, rows, columns) = self._kernel.listing.types[value], self._tiling.shape
         if self._kernel.extent(value) is Extent.BLOCK:
             columns = -(-columns // BLOCK)
-        last = (columns, rows) if self._is_transposed(value) else (rows, columns)
-        mapped = aval.manual_axis_type
-        return jax.ShapeDtypeStruct((*leading, *last), aval.dtype, manual_axis_type=mapped)
+        last: Any = (columns, rows) if self._is_transposed(value) else (rows, columns)
+        if value in self._kernel.sums:
+            last = self._tiling.grid[-1], 1, rows
+        return compat.varying_like(aval, (*leading, *last))
 
     def _block_spec(self, value: int) -> pl.BlockSpec:
         tiling, extent = self._tiling, self._kernel.extent(value)
@@ -144,6 +152,9 @@ class _Call:
             return in_order(*position[:-1], position[-1] if extent in columns else jnp.int32(0))
 
         leading = [None] * (len(tiling.shape) - 2)
+        if extent is Extent.SUM:
+            shape = (*leading, None, 1, tiling.rows)
+            return pl.BlockSpec(shape, lambda *at: (*at[:-2], at[-1], jnp.int32(0), at[-2]))
         return pl.BlockSpec(in_order(*leading, tiling.rows, columns.get(extent, 1)), index)
 
 

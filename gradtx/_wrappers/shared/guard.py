@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._chain.flow import Flow
-from gradtx._chain.norms import tree_norm
-from gradtx._chain.program import Inner, States
+from gradtx._chain.norms import with_norm
+from gradtx._chain.program import Inner, Program, States
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Wrapper
 from gradtx._spec import numerics
@@ -24,10 +24,10 @@ class Guard(Wrapper):
     where a `cond` round the tree would copy it.
     """
 
-    _traits = Trait.SKIPS_STEPS
+    _traits = Trait.SKIPS_STEPS | Trait.READS_NORM
     reads_updates = False
 
-    def judge(self, norm: jax.Array, state: States) -> tuple[jax.Array, States]:
+    def judge(self, norm: jax.Array, state: States, flow: Flow) -> tuple[jax.Array, States]:
         """Whether to take the step, and the entries of the state that change."""
         return jnp.isfinite(norm), {}
 
@@ -37,12 +37,13 @@ class Guard(Wrapper):
         return counts | {"skipped": np.False_, metric: np.zeros((), flow.scalar_dtype)}
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
-        flow = flow.replace(norm=(own := tree_norm(flow)))  # A clip after it reuses the norm.
+        flow = with_norm(flow)  # A clip after it reuses the norm.
+        assert flow.norm is not None
         metric = "checked_norm" if "checked_norm" in state else "update_norm"
-        norm = numerics.cast(flow.replica_rms(own), state[metric].dtype)
+        norm = numerics.cast(flow.replica_rms(flow.norm), state[metric].dtype)
         # XLA may skip the square of a lone element, whose overflow must count all the same.
         norm = jnp.where(norm > math.sqrt(jnp.finfo(norm.dtype).max), jnp.inf, norm)
-        ok, changes = self.judge(norm, state)
+        ok, changes = self.judge(norm, state, flow)
         streak, total = state["consecutive_skips"], state["total_skips"]
         changes |= {
             "accepted": jnp.where(ok, numerics.increment(state["accepted"]), state["accepted"]),
@@ -51,7 +52,23 @@ class Guard(Wrapper):
         }
         state = state | flow.commit(changes, {name: state[name] for name in changes})
         leaves = inner(flow.only_if(ok))
+        # A skipped call never reaches the stages that wait for the end of a window.
+        if flow.by_layer is not None and inner.program.has(Trait.COMBINES_CALLS):
+            inner.states = _shown_to_trackers(inner.program, inner.states, flow, ok)
         return [leaf.masked(ok) for leaf in leaves], state | {"skipped": ~ok, metric: norm}
 
     def idle(self, state: Any) -> Any:
         return state | {"skipped": jnp.zeros_like(state["skipped"])}
+
+
+def _shown_to_trackers(program: Program, states: States, flow: Flow, ok: jax.Array) -> States:
+    states = dict(states)
+    for node in program.walk():
+        if node.has(Trait.TRACKS_LEAVES):
+            states[node.name] = node.stage.after_guard(states[node.name], flow, ok)
+        elif groups := node.stage.groups():
+            own = states[node.name]
+            states[node.name] = {
+                k: _shown_to_trackers(x, own[k], flow, ok) for k, x in groups.items()
+            }
+    return states

@@ -1,0 +1,1 @@
+"""The checks, one group to a module. `device_check.catalogue` lists them."""

@@ -1,0 +1,75 @@
+"""A rule as an operation on one leaf, whatever its layout and its formats."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradtx._chain.views import LeafView, Slots
+from gradtx._spec import numerics
+from gradtx._spec.errors import Misuse, blaming
+from gradtx._storage.leaf import Leaf, Operation, still_outside
+from gradtx._storage.slots import Store
+
+Scalars = dict[str, Any]
+
+# Under this key, which no slot can have, an operation returns numbers to sum over all leaves.
+FOUND = ""
+
+
+class RuleOperation(Operation):
+    """One rule's `apply` or `measure`, on a leaf or on each member of a stack."""
+
+    rule: Any
+    """The `Rule`, without its fields that are arrays. Those are among the inputs."""
+    title: str
+    route: Hashable
+    stores: tuple[tuple[str, Store], ...]
+    measuring: bool
+
+    @property
+    def elementwise(self) -> bool:  # type: ignore[override]
+        return bool(self.rule.elementwise)
+
+    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+        (fields, scalars, count, take_step), salt, place = inputs
+        layout = leaf.layout.replace(stack=0)
+
+        def narrowed(x: Any) -> Any:
+            return numerics.cast(x, numerics.real(layout.dtype)) if numerics.is_real(x) else x
+
+        scalars = jax.tree.map(narrowed, scalars)
+        rule = self.rule.replace(**jax.tree.map(narrowed, fields))
+
+        def on_member(arrays: Any, stored: Any, salt: Any, place: Any, unpadded: Any) -> Any:
+            member = leaf._replace(layout=layout, **arrays)
+            own = scalars if place is None else jax.tree.map(lambda x: x[place], scalars)
+            view = LeafView(member, self.route, salt, count)
+            result, written = self._run(rule, member, view, stored, own, take_step)
+            return still_outside(result, unpadded), written
+
+        arrays = {k: getattr(leaf, k) for k in ("array", "param", "refine", "present", "touched")}
+        with blaming(self.title):
+            run = jax.vmap(on_member) if leaf.layout.stack else on_member
+            return run(arrays, stored, salt, place, leaf.unpadded())
+
+    def _run(
+        self, rule: Any, leaf: Leaf, view: LeafView, stored: Any, scalars: Scalars, take_step: Any
+    ) -> tuple[jax.Array, dict[str, Any]]:
+        g, touched = leaf.value, leaf.touched if rule.sparse else None
+        slots = Slots(
+            view, dict(self.stores), stored, numerics.both(take_step, leaf.present), touched
+        )
+        if self.measuring:
+            found = rule.measure(g, slots, scalars, view)
+            found = jax.tree.map(lambda x: numerics.select(leaf.present, x, 0), found)
+            return g, slots._written() | {FOUND: found}
+        result = rule.apply(g, slots, scalars, view)
+        if jnp.shape(result) != g.shape:
+            raise Misuse(f"it turned a gradient of shape {g.shape} into {jnp.shape(result)}.")
+        moves = leaf.present
+        if self.stores or not leaf.layout.idle_rows_move:
+            moves = numerics.both(moves, touched)
+        found = {FOUND: slots._found} if slots._found else {}
+        return still_outside(numerics.cast(result, g.dtype), moves), slots._written() | found

@@ -1,0 +1,33 @@
+"""Work on a rule's slots that is due only at some steps, in one branch for all the leaves."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradtx._chain.engine import Scalars, Sweep
+from gradtx._chain.flow import Flow
+from gradtx._chain.program import States
+from gradtx._storage.leaf import Leaf
+from gradtx._storage.slots import closed
+
+
+def revised(rule: Any, due: jax.Array, flow: Flow, state: States, scalars: Scalars) -> States:
+    """The state after `rule`, if that is due. On a GPU, the host waits for every branch."""
+
+    def without_gradient(leaf: Leaf) -> Leaf:
+        zeros = jnp.zeros(leaf.layout.lead + leaf.layout.part, leaf.layout.wide)
+        return leaf.with_value(zeros)._replace(scheduler=None)
+
+    def revise(slots: States) -> States:
+        own = flow.with_leaves(map(without_gradient, flow.active))
+        sweep = Sweep(rule, own, state | slots, rule.routes(flow.tree), None)
+        sweep.apply(scalars)
+        return closed(sweep.trees)
+
+    slots = {name: state[name] for name in rule.slots()}
+    due = due if flow.take_step is None else due & flow.take_step
+    if isinstance(due, jax.core.Tracer):
+        return state | lax.cond(due, revise, lambda same: same, slots)
+    return state | revise(slots) if due else state  # An eager `cond` would compile at every call.

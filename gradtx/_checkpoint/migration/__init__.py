@@ -1,0 +1,1 @@
+"""Carrying a state to another chain or model, on the devices."""

@@ -1,0 +1,1 @@
+"""Subclasses of Flax's classes. Importing it imports Flax."""

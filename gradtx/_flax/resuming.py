@@ -1,0 +1,54 @@
+"""Saving an `nnx.Optimizer` and resuming it."""
+
+import os
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from gradtx._checkpoint.checkpoints import load, save
+from gradtx._checkpoint.view import placed_like
+from gradtx._flax.training import _arrays, _graph_option
+from gradtx._spec.arguments import PyTree, wrong_type
+from gradtx._spec.errors import warn
+
+_STEP = "nnx_step"
+
+
+def save_optimizer(path: str | os.PathLike[str], optimizer: Any, model: Any) -> None:
+    """Writes an `nnx.Optimizer`'s state and `step` to a file, as `save_state` does.
+
+    Args:
+        model: Only the shapes and dtypes of the variables in the optimizer's `wrt` are read. The
+            weights are not saved.
+    """
+    params = _trained(optimizer, model, "save_optimizer")
+    notes = {_STEP: str(np.max(optimizer.step[...]))}
+    save("save_optimizer", path, optimizer.tx, _arrays(optimizer.opt_state), params, notes)
+
+
+def load_optimizer(
+    path: str | os.PathLike[str], optimizer: Any, model: Any, partial: bool = False
+) -> None:
+    """Sets an `nnx.Optimizer`'s state and `step`, in place, from a file of `save_optimizer`.
+
+    The chain may have been edited, and `partial` means the same, as for `load_state`. After an
+    error the optimizer is as it was.
+    """
+    params, like = _trained(optimizer, model, "load_optimizer"), _arrays(optimizer.opt_state)
+    state, metadata = load("load_optimizer", path, optimizer.tx, params, like, partial)
+    nnx.update(optimizer.opt_state, nnx.state(state, **_graph_option(optimizer)))
+    if _STEP not in metadata:
+        warn(
+            f"load_optimizer: {os.fspath(path)!r} is not from `save_optimizer`, so it has no "
+            "`step`. The state is loaded, and `optimizer.step` stays as it was."
+        )
+        return
+    step = optimizer.step[...]
+    optimizer.step[...] = placed_like(np.full(step.shape, int(metadata[_STEP]), step.dtype), step)
+
+
+def _trained(optimizer: Any, model: Any, caller: str) -> PyTree:
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise wrong_type(f"{caller}: the second argument", "an `nnx.Optimizer`", optimizer)
+    return _arrays(nnx.state(model, optimizer.wrt, **_graph_option(optimizer)))

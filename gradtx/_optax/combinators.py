@@ -1,0 +1,240 @@
+"""Optax's functions that take other transforms. Each makes one flat chain of them, if it can."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import optax
+
+from gradtx._chain.chain import Chain, as_transform, checked, links_of, scoped
+from gradtx._chain.flow import Flow
+from gradtx._chain.foreign import GradientTransformation
+from gradtx._chain.program import Inner, Program, States
+from gradtx._chain.transform import Transform
+from gradtx._optax.adapter import Adapter, Part, drop_in, with_step
+from gradtx._optax.constructors import documented_as, on_engine
+from gradtx._optax.shapes import Groups, Native, Pending, Series, Shape, Unchanged, Wrapping
+from gradtx._optimizers.schedule_free import schedule_free as our_schedule_free
+from gradtx._spec.arguments import PyTree
+from gradtx._spec.errors import Misuse
+from gradtx._storage.leaf import Leaf
+from gradtx._storage.slots import Slot
+from gradtx._transforms import groups
+from gradtx._wrappers import accumulation, guards, masking
+from gradtx._wrappers.accumulation import Accumulate
+from gradtx._wrappers.shared.weighting import WEIGHT
+
+Built = tuple[Transform, Shape]
+
+
+def part_of(given: Any) -> Part:
+    tx = as_transform(given, "gradtx.optax")
+    if isinstance(tx, Adapter):
+        return tx.part
+    if tx._shows_stages:
+        return Part(tx, Native(tx), _pending, given, is_ours=True)
+    # Optax hands keywords only to the transforms that say they take them.
+    pair = optax.with_extra_args_support(given)
+    tx = tx if pair is given else GradientTransformation(pair.init, _without_keywords(given))
+    return Part(tx, Unchanged(), _pending, given, is_foreign=True)
+
+
+def _pending(params: PyTree) -> Pending:
+    return Pending()
+
+
+def _without_keywords(tx: Any) -> Callable[..., Any]:
+    def update(updates: PyTree, state: Any, params: PyTree = None) -> Any:
+        return tx.update(updates, state, params)
+
+    update.__qualname__ = getattr(tx.update, "__qualname__", update.__qualname__)
+    return update
+
+
+def _wrapped(
+    title: str,
+    theirs: Callable[..., Any],
+    inner: Iterable[Any],
+    build: Callable[..., Built],
+) -> Any:
+    """`theirs(*inner)`, with the stages and the shape that `build(*parts)` gives.
+
+    A foreign part expects Optax's placeholders for hidden leaves, so there Optax's wrapper stays.
+    """
+    inner = list(inner)
+    original, parts = theirs(*inner), list(map(part_of, inner))
+    if any(part.is_foreign for part in parts):
+        return with_step(original)
+    is_ours = any(part.is_ours for part in parts)
+    try:
+        tx, shape = build(*parts)
+    except (TypeError, ValueError):
+        if is_ours:
+            raise
+        return with_step(original)
+    template = theirs(*(optax.GradientTransformation(part.template, None) for part in parts))
+    return drop_in(Part(tx, shape, template.init, original, is_ours), title)
+
+
+def _series(title: str, original: Any, given: Sequence[Any], names: Sequence[str] = ()) -> Any:
+    parts = list(map(part_of, given))
+    is_ours = any(part.is_ours for part in parts)
+    if all(isinstance(part.shape, Unchanged) for part in parts):
+        return with_step(original)
+    try:
+        tx = checked(links_of((part.tx for part in parts), title))
+    except (TypeError, ValueError):
+        if is_ours:
+            raise
+        return with_step(original)
+    # A stage of ours that keeps nothing has no entry, so adding it changes no checkpoint.
+    kept = [not isinstance(x.shape, Native) or bool(x.tx._program.state_names) for x in parts]
+    positions = itertools.count()
+    keys = tuple(
+        None if not has_entry else names[i] if names else next(positions)
+        for i, has_entry in enumerate(kept)
+    )
+
+    def template(params: PyTree) -> dict[Any, Any] | tuple[Any, ...]:
+        pairs = zip(keys, parts, strict=True)
+        states = {key: part.template(params) for key, part in pairs if key is not None}
+        return states if names else tuple(states.values())
+
+    shape = Series(tuple(part.shape for part in parts), keys, named=bool(names))
+    is_foreign = any(part.is_foreign for part in parts)
+    return drop_in(Part(tx, shape, template, original, is_ours, is_foreign), title)
+
+
+@documented_as(optax.chain)
+def chain(*args: Any) -> Any:
+    return _series("chain", optax.chain(*args), args)
+
+
+@documented_as(optax.named_chain)
+def named_chain(*args: tuple[str, Any]) -> Any:
+    names, given = [name for name, _ in args], [tx for _, tx in args]
+    return _series("named_chain", optax.named_chain(*args), given, names)
+
+
+def _around(tx: Transform, part: Part, field: str) -> Built:
+    return tx, Wrapping(tx._links()[0].stage, part.shape, field)
+
+
+@documented_as(optax.masked)
+def masked(inner: Any, mask: Any, **options: Any) -> Any:
+    def build(part: Part) -> Built:
+        return _around(masking.masked(part.tx, mask, **options), part, "inner_state")
+
+    return _wrapped("masked", lambda tx: optax.masked(tx, mask, **options), [inner], build)
+
+
+@documented_as(optax.freeze)
+def freeze(mask: Any) -> Any:
+    return masked(on_engine(optax.set_to_zero, "set_to_zero")(), mask)
+
+
+@documented_as(optax.apply_if_finite)
+def apply_if_finite(inner: Any, max_consecutive_errors: int) -> Any:
+    def theirs(tx: Any) -> Any:
+        return optax.apply_if_finite(tx, max_consecutive_errors)
+
+    def build(part: Part) -> Built:
+        tx = guards.apply_if_finite(part.tx, max_consecutive_errors)
+        return _around(tx, part, "inner_state")
+
+    return _wrapped("apply_if_finite", theirs, [inner], build)
+
+
+@documented_as(optax.partition)
+def partition(transforms: Any, param_labels: Any, **options: Any) -> Any:
+    labels = list(transforms)
+
+    def theirs(*txs: Any) -> Any:
+        return optax.partition(dict(zip(labels, txs, strict=True)), param_labels, **options)
+
+    def build(*parts: Part) -> Built:
+        by_label = {label: (x.tx, x.shape) for label, x in zip(labels, parts, strict=True)}
+        txs = {label: tx for label, (tx, _) in by_label.items()}
+        tx = groups.partition(txs, param_labels, **options)
+        return tx.replace(may_be_empty=True), Groups(by_label)
+
+    return _wrapped("partition", theirs, transforms.values(), build)
+
+
+@documented_as(optax.contrib.schedule_free)
+def schedule_free(base_optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def theirs(tx: Any) -> Any:
+        return optax.contrib.schedule_free(tx, *args, **kwargs)
+
+    def build(part: Part) -> Built:
+        tx = our_schedule_free(part.tx, *args, **kwargs)
+        stage = tx._links()[-1].stage
+        return tx, Wrapping(stage, part.shape, "base_optimizer_state", comes_last=True)
+
+    return _wrapped("schedule_free", theirs, [base_optimizer], build)
+
+
+class _Window(Accumulate):
+    """`accumulate` with only what Optax's state has room for: no total weight, and no loss."""
+
+    name = "accumulate"
+
+    def slots(self) -> dict[str, Slot]:
+        return {"sum": self._slot}
+
+    def plan_for(self, flow: Flow, inner: Program) -> States:
+        return self.plan(flow)
+
+    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        if flow.extra.get(WEIGHT) is not None:
+            raise Misuse("Optax's state has no room for `weight=`. Use `gradtx.accumulate`.")
+        return super().wrap(flow, state, inner)
+
+    def _passes_last_loss(self) -> None:
+        """So does Optax."""
+
+
+class MultiSteps(optax.MultiSteps):
+    __doc__ = optax.MultiSteps.__doc__
+    __module__ = "gradtx.optax"
+    __signature__ = inspect.signature(optax.MultiSteps)
+
+    def __init__(self, opt: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(opt, *args, **kwargs)
+
+        def theirs(tx: Any) -> Any:
+            steps = optax.MultiSteps(tx, *args, **kwargs)
+            return optax.GradientTransformationExtraArgs(steps.init, steps.update)
+
+        def build(part: Part) -> Built:
+            stage = accumulation.MultiSteps(part.tx, *args, **kwargs)._links()[0].stage
+            if stage.should_skip:
+                raise ValueError(
+                    "MultiSteps: with `should_skip_update_fn`, use `gradtx.MultiSteps` round "
+                    "gradtx's own stages."
+                )
+            tx = Chain(scoped(_Window(**stage.fields()), part.tx, "MultiSteps"))
+            return _around(tx, part, "inner_opt_state")
+
+        self._pair = _wrapped("MultiSteps", theirs, [opt], build)
+
+    def init(self, params: PyTree) -> Any:
+        return self._pair.init(params)
+
+    def update(self, updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        return self._pair.update(updates, state, params, **extra)
+
+    def step(self, grads: PyTree, state: Any, params: PyTree, **extra: Any) -> tuple[PyTree, Any]:
+        """`update` and `apply_updates` in one, and much cheaper within a window."""
+        return as_transform(self, "MultiSteps").step(grads, state, params, **extra)
+
+    def gradient_transformation(self) -> Any:
+        return self._pair if self._transform else with_step(super().gradient_transformation())
+
+    @property
+    def _transform(self) -> Adapter | None:
+        """The adapter, unless a subclass has methods of its own."""
+        own = type(self).init, type(self).update
+        is_unchanged = own == (MultiSteps.init, MultiSteps.update)
+        return getattr(self._pair, "_transform", None) if is_unchanged else None

@@ -1,0 +1,93 @@
+"""Optax's optimizers and single transforms, built by our constructors of the same names."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import optax
+
+from gradtx._chain.chain import Chain
+from gradtx._chain.transform import Transform
+from gradtx._optax.adapter import Part, drop_in, with_step
+from gradtx._optax.shapes import ByClass
+from gradtx._spec.values import CONSTRUCTORS
+from gradtx._transforms.decay import AddDecay, DecoupledDecay
+from gradtx._transforms.scaling import LearningRate
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# `add_noise` and `noisy_sgd` are left to Optax, since ours draw other noise.
+_MAIN = """
+    adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars
+    lion nadam nadamw novograd polyak_sgd radam rmsprop rprop sgd sign_sgd signum sm3 yogi
+    scale_by_adadelta scale_by_adam scale_by_adamax scale_by_adan scale_by_amsgrad scale_by_belief
+    scale_by_factored_rms scale_by_lion scale_by_novograd scale_by_polyak scale_by_radam
+    scale_by_rms scale_by_rprop scale_by_rss scale_by_sign scale_by_sm3 scale_by_stddev
+    scale_by_yogi adaptive_grad_clip add_decayed_weights centralize clip clip_by_block_rms
+    clip_by_global_norm ema identity keep_params_nonnegative scale scale_by_learning_rate
+    scale_by_param_block_norm scale_by_param_block_rms scale_by_schedule scale_by_trust_ratio
+    set_to_zero trace zero_nans
+"""
+_CONTRIB = """
+    ademamix muon prodigy reduce_on_plateau scale_by_ademamix scale_by_muon schedule_free_adamw
+    schedule_free_sgd
+"""
+
+
+def constructors(without: Collection[str]) -> dict[Any, Any]:
+    """For each of Optax's functions, the one that takes its place."""
+    found = {}
+    for module, names in (optax, _MAIN), (optax.contrib, _CONTRIB):
+        for name in names.split():
+            if name not in without:
+                found[getattr(module, name)] = on_engine(getattr(module, name), name)
+    return found
+
+
+def on_engine(theirs: Callable[..., Any], name: str) -> Callable[..., Any]:
+    signature = inspect.signature(theirs)
+
+    @documented_as(theirs)
+    def construct(*args: Any, **kwargs: Any) -> Any:
+        original = theirs(*args, **kwargs)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        try:
+            tx = _with_two_counts(CONSTRUCTORS[name](**bound.arguments))
+        except (TypeError, ValueError):  # Optax accepts more, such as a negative rate.
+            return with_step(original)
+        return drop_in(Part(tx, ByClass(tx), original.init, original), name)
+
+    construct.__name__ = construct.__qualname__ = name
+    return construct
+
+
+def _with_two_counts(tx: Any) -> Transform:
+    """Optax counts a schedule of the decay apart from the rate's, so each needs its own stage."""
+    links = list(tx._links())
+    for i, link in enumerate(links):
+        decay = link.stage
+        if _has_both_schedules(decay) and isinstance(links[i - 1].stage, LearningRate):
+            before_rate = link._replace(stage=AddDecay(decay.weight_decay, decay.mask))
+            links[i - 1], links[i] = before_rate, links[i - 1]
+            tx = Chain(tuple(links))
+    if any(_has_both_schedules(node.stage) for node in tx._program.everything()):
+        raise ValueError("one stage has two of Optax's counts.")
+    return tx
+
+
+def _has_both_schedules(stage: Any) -> bool:
+    return isinstance(stage, DecoupledDecay) and len(stage._schedules()) > 1
+
+
+def documented_as(theirs: Any) -> Callable[[F], F]:
+    """Gives a function Optax's docstring and signature, and the module where `pickle` finds it."""
+
+    def document(ours: F) -> F:
+        functools.update_wrapper(ours, theirs, assigned=["__doc__"], updated=[])
+        is_contrib = theirs.__module__.startswith("optax.contrib")
+        ours.__module__ = "gradtx.optax.contrib" if is_contrib else "gradtx.optax"
+        return ours
+
+    return document

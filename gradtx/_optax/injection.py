@@ -1,0 +1,100 @@
+"""Optax's `inject_hyperparams` as a stage. Optax's own code still keeps the values."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from gradtx._chain.chain import checked
+from gradtx._chain.flow import Flow
+from gradtx._chain.plans import Opaque
+from gradtx._chain.program import Inner, Link
+from gradtx._chain.transform import Wrapper
+from gradtx._optax.adapter import Part, drop_in, with_step
+from gradtx._optax.combinators import part_of
+from gradtx._optax.constructors import documented_as
+from gradtx._optax.shapes import Wrapping
+from gradtx._spec.arguments import PyTree
+from gradtx._spec.errors import Misuse
+from gradtx._storage.leaf import Leaf
+from gradtx._wrappers.injection import rebuild
+
+
+class Injected(Wrapper):
+    keeper: Any
+    """Optax's wrapper round nothing. It has the values in its state, and runs their schedules."""
+    build: Callable[[dict[str, Any]], Part]
+
+    reads_updates = False
+
+    def plan(self, flow: Flow) -> Any:
+        # Optax gives the values the parameters' dtype, and in bfloat16 0.999 is one.
+        return Opaque(lambda tree: self.keeper.init(jnp.zeros((), flow.scalar_dtype)))
+
+    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        _, new = self.keeper.update(None, state, jnp.zeros((), flow.scalar_dtype), **flow.extra)
+        rebuild(inner, self.build(new.hyperparams).tx)
+        return inner(flow), flow.commit(new, state)
+
+
+class _Kept(Wrapping):
+    def _read_own(self, state: Any) -> Any:
+        return state._replace(inner_state=optax.EmptyState())
+
+    def _write_own(self, old: Any, own: Any, params: PyTree) -> Any:
+        return own
+
+
+def _stage_types(part: Part) -> list[type]:
+    return [type(node.stage) for node in part.tx._program.everything()]
+
+
+@documented_as(optax.inject_hyperparams)
+def inject_hyperparams(
+    inner_factory: Callable[..., Any],
+    static_args: str | Iterable[str] = (),
+    hyperparam_dtype: Any = None,
+) -> Callable[..., Any]:
+    static_args = [static_args] if isinstance(static_args, str) else list(static_args)
+    theirs = optax.inject_hyperparams(inner_factory, static_args, hyperparam_dtype)
+    nothing = functools.wraps(inner_factory)(lambda **_: optax.identity())
+    make_keeper = optax.inject_hyperparams(nothing, static_args, hyperparam_dtype)
+
+    @functools.wraps(inner_factory)
+    def construct(*args: Any, **kwargs: Any) -> Any:
+        original, keeper = theirs(*args, **kwargs), make_keeper(*args, **kwargs)
+        bound = inspect.signature(inner_factory).bind(*args, **kwargs)
+        bound.apply_defaults()
+
+        def make(values: dict[str, Any]) -> Part:
+            return part_of(inner_factory(**bound.arguments | values))
+
+        def build(values: dict[str, Any]) -> Part:
+            part = make(values)
+            if _stage_types(part) != _stage_types(first):
+                raise Misuse("a hyperparameter has left the range that gradtx accepts.")
+            return part
+
+        try:
+            values = keeper.init(jnp.zeros(())).hyperparams
+            first = make(values)
+            jax.eval_shape(lambda values: build(values) and None, values)
+        except (TypeError, ValueError):  # As where a count cannot be a traced value.
+            return with_step(original)
+        if first.is_foreign and not first.is_ours:
+            return with_step(original)
+
+        def template(params: PyTree) -> Any:
+            return keeper.init(jnp.zeros(()))._replace(inner_state=first.template(params))
+
+        stage = Injected(keeper, build)
+        tx = checked([Link(stage, origin="inject_hyperparams"), *first.tx._links()])
+        shape = _Kept(stage, first.shape, "inner_state")
+        part = Part(tx, shape, template, original, first.is_ours, first.is_foreign)
+        return drop_in(part, "inject_hyperparams")
+
+    return construct

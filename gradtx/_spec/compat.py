@@ -1,0 +1,127 @@
+"""All that differs between the versions of JAX that gradtx supports, from 0.7.2 on.
+
+Each function uses the newest spelling where it exists. Other modules call these, and never look at
+JAX's version themselves.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core
+import numpy as np
+from jax import lax
+
+# Untyped views of the modules, since the type checker sees one version only.
+_jax: Any = jax
+_lax: Any = lax
+
+
+def require_host_memory(feature: str) -> None:
+    """Older versions move an array in host memory back to the device, or fail to compile."""
+    if jax.__version_info__[:3] < (0, 10, 2):
+        raise NotImplementedError(
+            f"{feature} needs JAX 0.10.2 or later, and this is JAX {jax.__version__}. Upgrade JAX, "
+            "or leave it out: the results and the checkpoints are the same without it."
+        )
+
+
+def _accepts(function: Any, keyword: str) -> bool:
+    return keyword in inspect.signature(function).parameters
+
+
+def axes_varied_over(aval: Any) -> frozenset[Hashable]:
+    """The axes of `shard_map` over which a value of this type differs between devices."""
+    if hasattr(aval, "manual_axis_type"):
+        return frozenset(aval.manual_axis_type.varying)
+    return frozenset(aval.vma)
+
+
+def varying_like(aval: Any, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
+    """The type of a kernel's result that has this shape, and is otherwise like `aval`."""
+    keyword = "manual_axis_type" if hasattr(aval, "manual_axis_type") else "vma"
+    return jax.ShapeDtypeStruct(shape, aval.dtype, **{keyword: getattr(aval, keyword)})
+
+
+def mark_varying(x: Any, axes: tuple[Hashable, ...]) -> Any:
+    if hasattr(lax, "pcast"):
+        return _lax.pcast(x, axes, to="varying")
+    return _lax.pvary(x, axes)
+
+
+def how_to_mark_varying(name: str, axis: Hashable) -> str:
+    """The source of the call that `mark_varying` makes, for a message."""
+    if hasattr(lax, "pcast"):
+        return f"jax.lax.pcast({name}, {axis!r}, to='varying')"
+    return f"jax.lax.pvary({name}, {axis!r})"
+
+
+def all_gather_invariant(x: jax.Array, axis: Hashable) -> jax.Array:
+    """`all_gather`, with a result that `shard_map` knows to be the same on all devices."""
+    if _accepts(lax.all_gather, "to"):
+        return _lax.all_gather(x, axis, to="invarying")
+    return _lax.all_gather_invariant(x, axis)
+
+
+def is_ref(x: Any) -> bool:
+    """Whether `x` is a `jax.Ref`. In 0.7, a traced one passes for a `jax.Array` instead."""
+    if isinstance(x, jax.core.Tracer):
+        return isinstance(x.aval, jax.ref.AbstractRef)
+    return not isinstance(x, jax.Array) and isinstance(x, jax.Ref)
+
+
+def reshard(x: Any, sharding: Any) -> Any:
+    return (_jax if hasattr(jax, "reshard") else _jax.sharding).reshard(x, sharding)
+
+
+def current_mesh() -> Any:
+    """The mesh of the enclosing `jax.set_mesh`, with its devices."""
+    if hasattr(jax.sharding, "get_mesh"):
+        return _jax.sharding.get_mesh()
+    return _jax.device_put(0, jax.P()).sharding.mesh
+
+
+def set_mesh(mesh: Any) -> contextlib.AbstractContextManager[Any]:
+    """`jax.set_mesh`. `None` hides the enclosing mesh, which in 0.7 takes an empty mesh."""
+    return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()) if mesh is None else mesh)
+
+
+def pmap_results_on_mesh(tree: Any) -> Any:
+    """The same arrays, with a `NamedSharding` for any that an older `pmap` has returned."""
+
+    def convert(x: Any) -> Any:
+        if type(getattr(x, "sharding", None)).__name__ != "PmapSharding":
+            return x
+        devices = np.array([shard.device for shard in x.addressable_shards])
+        mesh = jax.sharding.Mesh(devices, ("replicas",))
+        spec = jax.P("replicas") if x.shape[:1] == (mesh.size,) else jax.P()
+        # With several processes, `device_put` cannot move such an array to this one's devices.
+        source = np.asarray(x) if jax.process_count() > 1 else x
+        return jax.device_put(source, jax.NamedSharding(mesh, spec))
+
+    return jax.tree.map(convert, tree)
+
+
+def key_like(data: Any, model: Any) -> jax.Array:
+    """Typed keys from their raw words. `model` is such a key, or its shape and dtype."""
+    if _accepts(jax.random.wrap_key_data, "dtype"):
+        return _jax.random.wrap_key_data(data, dtype=model.dtype)
+    kinds: list[Any] = []
+    jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), model)
+    return jax.random.wrap_key_data(data, impl=kinds[0])
+
+
+def bind(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    """Applies a primitive with the parameters that an equation has recorded for it."""
+    keywords, functions = primitive.get_bind_params(params), ()
+    if isinstance(keywords, tuple):
+        functions, keywords = keywords
+    return primitive.bind(*functions, *args, **keywords)
+
+
+def jaxprs_in_params(params: Mapping[str, Any]) -> Iterator[Any]:
+    """The bodies that an equation calls."""
+    is_moved = hasattr(jax.extend.core, "jaxprs_in_params")
+    return (_jax.extend.core if is_moved else _jax.core).jaxprs_in_params(params)

@@ -1,0 +1,85 @@
+"""Runs one of Optax's own test modules with `gradtx.optax`'s functions swapped in.
+
+    python -m tests.optax.run_suite _src.alias_test [cases of each test]
+
+It prints the outcome as JSON. Each module needs a process, since some configure JAX on import.
+"""
+
+import collections
+import contextlib
+import importlib
+import json
+import sys
+import unittest
+import zlib
+
+from absl import flags
+
+from gradtx._optax import adapter
+from gradtx._optax.adapter import Adapter
+from gradtx._optax.modules import mirror, replacements
+
+
+@contextlib.contextmanager
+def swapped():
+    """While this lasts, an import of one of Optax's modules gives one that has our functions.
+
+    Optax's own modules keep what they imported earlier, so they still are the reference.
+    """
+    replaced = replacements()
+    real = {name: x for name, x in sys.modules.items() if name.split(".")[0] == "optax"}
+    twins = {name: mirror(x, name, replaced) for name, x in real.items()}
+    twins = {name: twin for name, twin in twins.items() if twin is not real[name]}
+    for name, module in real.items():
+        if hasattr(module, "__path__"):
+            twin = twins.setdefault(name, type(module)(name))
+            vars(twin).update({k: x for k, x in vars(module).items() if k not in vars(twin)})
+            twin.__path__, twin.__spec__ = module.__path__, module.__spec__
+    for name, twin in twins.items():
+        parent, _, own = name.rpartition(".")
+        if parent and getattr(real[parent], own, None) is real[name]:
+            setattr(twins[parent], own, twin)
+    sys.modules.update(twins)
+    try:
+        yield
+    finally:
+        sys.modules.update(real)
+
+
+def cases_in(suite):
+    for test in suite:
+        yield from cases_in(test) if isinstance(test, unittest.TestSuite) else [test]
+
+
+def function_of(case):
+    """The name of the test function, of which a parameterised test has many cases."""
+    method = getattr(case, case._testMethodName)
+    return f"{type(case).__name__}.{getattr(method, '__wrapped__', method).__name__}"
+
+
+def main(name, most):
+    flags.FLAGS.mark_as_parsed()
+    with swapped():
+        module = importlib.import_module(f"optax.{name}")
+    by_function = collections.defaultdict(list)
+    for case in cases_in(unittest.defaultTestLoader.loadTestsFromModule(module)):
+        by_function[function_of(case)].append(case)
+
+    calls, advance = [], Adapter._advance
+    Adapter._advance = lambda *args, **kwargs: calls.append(1) or advance(*args, **kwargs)
+    # Where the engine declines a call, Optax's code runs, and a test of that would prove nothing.
+    declined = collections.Counter()
+    adapter.warn = lambda message: declined.update([message])
+    ran, failures = 0, {}
+    for function, cases in by_function.items():
+        cases.sort(key=lambda case: zlib.crc32(case._testMethodName.encode()))
+        result = unittest.TestResult()
+        unittest.TestSuite(cases[:most]).run(result)
+        ran += result.testsRun
+        if failed := result.failures + result.errors:
+            failures[function] = [f"{case}\n{text}" for case, text in failed]
+    print(json.dumps({"ran": ran, "calls": len(calls), "declined": declined, "failures": failures}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else None)
