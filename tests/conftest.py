@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from importlib.metadata import version
@@ -10,10 +11,14 @@ import pytest
 FLAGS = ["--xla_force_host_platform_device_count=8"]
 if not os.environ.get("GRADTX_TEST_OPTIMIZED"):
     FLAGS.append("--xla_backend_optimization_level=0")
+    FLAGS.append("--xla_cpu_parallel_codegen_split_count=1")  # The workers already fill the cores.
     if version("jaxlib").startswith(("0.7.", "0.10.")):
         FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XLA_FLAGS"] = " ".join(FLAGS)
+
+# Tracing makes many objects, and JAX's caches keep them, so frequent collections only cost time.
+gc.set_threshold(50_000, 20, 100)
 
 # Kernels are built afresh, and not into the user's cache. Workers inherit the folder.
 if "PYTEST_XDIST_WORKER" not in os.environ:

@@ -192,12 +192,14 @@ def test_demo_learns_resumes_exactly_and_then_starts_afresh(run, tmp_path):
     assert plot == (tmp_path / "loss.png").read_bytes()  # So is the whole curve.
 
 
+@pytest.mark.sweep
 def test_demo_warns_once_and_learns_without_a_c_compiler(run, tmp_path):
     output = run("demo", "--out", tmp_path, CC="/nonexistent")
     assert output.count(NO_COMPILER) == 1
     assert figures(output, "Held-out loss")[0] < 0.6 * GUESSING
 
 
+@pytest.mark.sweep
 def test_row_sparse_embeddings_learn_as_dense_ones_do(run):
     output = run("embeddings")
     untrained, dense, sparse = (figures(output, x) for x in ("untrained", "dense", "row-sparse"))
