@@ -26,6 +26,20 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["GRADTX_CACHE_DIR"] = _CACHE.name
 
 
+@pytest.hookimpl(trylast=True)  # After `-m` has selected.
+def pytest_collection_modifyitems(config, items):
+    """With `GRADTX_TEST_ONE_IN=n`, keeps every nth test, and all those of JAX's differences."""
+    one_in = int(os.environ.get("GRADTX_TEST_ONE_IN", "1"))
+    kept, dropped = [], []
+    for index, item in enumerate(items):
+        if index % one_in == 0 or item.path.name == "test_compat.py":
+            kept.append(item)
+        else:
+            dropped.append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     """Skips a test of a feature that gradtx refuses on this JAX. `test_compat.py` checks which."""
