@@ -14,6 +14,9 @@ from gradtx._spec.numerics import abs_sq, ratio, sqrt
 Quintic = tuple[float, ...]
 """The `(a, b, c)` of one step, which maps each singular value `s` to `as + bs³ + cs⁵`."""
 
+_SAFE_MAGNITUDE = 2.0**14
+"""The bounds sum up to fourth powers of the elements. Below this, that cannot overflow float32."""
+
 _GRAM_FLOOR = 1e-8
 _LARGE = 128
 
@@ -28,7 +31,7 @@ def orthogonalize(
     """Nearly `U Vᵀ` for each matrix `U S Vᵀ` in the last two axes."""
     if x.shape[-2] > x.shape[-1]:
         return orthogonalize(x.mT, steps, bound, eps, in_bfloat16).mT
-    x = x * _contraction(x, bound, eps)
+    x = _contracted(x, bound, eps)
     singly = functools.partial(_iterate, runs=[[step] for step in steps])
     if in_bfloat16 and not jnp.iscomplexobj(x):
         return _iterate_in_bfloat16(x, steps)
@@ -90,22 +93,18 @@ def _step(gram: jax.Array, step: Quintic) -> tuple[float, jax.Array]:
     return a, b * gram + c * (gram @ gram)
 
 
-def _contraction(x: jax.Array, bound: str, eps: Scalar) -> jax.Array:
-    """A factor that brings the singular values to at most one, where the iteration converges."""
+def _contracted(x: jax.Array, bound: str, eps: Scalar) -> jax.Array:
+    """`x` with singular values of at most one, where the iteration converges."""
+    largest = jnp.abs(x).max((-2, -1), keepdims=True, initial=_SAFE_MAGNITUDE)
+    shrink = lax.stop_gradient(_SAFE_MAGNITUDE / largest)  # One, unless `x` is huge.
+    x, eps = shrink * x, shrink * eps
     if bound == "frobenius":
-        return ratio(1.0, frobenius(x) + eps)
-    if bound == "spectral":
-        return ratio(1.0, _spectral_norm(x) + eps)
+        return x * ratio(1.0, frobenius(x) + eps)
     gram = x @ adjoint(x)
+    if bound == "spectral":
+        return x * ratio(1.0, sqrt(jnp.linalg.eigvalsh(gram)[..., -1:, None]) + eps)
     square = jnp.abs(gram).sum(-1, keepdims=True) if bound == "aol" else frobenius(gram)
-    return lax.rsqrt(jnp.maximum(square, _GRAM_FLOOR))
-
-
-def _spectral_norm(x: jax.Array) -> jax.Array:
-    """The largest singular value. It scales `x` first, so that the Gram matrix cannot overflow."""
-    largest = jnp.abs(x).max((-2, -1), keepdims=True, initial=1.0)
-    scaled = x / largest
-    return largest * sqrt(jnp.linalg.eigvalsh(scaled @ adjoint(scaled))[..., -1:, None])
+    return x * lax.rsqrt(jnp.maximum(square, _GRAM_FLOOR))
 
 
 def frobenius(x: jax.Array) -> jax.Array:

@@ -270,3 +270,25 @@ def test_the_spectral_bound_equals_optax_at_any_magnitude(size):
     )
     assert np.isfinite(ours).all()
     assert_close(ours, theirs, 3e-5)
+
+
+@pytest.mark.parametrize("bound", ["frobenius", "spectral", "aol", "schatten"])
+def test_a_huge_gradient_has_the_direction_of_an_ordinary_one(bound):
+    """Optax's norms overflow on all but the first of these layers, so it gets them unscaled."""
+    grads = random_tree(0, (4, 4, 8))
+    sizes = np.float32([1, 1e12, 1e20, 1e37])[:, None, None]
+    tx = gradtx.scale_by_muon(preconditioning=bound, matrices=gradtx.matrix())
+    found, _ = jax.jit(tx.update)(sizes * grads, tx.init(grads))
+
+    reference = optax.contrib.scale_by_muon(preconditioning=bound)
+    expected = jax.jit(jax.vmap(lambda g: reference.update(g, reference.init(g))[0]))(grads)
+    assert_close(found, expected, 3e-5)
+
+
+def test_eps_keeps_its_meaning_beside_a_large_gradient():
+    grad = 1e6 * random_tree(0, (4, 8))
+    ours, theirs = (
+        jax.jit(tx.update)(grad, tx.init(grad))[0]
+        for tx in (lib.scale_by_muon(eps=1e7, ns_steps=1) for lib in (gradtx, optax.contrib))
+    )
+    assert_close(ours, theirs, 3e-5)
