@@ -2,7 +2,7 @@
 
 The demo's model trains on the demo's text. AdamW gets all the steps, and each other recipe its own
 whole schedule over half of them, and over two thirds if that was not enough. One search, on seed 0,
-finds every recipe's rate and decay. The best setting is then run on all seeds.
+finds the rate and decay for every recipe and length. The best setting is then run on all seeds.
 
 Finished runs are kept in optimizers.json and are not repeated, so the study can be run in pieces.
 Seconds come from `--time`, which takes single steps of all recipes in turn, on a quiet machine.
@@ -147,7 +147,8 @@ class Study:
             setting = self.tuned(name if name in RECIPES else name.partition("_")[0], steps // 2)
             rows.append(self.row(name, steps // 2, setting, seeds))
             if name in RECIPES and np.mean(rows[-1]["losses"]) > np.mean(rows[0]["losses"]):
-                rows.append(self.row(name, 2 * steps // 3, setting, seeds))
+                longer = 2 * steps // 3
+                rows.append(self.row(name, longer, self.tuned(name, longer), seeds))
         return rows
 
     def seconds_a_step(self, names: list[str], rounds: int = 4) -> dict[str, float]:

@@ -9,6 +9,8 @@ def test_it_finds_the_best_setting_and_runs_longer_only_after_a_miss(tmp_path, m
     def curve(self, name, steps, setting, seed):
         # The best rate depends on the decay, so one pass over each is not enough.
         rate, decay = np.log2(setting[0] / 1e-3), np.log2(setting[1] / 0.1) / 2
+        if steps == 200:  # A longer run prefers half the rate.
+            rate += 1
         floor = {"adamw": 2.0, "muon": 1.5, "soap": 2.5}[name]
         return [[steps, floor + (rate - decay - 1) ** 2 / 8 + decay**2 + seed / 100]]
 
@@ -21,6 +23,6 @@ def test_it_finds_the_best_setting_and_runs_longer_only_after_a_miss(tmp_path, m
         ["adamw", "0.002", "0.1", "300", "2.010"],
         ["muon", "0.002", "0.1", "150", "1.510"],
         ["soap", "0.002", "0.1", "150", "2.510"],
-        ["soap", "0.002", "0.1", "200", "2.510"],
+        ["soap", "0.001", "0.1", "200", "2.510"],
     ]
     assert (tmp_path / "optimizers.png").exists()
