@@ -15,7 +15,7 @@ from gradtx._chain.program import Node, States
 from gradtx._chain.transform import Transform, refuse
 from gradtx._chain.views import LeafView, Slots
 from gradtx._optimizers.matrices import LAST_TWO, MatrixAxes, MatrixRule
-from gradtx._optimizers.orthogonal import frobenius
+from gradtx._optimizers.orthogonal import frobenius, safe_scale
 from gradtx._spec.arguments import Hyper, NonNegative
 from gradtx._spec.errors import warn
 from gradtx._spec.numerics import ratio
@@ -62,6 +62,7 @@ class Hyperball(MatrixRule):
         def to_sphere(x: jax.Array) -> jax.Array:
             return ratio(radius, jnp.maximum(frobenius(x), self.eps))
 
+        direction = safe_scale(direction) * direction
         step = -self.learning_rate * to_sphere(direction) * direction
         shrink = to_sphere(weight + step)
         return (shrink - 1) * weight + shrink * step

@@ -1,7 +1,7 @@
 """The Newton-Schulz iteration, which pushes all singular values of a matrix towards one."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from gradtx._spec.numerics import abs_sq, ratio, sqrt
 
 Quintic = tuple[float, ...]
 """The `(a, b, c)` of one step, which maps each singular value `s` to `as + bs³ + cs⁵`."""
+
+Product = Callable[[jax.Array, jax.Array], jax.Array]
 
 _SAFE_MAGNITUDE = 2.0**14
 """The bounds sum up to fourth powers of the elements. Below this, that cannot overflow float32."""
@@ -29,18 +31,31 @@ def orthogonalize(
     x: jax.Array, steps: Sequence[Quintic], bound: str, eps: Scalar, in_bfloat16: bool = False
 ) -> jax.Array:
     """Nearly `U Vᵀ` for each matrix `U S Vᵀ` in the last two axes."""
-    if x.shape[-2] > x.shape[-1]:
-        return orthogonalize(x.mT, steps, bound, eps, in_bfloat16).mT
     x = _contracted(x, bound, eps)
     singly = functools.partial(_iterate, runs=[[step] for step in steps])
     if in_bfloat16 and not jnp.iscomplexobj(x):
         return _iterate_in_bfloat16(x, steps)
-    if 2 * x.shape[-1] <= 3 * x.shape[-2] or x.shape[-2] < _LARGE:
+    short, long = sorted(x.shape[-2:])
+    if 2 * long <= 3 * short or short < _LARGE:
         return singly(x)
     # Taking steps in runs is faster for a large, oblong matrix, but adds rounding error. That is
     # harmless only on the CPU: accelerators round a product's operands to 8 bits.
     in_runs = functools.partial(_iterate, runs=_runs(steps))
     return hints.by_precision_of_products(x, exact=in_runs, rounded=singly)
+
+
+def _is_tall(x: jax.Array) -> bool:
+    return x.shape[-2] > x.shape[-1]
+
+
+def _gram(x: jax.Array, product: Product = jnp.matmul) -> jax.Array:
+    """The smaller of the two Gram matrices. Transposing a tall `x` instead is slower on the CPU."""
+    return product(adjoint(x), x) if _is_tall(x) else product(x, adjoint(x))
+
+
+def _multiplied(x: jax.Array, p: jax.Array, product: Product = jnp.matmul) -> jax.Array:
+    """`x` times a matrix of its Gram matrix's shape, on the side where that fits."""
+    return product(x, p) if _is_tall(x) else product(p, x)
 
 
 def _runs(steps: Sequence[Quintic]) -> list[Sequence[Quintic]]:
@@ -64,7 +79,7 @@ def _iterate(x: jax.Array, runs: Sequence[Sequence[Quintic]]) -> jax.Array:
     which `x` is zero, and the later steps would raise that noise to one.
     """
     for first, *later in runs:
-        gram = x @ adjoint(x)
+        gram = _gram(x)
         a, p = _step(gram, first)
         for step in later:
             # The next Gram matrix follows from this one, which trades two products with x for
@@ -72,7 +87,7 @@ def _iterate(x: jax.Array, runs: Sequence[Sequence[Quintic]]) -> jax.Array:
             half = a * gram + p @ gram
             next_a, next_p = _step(a * half + half @ p, step)
             a, p = next_a * a, next_a * p + a * next_p + next_p @ p
-        x = a * x + p @ x
+        x = a * x + _multiplied(x, p)
     return x
 
 
@@ -81,9 +96,9 @@ def _iterate_in_bfloat16(x: jax.Array, steps: Sequence[Quintic]) -> jax.Array:
     wide, x = x.dtype, x.astype(jnp.bfloat16)
     product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
     for a, b, c in steps:
-        gram = product(x, x.mT).astype(x.dtype)
+        gram = _gram(x, product).astype(x.dtype)
         p = (b * gram.astype(jnp.float32) + c * product(gram, gram)).astype(x.dtype)
-        x = (a * x.astype(jnp.float32) + product(p, x)).astype(x.dtype)
+        x = (a * x.astype(jnp.float32) + _multiplied(x, p, product)).astype(x.dtype)
     return x.astype(wide)
 
 
@@ -95,16 +110,24 @@ def _step(gram: jax.Array, step: Quintic) -> tuple[float, jax.Array]:
 
 def _contracted(x: jax.Array, bound: str, eps: Scalar) -> jax.Array:
     """`x` with singular values of at most one, where the iteration converges."""
-    largest = jnp.abs(x).max((-2, -1), keepdims=True, initial=_SAFE_MAGNITUDE)
-    shrink = lax.stop_gradient(_SAFE_MAGNITUDE / largest)  # One, unless `x` is huge.
+    shrink = safe_scale(x)
     x, eps = shrink * x, shrink * eps
     if bound == "frobenius":
         return x * ratio(1.0, frobenius(x) + eps)
-    gram = x @ adjoint(x)
+    gram = _gram(x)
     if bound == "spectral":
         return x * ratio(1.0, sqrt(jnp.linalg.eigvalsh(gram)[..., -1:, None]) + eps)
-    square = jnp.abs(gram).sum(-1, keepdims=True) if bound == "aol" else frobenius(gram)
+    if bound == "aol":
+        square = jnp.abs(gram).sum(-2 if _is_tall(x) else -1, keepdims=True)
+    else:
+        square = frobenius(gram)
     return x * lax.rsqrt(jnp.maximum(square, _GRAM_FLOOR))
+
+
+def safe_scale(x: jax.Array) -> jax.Array:
+    """A factor for each matrix that keeps its norm from overflowing: one, unless `x` is huge."""
+    largest = jnp.abs(x).max((-2, -1), keepdims=True, initial=_SAFE_MAGNITUDE)
+    return lax.stop_gradient(_SAFE_MAGNITUDE / largest)
 
 
 def frobenius(x: jax.Array) -> jax.Array:

@@ -79,6 +79,13 @@ def test_hyperball_returns_to_the_first_radius_of_each_layer():
     assert_close(*(np.linalg.norm(x, axis=(1, 2)) for x in (moved, w)))
 
 
+def test_hyperball_takes_the_same_step_along_a_huge_direction():
+    tx, w = gradtx.hyperball(0.1, matrices=matrix()), random_tree(0, (3, 3, 4))
+    step, g = jax.jit(tx.step), random_tree(1, w.shape)
+    sizes = np.float32([1, 1e20, 1e37])[:, None, None]
+    assert_close(step(sizes * g, tx.init(w), w)[0], step(g, tx.init(w), w)[0])
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_hyperball_warns_of_a_layer_of_zeros(wrap):
     tx, params = gradtx.hyperball(0.1, matrices=matrix()), {"w": np.ones((2, 3, 3), np.float32)}
