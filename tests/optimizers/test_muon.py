@@ -292,3 +292,14 @@ def test_eps_keeps_its_meaning_beside_a_large_gradient():
         for tx in (lib.scale_by_muon(eps=1e7, ns_steps=1) for lib in (gradtx, optax.contrib))
     )
     assert_close(ours, theirs, 3e-5)
+
+
+@pytest.mark.parametrize("shape", [(7, 4), (5, 5), (4, 7)])
+def test_complex_matrices_of_each_shape_equal_optax(shape):
+    """The bound "aol" scales rows or columns, so it also shows which side a square matrix uses."""
+    grad = random_tree(0, shape) + 1j * random_tree(1, shape)
+    ours, theirs = (
+        jax.jit(tx.update)(grad, tx.init(grad))[0]
+        for tx in (lib.scale_by_muon(preconditioning="aol") for lib in (gradtx, optax.contrib))
+    )
+    assert_close(ours, theirs, 3e-5)
