@@ -54,8 +54,12 @@ def _gram(x: jax.Array, product: Product = jnp.matmul) -> jax.Array:
 
 
 def _multiplied(x: jax.Array, p: jax.Array, product: Product = jnp.matmul) -> jax.Array:
-    """`x` times a matrix of its Gram matrix's shape, on the side where that fits."""
-    return product(x, p) if _is_tall(x) else product(p, x)
+    """`x` times a polynomial `p` in its Gram matrix, on the side where that fits.
+
+    `p` equals its adjoint only up to rounding. Without the adjoint, a tall `x` would get the steps
+    of a run in reverse order, which multiplies the error by up to ten.
+    """
+    return product(x, adjoint(p)) if _is_tall(x) else product(p, x)
 
 
 def _runs(steps: Sequence[Quintic]) -> list[Sequence[Quintic]]:
@@ -121,7 +125,8 @@ def _contracted(x: jax.Array, bound: str, eps: Scalar) -> jax.Array:
         square = jnp.abs(gram).sum(-2 if _is_tall(x) else -1, keepdims=True)
     else:
         square = frobenius(gram)
-    return x * lax.rsqrt(jnp.maximum(square, _GRAM_FLOOR))
+    floor = jnp.maximum(_GRAM_FLOOR * shrink**2, jnp.finfo(shrink.dtype).tiny)
+    return x * lax.rsqrt(jnp.maximum(square, floor))
 
 
 def safe_scale(x: jax.Array) -> jax.Array:

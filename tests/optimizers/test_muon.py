@@ -232,6 +232,24 @@ def test_both_sides_of_the_size_from_which_steps_share_a_gram_matrix(shape):
     )
 
 
+def relative_error(shape, singular_values, ns_coeffs, ns_steps):
+    """Of Muon's direction against float64, for a gradient with these singular values."""
+    rng = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(rng.normal(size=shape), full_matrices=False)
+    grad = ((left * singular_values) @ right).astype(np.float32)
+
+    # The iteration is a polynomial in each singular value, which needs no product of matrices.
+    left, singular_values, right = np.linalg.svd(grad.astype(np.float64), full_matrices=False)
+    singular_values /= np.linalg.norm(singular_values)
+    for a, b, c in steps_of(ns_coeffs, ns_steps):
+        singular_values = a * singular_values + b * singular_values**3 + c * singular_values**5
+    expected = (left * singular_values) @ right
+
+    tx = gradtx.scale_by_muon(ns_coeffs, ns_steps)
+    found, _ = jax.jit(tx.update)(jnp.asarray(grad), tx.init(jnp.asarray(grad)))
+    return np.linalg.norm(np.asarray(found) - expected) / np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize(
     ("ns_coeffs", "ns_steps", "tolerance"),
     [
@@ -244,21 +262,13 @@ def test_both_sides_of_the_size_from_which_steps_share_a_gram_matrix(shape):
 def test_sharing_a_gram_matrix_stays_accurate_when_one_direction_dominates(
     ns_coeffs, ns_steps, tolerance
 ):
-    rng = np.random.default_rng(0)
-    left, _, right = np.linalg.svd(rng.normal(size=(256, 1024)), full_matrices=False)
     singular_values = np.r_[1.0, np.full(255, 0.03)]
-    grad = ((left * singular_values) @ right).astype(np.float32)
+    assert relative_error((256, 1024), singular_values, ns_coeffs, ns_steps) < tolerance
 
-    # The iteration is a polynomial in each singular value, which needs no product of matrices.
-    left, singular_values, right = np.linalg.svd(grad.astype(np.float64), full_matrices=False)
-    singular_values /= np.linalg.norm(singular_values)
-    for a, b, c in steps_of(ns_coeffs, ns_steps):
-        singular_values = a * singular_values + b * singular_values**3 + c * singular_values**5
-    expected = (left * singular_values) @ right
 
-    tx = gradtx.scale_by_muon(ns_coeffs, ns_steps)
-    found, _ = jax.jit(tx.update)(jnp.asarray(grad), tx.init(jnp.asarray(grad)))
-    assert np.linalg.norm(np.asarray(found) - expected) < tolerance * np.linalg.norm(expected)
+@pytest.mark.parametrize(("ns_coeffs", "tolerance"), [("standard", 2e-5), ("polar_express", 3e-5)])
+def test_a_tall_matrix_stays_accurate_when_its_singular_values_decay(ns_coeffs, tolerance):
+    assert relative_error((1024, 256), 1 / np.arange(1, 257), ns_coeffs, 5) < tolerance
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-3, 1e20])
@@ -303,3 +313,19 @@ def test_complex_matrices_of_each_shape_equal_optax(shape):
         for tx in (lib.scale_by_muon(preconditioning="aol") for lib in (gradtx, optax.contrib))
     )
     assert_close(ours, theirs, 3e-5)
+
+
+def test_a_huge_element_leaves_other_rows_alone_under_aol():
+    grad = jnp.diag(jnp.float32([1e12, 1.0, 0.0]))
+    ours, theirs = (
+        jax.jit(tx.update)(grad, tx.init(grad))[0]
+        for tx in (lib.scale_by_muon(preconditioning="aol") for lib in (gradtx, optax.contrib))
+    )
+    assert_close(ours, theirs, 3e-5)
+
+
+def test_a_row_of_zeros_stays_zero_beside_a_huge_element_under_aol():
+    tx, grad = gradtx.scale_by_muon(preconditioning="aol"), jnp.diag(jnp.float32([1e30, 0.0]))
+    found, _ = jax.jit(tx.update)(grad, tx.init(grad))
+    assert found[0, 0] > 0.5
+    assert found[1, 1] == 0
