@@ -1,7 +1,7 @@
 """The Newton-Schulz iteration, which pushes all singular values of a matrix towards one."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from gradtx._spec.numerics import abs_sq, ratio, sqrt
 
 Quintic = tuple[float, ...]
 """The `(a, b, c)` of one step, which maps each singular value `s` to `as + bs³ + cs⁵`."""
-
-Product = Callable[[jax.Array, jax.Array], jax.Array]
 
 _SAFE_MAGNITUDE = 2.0**14
 """The bounds sum up to fourth powers of the elements. Below this, that cannot overflow float32."""
@@ -48,18 +46,18 @@ def _is_tall(x: jax.Array) -> bool:
     return x.shape[-2] > x.shape[-1]
 
 
-def _gram(x: jax.Array, product: Product = jnp.matmul) -> jax.Array:
+def _gram(x: jax.Array) -> jax.Array:
     """The smaller of the two Gram matrices. Transposing a tall `x` instead is slower on the CPU."""
-    return product(adjoint(x), x) if _is_tall(x) else product(x, adjoint(x))
+    return adjoint(x) @ x if _is_tall(x) else x @ adjoint(x)
 
 
-def _multiplied(x: jax.Array, p: jax.Array, product: Product = jnp.matmul) -> jax.Array:
+def _multiplied(x: jax.Array, p: jax.Array) -> jax.Array:
     """`x` times a polynomial `p` in its Gram matrix, on the side where that fits.
 
     `p` equals its adjoint only up to rounding. Without the adjoint, a tall `x` would get the steps
     of a run in reverse order, which multiplies the error by up to ten.
     """
-    return product(x, adjoint(p)) if _is_tall(x) else product(p, x)
+    return x @ adjoint(p) if _is_tall(x) else p @ x
 
 
 def _runs(steps: Sequence[Quintic]) -> list[Sequence[Quintic]]:
@@ -97,12 +95,16 @@ def _iterate(x: jax.Array, runs: Sequence[Sequence[Quintic]]) -> jax.Array:
 
 def _iterate_in_bfloat16(x: jax.Array, steps: Sequence[Quintic]) -> jax.Array:
     """Single steps, with all matrices kept in bfloat16. Sums and coefficients stay wide."""
-    wide, x = x.dtype, x.astype(jnp.bfloat16)
+    # Older JAX cannot compute `x.mT @ x` in bfloat16 on the CPU. So a tall `x` is transposed, and
+    # the barrier keeps XLA from folding any transpose back into the product.
+    if _is_tall(x):
+        return _iterate_in_bfloat16(x.mT, steps).mT
+    wide, x = x.dtype, hints.opaque(x.astype(jnp.bfloat16))
     product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
     for a, b, c in steps:
-        gram = _gram(x, product).astype(x.dtype)
+        gram = product(x, x.mT).astype(x.dtype)
         p = (b * gram.astype(jnp.float32) + c * product(gram, gram)).astype(x.dtype)
-        x = (a * x.astype(jnp.float32) + _multiplied(x, p, product)).astype(x.dtype)
+        x = (a * x.astype(jnp.float32) + product(p, x)).astype(x.dtype)
     return x.astype(wide)
 
 
