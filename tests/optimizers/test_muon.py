@@ -295,33 +295,29 @@ def test_a_huge_gradient_has_the_direction_of_an_ordinary_one(bound):
     assert_close(found, expected, 3e-5)
 
 
-def test_eps_keeps_its_meaning_beside_a_large_gradient():
-    grad = 1e6 * random_tree(0, (4, 8))
+def assert_direction_equals_optax(grad, **options):
     ours, theirs = (
         jax.jit(tx.update)(grad, tx.init(grad))[0]
-        for tx in (lib.scale_by_muon(eps=1e7, ns_steps=1) for lib in (gradtx, optax.contrib))
+        for tx in (lib.scale_by_muon(**options) for lib in (gradtx, optax.contrib))
     )
     assert_close(ours, theirs, 3e-5)
+
+
+def test_eps_keeps_its_meaning_beside_a_large_gradient():
+    grad = 1e6 * random_tree(0, (4, 8))
+    assert_direction_equals_optax(grad, eps=1e7, ns_steps=1)
 
 
 @pytest.mark.parametrize("shape", [(7, 4), (5, 5), (4, 7)])
 def test_complex_matrices_of_each_shape_equal_optax(shape):
     """The bound "aol" scales rows or columns, so it also shows which side a square matrix uses."""
     grad = random_tree(0, shape) + 1j * random_tree(1, shape)
-    ours, theirs = (
-        jax.jit(tx.update)(grad, tx.init(grad))[0]
-        for tx in (lib.scale_by_muon(preconditioning="aol") for lib in (gradtx, optax.contrib))
-    )
-    assert_close(ours, theirs, 3e-5)
+    assert_direction_equals_optax(grad, preconditioning="aol")
 
 
 def test_a_huge_element_leaves_other_rows_alone_under_aol():
     grad = jnp.diag(jnp.float32([1e12, 1.0, 0.0]))
-    ours, theirs = (
-        jax.jit(tx.update)(grad, tx.init(grad))[0]
-        for tx in (lib.scale_by_muon(preconditioning="aol") for lib in (gradtx, optax.contrib))
-    )
-    assert_close(ours, theirs, 3e-5)
+    assert_direction_equals_optax(grad, preconditioning="aol")
 
 
 def test_a_row_of_zeros_stays_zero_beside_a_huge_element_under_aol():
