@@ -8,7 +8,7 @@ from flax import nnx
 
 from gradtx._checkpoint.checkpoints import load, save
 from gradtx._checkpoint.view import placed_like
-from gradtx._flax.training import _arrays, _graph_option
+from gradtx._flax.optimizer import arrays_of, graph_option
 from gradtx._spec.arguments import PyTree, wrong_type
 from gradtx._spec.errors import warn
 
@@ -24,7 +24,7 @@ def save_optimizer(path: str | os.PathLike[str], optimizer: Any, model: Any) -> 
     """
     params = _trained(optimizer, model, "save_optimizer")
     notes = {_STEP: str(np.max(optimizer.step[...]))}
-    save("save_optimizer", path, optimizer.tx, _arrays(optimizer.opt_state), params, notes)
+    save("save_optimizer", path, optimizer.tx, arrays_of(optimizer.opt_state), params, notes)
 
 
 def load_optimizer(
@@ -35,9 +35,9 @@ def load_optimizer(
     The chain may have been edited, and `partial` means the same, as for `load_state`. After an
     error the optimizer is as it was.
     """
-    params, like = _trained(optimizer, model, "load_optimizer"), _arrays(optimizer.opt_state)
+    params, like = _trained(optimizer, model, "load_optimizer"), arrays_of(optimizer.opt_state)
     state, metadata = load("load_optimizer", path, optimizer.tx, params, like, partial)
-    nnx.update(optimizer.opt_state, nnx.state(state, **_graph_option(optimizer)))
+    nnx.update(optimizer.opt_state, nnx.state(state, **graph_option(optimizer)))
     if _STEP not in metadata:
         warn(
             f"load_optimizer: {os.fspath(path)!r} is not from `save_optimizer`, so it has no "
@@ -51,4 +51,4 @@ def load_optimizer(
 def _trained(optimizer: Any, model: Any, caller: str) -> PyTree:
     if not isinstance(optimizer, nnx.Optimizer):
         raise wrong_type(f"{caller}: the second argument", "an `nnx.Optimizer`", optimizer)
-    return _arrays(nnx.state(model, optimizer.wrt, **_graph_option(optimizer)))
+    return arrays_of(nnx.state(model, optimizer.wrt, **graph_option(optimizer)))

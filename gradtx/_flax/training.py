@@ -1,41 +1,13 @@
-"""Flax's holders of an optimizer and its state, made to call `step`."""
+"""Linen's `TrainState`, made to call `step`. It does not import NNX."""
 
 from collections.abc import Mapping
 from typing import Any, Self
 
-from flax import nnx
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from gradtx._chain.chain import as_transform
 from gradtx._spec.arguments import PyTree
-
-
-class Optimizer(nnx.Optimizer[Any]):
-    """`nnx.Optimizer`, with the same arguments and the same state.
-
-    Examples:
-        >>> from flax import nnx
-        >>> import gradtx.flax
-        >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
-        >>> optimizer = gradtx.flax.Optimizer(model, gradtx.sgd(0.5), wrt=nnx.Param)
-        >>> optimizer.update(model, nnx.grad(lambda m: m(jnp.ones(2)).sum())(model))
-        >>> print(model.bias[...], optimizer.step[...])
-        [-0.5] 1
-    """
-
-    def update(self, model: Any, grads: PyTree, /, **kwargs: Any) -> None:
-        """Steps the model's parameters in place. The keywords go to the optimizer.
-
-        Flax's also returns the updates. Here they never exist as arrays, so it returns nothing.
-        """
-        options = _graph_option(self)
-        params, grads = (_arrays(nnx.state(x, self.wrt, **options)) for x in (model, grads))
-        tx = as_transform(self.tx, "Optimizer")
-        params, state = tx.step(grads, _arrays(self.opt_state), params, **_arrays(kwargs))
-        nnx.update(model, params)
-        nnx.update(self.opt_state, nnx.state(state, **options))
-        self.step[...] += 1
 
 
 class TrainState(train_state.TrainState):
@@ -68,12 +40,10 @@ class TrainState(train_state.TrainState):
         return self.replace(step=self.step + 1, params=params, opt_state=state, **kwargs)
 
 
-def _graph_option(optimizer: Any) -> dict[str, Any]:
-    """The keyword with which Flax treats a model as a graph or as a tree, if it has that choice."""
-    graph = getattr(optimizer, "graph", None)
-    return {} if graph is None else {"graph": graph}
+def __getattr__(name: str) -> Any:
+    """Pickles from release 0.2.0 look for `Optimizer` in this module."""
+    if name != "Optimizer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from gradtx._flax.optimizer import Optimizer
 
-
-def _arrays(tree: PyTree) -> PyTree:
-    """A tree of NNX variables as a tree of their arrays."""
-    return nnx.as_pure(tree) if hasattr(nnx, "as_pure") else nnx.pure(tree)
+    return Optimizer
