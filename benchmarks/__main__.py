@@ -1,71 +1,99 @@
-"""Races gradtx against Optax and PyTorch on JAX's default device.
+"""The command line of every benchmark: `python -m benchmarks NAME [parts] [options]`.
 
-Each case replaces its own entry in suite.json, so the suite can be run in pieces. The table, in
-suite.md, and the chart, in suite.png, cover all that the file holds.
+A benchmark is a module with a function `run`. Its arguments are the options that it takes, from
+`OPTIONS`. If it can be run in parts, `PARTS` describes them, and `run` gets those that were named.
 """
 
 import argparse
-import gc
-import sys
+import importlib
+import inspect
+import os
+from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-import jax
+BENCHMARKS = {
+    "suite": "the optimizer's step beside Optax and PyTorch",
+    "training": "whole train steps beside Optax",
+    "muon": "Muon's step beside Optax's",
+    "checkpoints": "saving and loading a state",
+    "precision": "the held-out loss under each precision option",
+    "optimizers": "the steps and the time that matrix optimizers need to reach AdamW's loss",
+    "whole_step": "the memory of a whole train step, by three compilers, and its time",
+    "offload": "the device's memory under `offload_state`, by the TPU's and the H100's compilers",
+    "accelerators": "traffic, kernels and memory, by the TPU's and the H100's compilers",
+    "sharing": "Muon's arithmetic and temporaries on several devices, by the CPU's compiler",
+}
 
-from benchmarks import harness, report, results, workloads
-from benchmarks.bars import Race
-from benchmarks.cases import CASES, SLOW, Contenders
+
+def at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, but is {text}")
+        return int(text)
+
+    return integer
 
 
-def _run(contenders: Contenders, rounds: int, compiles: int) -> tuple[Race, dict[str, str]]:
-    """The figures of the contenders that can run here, and why the others cannot."""
-    skipped = {name: x.reason for name, x in contenders.items() if isinstance(x, harness.Skipped)}
-    entered = {name: x for name, x in contenders.items() if isinstance(x, harness.Contender)}
-    return harness.race(entered, rounds, compiles), skipped
+OPTIONS: dict[str, dict[str, Any]] = {
+    "rounds": {"type": at_least(1), "help": "samples of each time"},
+    "compiles": {"type": at_least(1), "help": "samples of each compile time"},
+    "steps": {"type": at_least(20), "help": "of a training run"},
+    "seeds": {"type": at_least(1), "help": "training runs for each setting"},
+    "batch": {"type": at_least(1), "help": "windows of text in a step"},
+    "width": {"type": at_least(1), "help": "of the layers"},
+    "limit": {"type": at_least(0), "help": "stop after training this many parts"},
+    "time": {"action": "store_true", "help": "measure the seconds a step, too"},
+    "fresh": {"action": "store_true", "help": "repeat finished runs too"},
+    "report": {"action": "store_true", "help": "run nothing, and report what earlier runs left"},
+    "tiny": {"action": "store_true", "help": "try it out at a toy size"},
+    "hlo": {"action": "store_true", "help": "keep each program's HLO"},
+    "out": {"type": Path, "help": "the folder for results"},
+    "folder": {"type": Path, "help": "where to write, to choose the disk"},
+}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
-        description=__doc__,
-        epilog="cases:\n" + "\n".join(f"  {name:19}{x.__doc__}" for name, x in CASES.items()),
+        epilog=_listed("benchmarks", BENCHMARKS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("cases", nargs="*", help=f"by default all but {' and '.join(SLOW)}")
-    parser.add_argument("--rounds", type=int, default=11, help="samples of each step time")
-    parser.add_argument("--compiles", type=int, default=1, help="samples of each compile time")
-    parser.add_argument("--report", action="store_true", help="run nothing; report from the JSON")
-    parser.add_argument("--tiny", action="store_true", help="try the cases out on toy trees")
-    parser.add_argument("--out", type=Path, default=results.OUT)
+    parser.add_argument("name", choices=BENCHMARKS, metavar="benchmark")
+    parser.add_argument("rest", nargs=argparse.REMAINDER, help="`BENCHMARK --help` lists these")
     args = parser.parse_args(argv)
-    if unknown := [name for name in args.cases if name not in CASES]:
-        parser.error(f"no case {', '.join(unknown)}. The cases are {', '.join(CASES)}.")
-    if min(args.rounds, args.compiles) < 1:
-        parser.error("--rounds and --compiles must be at least 1.")
+    # Only now, since some benchmarks have to set the environment before JAX is imported.
+    benchmark = importlib.import_module(f"benchmarks.{args.name}")
+    benchmark.run(**_arguments(benchmark, f"{parser.prog} {args.name}", args.rest))
 
-    path = args.out / ("tiny.json" if args.tiny else "suite.json")
-    trees = workloads.TINY_TREES if args.tiny else workloads.TREES
-    usual = [name for name in CASES if name not in SLOW]
-    for name in () if args.report else args.cases or usual:
-        case = CASES[name]
-        print(f"{name}: {case.__doc__}", file=sys.stderr)
-        race, skipped = _run(case(trees), args.rounds, args.compiles)
-        machine = results.machine() + (", on toy trees" if args.tiny else "")
-        entry = {"title": case.__doc__, "machine": machine, "race": race, "skipped": skipped}
-        results.merge(path, name, entry)
-        jax.clear_caches()
-        gc.collect()
 
-    stored = results.load(path)
-    stored = {name: stored[name] for name in CASES if name in stored}
-    if not stored:
-        parser.error(f"{path} holds no results yet.")
-    path.with_suffix(".md").write_text(report.text(stored) + "\n", encoding="utf-8")
-    report.chart(stored, path.with_suffix(".png"))
-    asked = {name: stored[name] for name in args.cases if name in stored}
-    print(report.text(asked or stored))
-    print(f"Wrote {path.with_suffix('.md')} and {path.with_suffix('.png')} from {path}.")
+def _arguments(benchmark: ModuleType, prog: str, argv: list[str]) -> dict[str, Any]:
+    known = getattr(benchmark, "PARTS", {})
+    parser = argparse.ArgumentParser(
+        prog=prog,
+        description=benchmark.__doc__,
+        epilog=_listed("parts", known) if known else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    for name, parameter in inspect.signature(benchmark.run).parameters.items():
+        if name == "parts":
+            parser.add_argument(name, nargs="*", help="run only these")
+        else:
+            parser.add_argument(f"--{name}", default=parameter.default, **OPTIONS[name])
+    arguments = vars(parser.parse_intermixed_args(argv))
+    for name in arguments.get("parts", ()):
+        if name not in known:
+            parser.error(f"there is no part {name!r}.\n{parser.epilog}")
+    return arguments
+
+
+def _listed(title: str, descriptions: dict[str, str]) -> str:
+    width = max(map(len, descriptions))
+    lines = [f"  {name:{width}}  {text}".rstrip() for name, text in descriptions.items()]
+    return "\n".join([f"{title}:", *lines])
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_enable_compilation_cache", False)  # Compile times are from scratch.
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Compile times are from scratch.
     main()

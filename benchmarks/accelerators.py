@@ -16,7 +16,6 @@ os.environ.update(
     TPU_WORKER_ID="0",
 )
 
-import argparse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,10 +28,11 @@ from jax.experimental.topologies import get_topology_desc
 from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
 
 import gradtx
-from benchmarks import hlo, workloads
+from benchmarks import results, workloads
 from benchmarks.harness import through_step, through_update
+from benchmarks.hlo import host_waits, kernels
 from benchmarks.recipes import DECAY, PRECISION_OPTIONS, RATE, clipped_adamw
-from benchmarks.sections import Command, Table, at_most
+from benchmarks.sections import Table, at_most, print_sections
 from benchmarks.workloads import PyTree
 
 Trees = Mapping[str, PyTree]
@@ -161,9 +161,9 @@ def _on_h100(optimizers: Mapping[str, Any], shapes: PyTree, compiler: Compiler) 
             name, tx, shapes, topology.devices[0], xla_gpu_autotune_level="0"
         )
         text = compiled.as_text()
-        waits = [f"{count} {kind}" for kind, count in hlo.host_waits(text).items()]
+        waits = [f"{count} {kind}" for kind, count in host_waits(text).items()]
         table[name] = {
-            "Kernels": hlo.kernels(text),
+            "Kernels": kernels(text),
             "Temporaries, MB": compiled.memory_analysis().temp_size_in_bytes / 1e6,
             "The host waits for": ", ".join(waits) or "nothing",
         }
@@ -210,20 +210,20 @@ def pod(trees: Trees, compiler: Compiler) -> Table:
 
 
 SECTIONS = {section.__name__: section for section in (tpu, tpu_fused, gpu, gpu_deep, pod)}
+PARTS = {name: section.__doc__ for name, section in SECTIONS.items()}
 
 
-def _measure(name: str, args: argparse.Namespace) -> tuple[str, Table]:
-    trees = workloads.TINY_TREES if args.tiny else workloads.TREES
-    title = f"{SECTIONS[name].__doc__} ({'toy trees, ' * args.tiny}JAX {jax.__version__})"
-    return title, SECTIONS[name](trees, Compiler(args.out / "hlo" / name if args.hlo else None))
+def run(
+    parts: list[str],
+    hlo: bool = False,
+    report: bool = False,
+    tiny: bool = False,
+    out: Path = results.OUT,
+) -> None:
+    def measure(name: str) -> tuple[str, Table]:
+        trees = workloads.TINY_TREES if tiny else workloads.TREES
+        title = f"{PARTS[name]} ({'toy trees, ' * tiny}JAX {jax.__version__})"
+        return title, SECTIONS[name](trees, Compiler(out / "hlo" / name if hlo else None))
 
-
-def main() -> None:
-    command = Command("accelerators", __doc__, SECTIONS)
-    command.add_argument("--hlo", action="store_true", help="keep each program's HLO")
     print("Compiler figures. Nothing ran on an accelerator, and none of these is a timing.\n")
-    command.run(_measure)
-
-
-if __name__ == "__main__":
-    main()
+    print_sections(out / f"accelerators{'_tiny' * tiny}.json", parts or PARTS, measure, report)

@@ -1,9 +1,8 @@
 """Times `save_state` and `load_state`: against plain safetensors, and against the number of leaves.
 
-Run `python -m benchmarks.checkpoints`. The memory figures need Linux.
+The memory figures need Linux.
 """
 
-import argparse
 import gc
 import os
 import re
@@ -99,20 +98,9 @@ def against_leaves(few: PyTree, many: PyTree, folder: Path, rounds: int) -> str:
     return results.markdown(["", *(f"{n:,} leaves" for n in counts), "ratio"], rows)
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="samples of each time")
-    parser.add_argument("--folder", type=Path, help="where to write, to choose the disk")
-    parser.add_argument("--tiny", action="store_true", help="try it out on toy trees")
-    args = parser.parse_args(argv)
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1.")
-    trees = workloads.TINY_TREES if args.tiny else workloads.TREES
-    with tempfile.TemporaryDirectory(dir=args.folder) as name:
+def run(rounds: int = 5, folder: Path | None = None, tiny: bool = False) -> None:
+    trees = workloads.TINY_TREES if tiny else workloads.TREES
+    with tempfile.TemporaryDirectory(dir=folder) as name:
         print(results.machine(), end="\n\n")
-        print(against_safetensors(trees["gpt2"], Path(name), args.rounds), end="\n\n")
-        print(against_leaves(trees["deep"], trees["deeper"], Path(name), args.rounds))
-
-
-if __name__ == "__main__":
-    main()
+        print(against_safetensors(trees["gpt2"], Path(name), rounds), end="\n\n")
+        print(against_leaves(trees["deep"], trees["deeper"], Path(name), rounds))

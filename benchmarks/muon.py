@@ -1,20 +1,13 @@
 """Times a step of Muon against Optax's, after checking that the two agree."""
 
-import argparse
-
 import optax
 
 import gradtx
 from benchmarks import harness, results, workloads
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.muon", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="samples of each step time")
-    parser.add_argument("--tiny", action="store_true", help="try it out on a toy tree")
-    args = parser.parse_args(argv)
-
-    shapes = (workloads.TINY_TREES if args.tiny else workloads.TREES)["gpt30"]
+def run(rounds: int = 5, tiny: bool = False) -> None:
+    shapes = (workloads.TINY_TREES if tiny else workloads.TREES)["gpt30"]
     params, grads = workloads.random_like(shapes), workloads.gradients(shapes)
 
     def contender(tx, apply_updates, **options):
@@ -25,7 +18,7 @@ def main(argv: list[str] | None = None) -> None:
         "Optax": contender(optax.contrib.muon(0.02), optax.apply_updates),
         "gradtx": contender(gradtx.muon(0.02), gradtx.apply_updates, peer="Optax"),
     }
-    race = harness.race(contenders, args.rounds)
+    race = harness.race(contenders, rounds)
     rows = [
         [
             name,
@@ -38,7 +31,3 @@ def main(argv: list[str] | None = None) -> None:
     ]
     header = ["Muon", "Seconds a step (quartiles)", "Speed", "Compile, s", "Temporaries, MB"]
     print(results.markdown(header, rows), results.machine(), sep="\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,12 +1,11 @@
 """Compiles a step with `offload_state` for a TPU v5e and an H100, and counts the device's memory.
 
-It needs what `benchmarks.accelerators` needs. These are compiler figures, and nothing runs.
+It needs what the benchmark `accelerators` needs. These are compiler figures, and nothing runs.
 """
 
 # First, since it sets the environment that JAX and libtpu read when they are imported.
 from benchmarks.accelerators import H100, Compiler  # isort: skip
 
-import argparse
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 import gradtx
 from benchmarks import results, workloads
 from benchmarks.harness import through_step
-from benchmarks.sections import Table, as_text, at_most
+from benchmarks.sections import Table, at_most, print_sections
 from benchmarks.workloads import PyTree
 
 MODEL = workloads.gpt(24, 1024, 16384, 256)  # 292 leaves, 319M parameters
@@ -75,24 +74,13 @@ def bytes_a_parameter(compiled: Any, shapes: PyTree) -> dict[str, Any]:
 
 
 SECTIONS = {section.__name__: section for section in (tpu, gpu)}
+PARTS = {name: section.__doc__ for name, section in SECTIONS.items()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.offload", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; all by default")
-    parser.add_argument("--hlo", action="store_true", help="keep each program's HLO")
-    parser.add_argument("--out", type=Path, default=results.OUT)
-    args = parser.parse_args()
-    if unknown := [name for name in args.sections if name not in SECTIONS]:
-        parser.error(f"no section {', '.join(unknown)}. The sections are {', '.join(SECTIONS)}.")
+def run(parts: list[str], hlo: bool = False, report: bool = False, out: Path = results.OUT) -> None:
+    def measure(name: str) -> tuple[str, Table]:
+        compiler = Compiler(out / "hlo" / f"offload_{name}" if hlo else None)
+        title = f"{PARTS[name]} (319M parameters, JAX {jax.__version__})"
+        return title, SECTIONS[name](MODEL, compiler)
 
-    for name in args.sections or SECTIONS:
-        compiler = Compiler(args.out / "hlo" / f"offload_{name}" if args.hlo else None)
-        title = f"{SECTIONS[name].__doc__} (319M parameters, JAX {jax.__version__})"
-        section = {"title": title, "table": SECTIONS[name](MODEL, compiler)}
-        results.merge(args.out / "offload.json", name, section)
-        print(as_text(section), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    print_sections(out / "offload.json", parts or PARTS, measure, report)

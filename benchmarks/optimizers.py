@@ -8,11 +8,10 @@ Finished runs are kept in optimizers.json and are not repeated, so the study can
 Seconds come from `--time`, which takes single steps of all recipes in turn, on a quiet machine.
 """
 
-import argparse
 import functools
-import time
 from collections.abc import Callable
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import jax
@@ -36,6 +35,7 @@ RECIPES = {  # The rate and the decay at which the search starts.
 VARIANTS = ("muon_polar_express", "muon_bfloat16", "muon_split_qkv", "normuon_split_qkv")
 """Each runs at the best setting of the recipe that its name starts with, for half the steps."""
 
+PARTS = dict.fromkeys([*RECIPES, *VARIANTS], "")
 PLOTTED = (*RECIPES, "normuon_split_qkv")
 
 Setting = tuple[float, float]
@@ -158,11 +158,11 @@ class Study:
         seconds: dict[str, list[float]] = {name: [] for name in names}
         for stretch in [batches[:1], *[batches] * rounds]:  # The first only compiles.
             for name in names:
-                began = time.perf_counter()
+                began = perf_counter()
                 for windows in stretch:
                     runs[name] = self.programs(name)[1](*runs[name], windows, 1e-3, 0.1)
                 jax.block_until_ready(runs[name])
-                seconds[name].append((time.perf_counter() - began) / len(stretch))
+                seconds[name].append((perf_counter() - began) / len(stretch))
         return {name: float(np.median(times[1:])) for name, times in seconds.items()}
 
 
@@ -199,31 +199,20 @@ def plot(rows: list[dict[str, Any]], seconds: dict[str, float], path: Path) -> N
     figure.savefig(path, dpi=110)
 
 
-def main(argv: list[str] | None = None) -> None:
-    known = [*RECIPES, *VARIANTS]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.optimizers", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; all by default")
-    parser.add_argument("--steps", type=int, default=300, help="of AdamW's run")
-    parser.add_argument("--batch", type=int, default=32, help="windows of 64 characters")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--time", action="store_true", help="measure the seconds a step, too")
-    parser.add_argument("--out", type=Path, default=results.OUT)
-    args = parser.parse_args(argv)
-    if unknown := [name for name in args.names if name not in known]:
-        parser.error(f"no recipe {', '.join(unknown)}. They are {', '.join(known)}.")
-    if args.steps < 2 * CHECKS:
-        parser.error(f"--steps must be at least {2 * CHECKS}.")
-
-    path, names = args.out / "optimizers.json", args.names or known
-    study, timing = Study(path, args.batch), f"seconds a step of {args.batch}"
-    rows = study.rows(names, args.steps, args.seeds)
-    if args.time:
+def run(
+    parts: list[str],
+    steps: int = 300,
+    batch: int = 32,
+    seeds: int = 3,
+    time: bool = False,
+    out: Path = results.OUT,
+) -> None:
+    path, names = out / "optimizers.json", parts or list(PARTS)
+    study, timing = Study(path, batch), f"seconds a step of {batch}"
+    rows = study.rows(names, steps, seeds)
+    if time:
         results.merge(path, timing, study.seconds_a_step(list(dict.fromkeys(["adamw", *names]))))
         results.merge(path, "machine", results.machine())
     seconds = results.load(path).get(timing, {})
     plot(rows, seconds, path.with_suffix(".png"))
     print(table(rows, seconds), f"Wrote {path} and {path.with_suffix('.png')}.", sep="\n")
-
-
-if __name__ == "__main__":
-    main()

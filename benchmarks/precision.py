@@ -5,7 +5,6 @@ optimizer's rounding differs. A seed fixes the first weights and the batches for
 Finished runs are kept in precision.json and not repeated, so this can be run in pieces.
 """
 
-import argparse
 import functools
 import sys
 from collections.abc import Callable, Mapping
@@ -36,6 +35,7 @@ OPTIONS = {
     "Optax, bfloat16": (optax, jnp.bfloat16, ()),
     **{f"gradtx, {name}": (gradtx, *option) for name, option in PRECISION_OPTIONS.items()},
 }
+PARTS = dict.fromkeys(OPTIONS, "")
 Losses = Mapping[str, np.ndarray]  # By option, one for each seed.
 
 
@@ -105,35 +105,29 @@ def plot(losses: Losses, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.precision", description=__doc__)
-    parser.add_argument("words", nargs="*", help="run only options whose name has one of these")
-    parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--limit", type=int, help="stop after training this many options")
-    parser.add_argument("--fresh", action="store_true", help="repeat finished runs too")
-    parser.add_argument("--out", type=Path, default=results.OUT)
-    args = parser.parse_args()
-    if args.steps < 20 or args.seeds < 1:
-        parser.error("--steps must be at least 20, and --seeds at least 1.")
-    if unknown := [word for word in args.words if not any(word in x for x in OPTIONS)]:
-        parser.error(f"no option has {unknown[0]!r} in its name. They are: {'; '.join(OPTIONS)}.")
-
-    path, seeds = args.out / "precision.json", range(args.seeds)
+def run(
+    parts: list[str],
+    steps: int = 2000,
+    seeds: int = 3,
+    limit: int | None = None,
+    fresh: bool = False,
+    out: Path = results.OUT,
+) -> None:
+    path, every = out / "precision.json", range(seeds)
     stored = results.load(path)
 
     def key(option: str, seed: int) -> str:
-        return f"{option}; {args.steps} steps; seed {seed}"
+        return f"{option}; {steps} steps; seed {seed}"
 
     def missing(option: str) -> list[int]:
-        return [seed for seed in seeds if key(option, seed) not in stored]
+        return [seed for seed in every if key(option, seed) not in stored]
 
-    asked = [x for x in OPTIONS if not args.words or any(word in x for word in args.words)]
-    runs = {BASELINE: missing(BASELINE)} | {x: seeds if args.fresh else missing(x) for x in asked}
-    for option in [x for x in runs if runs[x]][: args.limit]:
-        run = trainer(option, args.steps)
+    asked = parts or OPTIONS
+    runs = {BASELINE: missing(BASELINE)} | {x: every if fresh else missing(x) for x in asked}
+    for option in [x for x in runs if runs[x]][:limit]:
+        train = trainer(option, steps)
         for seed in runs[option]:
-            results.merge(path, key(option, seed), loss := run(seed))
+            results.merge(path, key(option, seed), loss := train(seed))
             print(f"{key(option, seed)}: {loss:.4f}", file=sys.stderr)
 
     stored = results.load(path)
@@ -141,12 +135,8 @@ def main() -> None:
     if left:
         print(f"Not yet run: {'; '.join(left)}.")
     if BASELINE not in left:
-        losses = {x: np.array([stored[key(x, s)] for s in seeds]) for x in OPTIONS if x not in left}
+        losses = {x: np.array([stored[key(x, s)] for s in every]) for x in OPTIONS if x not in left}
         plot(losses, path.with_suffix(".png"))
         print(table(losses))
-        print(f"\nNats a character after {args.steps} steps, on {results.machine()}.")
+        print(f"\nNats a character after {steps} steps, on {results.machine()}.")
         print(f"Wrote {path.with_suffix('.png')} from {path}.")
-
-
-if __name__ == "__main__":
-    main()

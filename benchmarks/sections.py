@@ -1,7 +1,6 @@
-"""The command line and the tables of a benchmark that is made of sections, one table each."""
+"""The tables of a benchmark that is made of sections, one table each."""
 
-import argparse
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,33 +10,21 @@ from benchmarks.harness import Figures
 Table = dict[str, Figures]
 
 
-class Command(argparse.ArgumentParser):
-    """`python -m benchmarks.<name>`. Each section keeps its table in <name>.json."""
+def print_sections(
+    path: Path, names: Iterable[str], measure: Callable[[str], tuple[str, Table]], report: bool
+) -> None:
+    """Measures each section, keeps it in the JSON file at `path`, and prints it.
 
-    def __init__(self, name: str, description: str | None, sections: Collection[str]) -> None:
-        super().__init__(prog=f"python -m benchmarks.{name}", description=description)
-        self._name, self._sections = name, sections
-        self.add_argument("sections", nargs="*", help=f"of {', '.join(sections)}; all by default")
-        self.add_argument("--report", action="store_true", help="only print what the JSON holds")
-        self.add_argument("--tiny", action="store_true", help="try the sections out at a toy size")
-        self.add_argument("--out", type=Path, default=results.OUT)
-
-    def run(self, measure: Callable[[str, argparse.Namespace], tuple[str, Table]]) -> None:
-        """Prints each section that is asked for. `measure` gives one's title and table."""
-        args = self.parse_args()
-        if unknown := [name for name in args.sections if name not in self._sections]:
-            known = ", ".join(self._sections)
-            self.error(f"no section {', '.join(unknown)}. The sections are {known}.")
-
-        path = args.out / f"{self._name}{'_tiny' * args.tiny}.json"
-        for name in args.sections or self._sections:
-            if not args.report:
-                title, table = measure(name, args)
-                results.merge(path, name, {"title": title, "table": table})
-            section = results.load(path).get(name)
-            print(
-                as_text(section) if section else f"{path} has nothing for {name} yet.\n", flush=True
-            )
+    Args:
+        measure: Gives a section's title and table.
+        report: Whether only to print what the file holds.
+    """
+    for name in names:
+        if not report:
+            title, table = measure(name)
+            results.merge(path, name, {"title": title, "table": table})
+        section = results.load(path).get(name)
+        print(as_text(section) if section else f"{path} has nothing for {name} yet.\n", flush=True)
 
 
 def at_most(row: Figures, limits: Mapping[str, float]) -> None:

@@ -3,7 +3,6 @@
 Nothing runs, so these figures repeat exactly, and are not timings.
 """
 
-import argparse
 from typing import Any
 
 import jax
@@ -90,17 +89,10 @@ def temporaries(count: int, width: int) -> str:
     return results.markdown(["Layers", "Devices", "Optax, MiB", "gradtx", "shard_over"], rows)
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.sharing", description=__doc__)
-    parser.add_argument("--width", type=int, default=512)
-    args = parser.parse_args(argv)
-    print("Each device's FLOPs for 6 layers, as a multiple of an equal share of one device's:")
-    print(arithmetic(6, args.width), flush=True)
-    print("Each device's temporaries for 16 layers:")
-    print(temporaries(16, args.width))
-
-
-if __name__ == "__main__":
+def run(width: int = 512) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
-    main()
+    print("Each device's FLOPs for 6 layers, as a multiple of an equal share of one device's:")
+    print(arithmetic(6, width), flush=True)
+    print("Each device's temporaries for 16 layers:")
+    print(temporaries(16, width))

@@ -4,7 +4,6 @@ Every step is jitted, in float32, with the parameters and the state donated, on 
 device. A case's contenders must agree on their first two steps, and are then timed in turn.
 """
 
-import argparse
 import gc
 import sys
 import time
@@ -143,6 +142,7 @@ def embedding(sizes: Sizes) -> Case:
 
 
 CASES = {case.__name__: case for case in (small_batch, large_batch, accumulation, embedding)}
+PARTS = {name: case.__doc__ for name, case in CASES.items()}
 
 
 def measure(
@@ -185,33 +185,14 @@ def _speed(speed: Figures) -> str:
     return "level: " * is_level + "{median:.2f}x ({low:.2f} to {high:.2f})".format(**speed)
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.training",
-        description=__doc__,
-        epilog="cases:\n" + "\n".join(f"  {name:14}{x.__doc__}" for name, x in CASES.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("cases", nargs="*", help="all by default")
-    parser.add_argument("--rounds", type=int, default=7, help="samples of each step time")
-    parser.add_argument("--tiny", action="store_true", help="try the cases out on toy models")
-    args = parser.parse_args(argv)
-    if unknown := [name for name in args.cases if name not in CASES]:
-        parser.error(f"no case {', '.join(unknown)}. The cases are {', '.join(CASES)}.")
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1.")
-
-    sizes, table = TINY if args.tiny else FULL, []
-    for name in args.cases or CASES:
+def run(parts: list[str], rounds: int = 7, tiny: bool = False) -> None:
+    sizes, table = TINY if tiny else FULL, []
+    for name in parts or CASES:
         print(f"{name}: {CASES[name].__doc__}", file=sys.stderr)
         title, contenders = CASES[name](sizes)
-        table += rows(title, measure(contenders, args.rounds, sizes.sample_seconds))
+        table += rows(title, measure(contenders, rounds, sizes.sample_seconds))
         del contenders
         gc.collect()
     header = ["Model and batch", "Optimizer", "Whole step, ms (quartiles)", "Speed (quartiles)"]
     print(results.markdown(header, table))
-    print(f"\nMedians of {args.rounds} interleaved rounds on {results.machine()}.")
-
-
-if __name__ == "__main__":
-    main()
+    print(f"\nMedians of {rounds} interleaved rounds on {results.machine()}.")

@@ -2,15 +2,15 @@
 
 `cpu`, `tpu` and `h100` compile the step of a 319M-parameter transformer, with the parameters and
 the state donated, and give its arguments and temporaries in bytes a parameter. Nothing runs, so
-these repeat exactly. `tpu` and `h100` need the compilers that `benchmarks.accelerators` needs.
+these repeat exactly. `tpu` and `h100` need the compilers of the benchmark `accelerators`.
 `time` runs a smaller model on the CPU.
 """
 
 # This import goes before JAX's: it selects the CPU, and keeps libtpu off the network.
 from benchmarks import accelerators  # isort: skip
 
-import argparse
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +22,7 @@ from jax.sharding import SingleDeviceSharding
 import gradtx
 from benchmarks import harness, results, workloads
 from benchmarks.recipes import DECAY, PRECISION_OPTIONS, RATE, clipped_adamw
-from benchmarks.sections import Command, Table, at_most
+from benchmarks.sections import Table, at_most, print_sections
 from benchmarks.transformer import Model, TrainStep, compiled_bytes, in_backward_pass, plain
 
 LARGE = Model(layers=24, width=1024, vocabulary=16384, context=256)
@@ -136,15 +136,17 @@ def time(model: Model) -> Table:
 
 
 SECTIONS = {section.__name__: section for section in (cpu, tpu, h100, time)}
+PARTS = {name: section.__doc__ for name, section in SECTIONS.items()}
 
 
-def _measure(name: str, args: argparse.Namespace) -> tuple[str, Table]:
-    model = TIMED if name == "time" else LARGE
-    if args.tiny:
-        model = TINY
-    setting = results.machine() if name == "time" else f"JAX {jax.__version__}"
-    return f"{SECTIONS[name].__doc__} ({model}; {setting})", SECTIONS[name](model)
+def run(
+    parts: list[str], report: bool = False, tiny: bool = False, out: Path = results.OUT
+) -> None:
+    def measure(name: str) -> tuple[str, Table]:
+        model = TIMED if name == "time" else LARGE
+        if tiny:
+            model = TINY
+        setting = results.machine() if name == "time" else f"JAX {jax.__version__}"
+        return f"{PARTS[name]} ({model}; {setting})", SECTIONS[name](model)
 
-
-if __name__ == "__main__":
-    Command("whole_step", __doc__, SECTIONS).run(_measure)
+    print_sections(out / f"whole_step{'_tiny' * tiny}.json", parts or PARTS, measure, report)
