@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n logical --maxprocesses 16 --dist worksteal
 ACCELERATORS := .venv-accelerators
 
 .PHONY: demo test test-optimized sweep lint docs bench bench-accelerators bench-memory
@@ -11,19 +12,19 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 -m "not sweep" $(ARGS)
+	$(PYTEST) -m "not sweep" $(ARGS)
 
-# The other targets compile without optimisation, which is quicker. But the rounding code has to
-# withstand the optimiser, so these tests run again with XLA's defaults, as users have them.
+# The other targets compile without optimisation, which is quicker. But the rounding code and the
+# kernels have to withstand the optimiser, so their tests run with XLA's defaults too.
 OPTIMIZED := tests/storage/test_rounding.py tests/backends/test_thresholds.py \
 	tests/wrappers/test_precision.py tests/wrappers/test_compression.py \
 	tests/backends/test_fused.py tests/backends/test_fused_arithmetic.py
 
 test-optimized: $(VENV)/.test
-	GRADTX_TEST_OPTIMIZED=1 $(BIN)/python -m pytest -n 2 -m "not sweep" $(OPTIMIZED) $(ARGS)
+	GRADTX_TEST_OPTIMIZED=1 $(PYTEST) -m "optimized or not sweep" $(OPTIMIZED) $(ARGS)
 
 sweep: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 -m sweep $(ARGS)
+	$(PYTEST) -m "sweep and not optimized" $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -34,17 +35,17 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.examples
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks suite $(ARGS)
 
 # The TPU and GPU compilers take about 5 GB, so they get an environment of their own.
 bench-accelerators:
 	$(MAKE) VENV=$(ACCELERATORS) $(ACCELERATORS)/.accelerators
-	$(ACCELERATORS)/bin/python -m benchmarks.accelerators $(ARGS)
+	$(ACCELERATORS)/bin/python -m benchmarks accelerators $(ARGS)
 
 bench-memory:
 	$(MAKE) VENV=$(ACCELERATORS) $(ACCELERATORS)/.accelerators
-	$(ACCELERATORS)/bin/python -m benchmarks.whole_step
-	$(ACCELERATORS)/bin/python -m benchmarks.offload
+	$(ACCELERATORS)/bin/python -m benchmarks whole_step
+	$(ACCELERATORS)/bin/python -m benchmarks offload
 
 # This one alone makes no environment: it has to run on your own JAX, built for your accelerator.
 check-device:

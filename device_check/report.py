@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 from benchmarks.tables import markdown
-from device_check.records import Result, Setting
 from device_check.requirements import ROOT
+from device_check.results import Result, Setting
 
 _SETTINGS = ("JAX_PLATFORMS", "JAX_DEFAULT_MATMUL_PRECISION", "XLA_FLAGS", "LIBTPU_INIT_ARGS")
 _FOLDERS = re.compile(r"(?<![\w.\]])(?:[A-Za-z]:|~)?[/\\]+(?:[^\s'\"/\\]+[/\\]+)+")
@@ -27,30 +27,23 @@ def device(setting: Setting) -> str:
 
 
 def of_results(
-    setting: Setting,
-    results: Sequence[Result],
-    versions: Mapping[str, str],
-    small: bool,
-    seconds: float,
+    setting: Setting, results: Sequence[Result], versions: Mapping[str, str], notes: Sequence[str]
 ) -> str:
     counts = collections.Counter(x.status for x in results)
     summary = ", ".join(f"{counts[x]} {x}" for x in ("failed", "passed", "measured", "skipped"))
-    notes = [f"It took {seconds:.0f} s."]
-    if len(results) < len(setting.names):
-        notes.append(f"Only {len(results)} of the {len(setting.names)} checks were asked for.")
-    if small:
-        notes.append("Times and memory are of toy models, and say nothing about real ones.")
-    groups = collections.defaultdict(list)
-    for result in results:
-        groups[result.name.partition("/")[0]].append(result)
     parts = [
         f"# gradtx {setting.version} on {device(setting)}",
         f"**{summary}.** {' '.join(notes)}",
         _environment(versions),
         *_failures([x for x in results if x.status == "failed"]),
         *_skips([x for x in results if x.status == "skipped"]),
-        *(x for name, own in groups.items() for x in _group(name, setting.about[name], own)),
+        *_tests([x for x in results if x.name not in setting.measurements]),
     ]
+    for group, about in setting.about.items():
+        rows = [row for x in results if x.name.startswith(f"{group}/") for row in x.rows or ()]
+        if rows:
+            table = markdown(list(rows[0]), [list(row.values()) for row in rows])
+            parts += [f"## {group.capitalize()}", about, table]
     return "\n\n".join(parts)
 
 
@@ -98,10 +91,7 @@ def _by_detail(results: Sequence[Result]) -> Iterator[tuple[str, str]]:
 def _failures(results: Sequence[Result]) -> Iterator[str]:
     if results:
         yield "## Failures"
-    if wrong := [x for x in results if x.error is not None]:
-        rows = [[x.name, *_figures(x), x.detail] for x in wrong]
-        yield markdown(["Wrong result", "Error", "Tolerance", "Where"], rows)
-    for names, detail in _by_detail([x for x in results if x.error is None]):
+    for names, detail in _by_detail(results):
         yield f"{names}:\n\n{_quoted(detail)}"
 
 
@@ -112,18 +102,13 @@ def _skips(results: Sequence[Result]) -> Iterator[str]:
         yield "\n".join(lines)
 
 
-def _figures(result: Result) -> list[str]:
-    return ["" if x is None else f"{x:.2g}" for x in (result.error, result.tolerance)]
-
-
-def _group(group: str, about: str, results: Sequence[Result]) -> Iterator[str]:
-    """A table of measurements, or a folded one of errors."""
-    if rows := [row for result in results for row in result.rows or ()]:
-        yield f"## {group.capitalize()}\n\n{about}"
-        yield markdown(list(rows[0]), [list(row.values()) for row in rows])
-        return
-    passed = sum(x.status == "passed" for x in results)
-    yield f"<details><summary>{group}: {passed} of {len(results)} passed</summary>\n\n{about}"
-    cells = [[x.name.partition("/")[2], *_figures(x), x.status] for x in results]
-    yield markdown(["Check", "Error", "Tolerance", "Result"], cells)
-    yield "</details>"
+def _tests(results: Sequence[Result]) -> Iterator[str]:
+    """How the tests of each file fared."""
+    files = collections.defaultdict(collections.Counter)
+    for result in results:
+        files[result.name.partition("::")[0]][result.status] += 1
+    statuses = "passed", "failed", "skipped"
+    if files:
+        yield "## Tests"
+        rows = [[file, *(str(counts[x]) for x in statuses)] for file, counts in files.items()]
+        yield markdown(["File", *map(str.capitalize, statuses)], rows)

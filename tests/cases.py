@@ -15,8 +15,7 @@ def squash(w):
     return jnp.tanh(w)
 
 
-CASES = {
-    # Optimizers
+OPTIMIZERS = {
     "sgd": gradtx.sgd(RATE, 0.9, nesterov=True, dampening=0.1, weight_decay=0.1, decay_mode="l2"),
     "adam": gradtx.adam(1e-2, mu_dtype=jnp.bfloat16, weight_decay=0.1, decay_mode="cautious"),
     "adamw": gradtx.adamw(RATE, weight_decay=0.1, mask=select(min_ndim=2), eps_hat=True),
@@ -25,7 +24,6 @@ CASES = {
     "adagrad": gradtx.adagrad(1e-2, 0.0, eps_in_sqrt=False),
     "rmsprop": gradtx.rmsprop(1e-2, centered=True, momentum=0.9),
     "adan": gradtx.adan(1e-2, weight_decay=0.1),
-    # The rest of the catalogue
     "adabelief": gradtx.adabelief(RATE, nesterov=True),
     "adadelta": gradtx.adadelta(1.0, weight_decay=0.1),
     "adafactor": gradtx.adafactor(RATE, 4, momentum=0.9, dtype_momentum=None),
@@ -61,11 +59,12 @@ CASES = {
         default="rest",
     ),
     "yogi": gradtx.yogi(1e-2),
+}
+TRANSFORMS = {
     "unitwise": chain(gradtx.centralize(), gradtx.adaptive_grad_clip(0.1), SGD),
     "blockwise": chain(gradtx.clip_by_block_rms(0.5), gradtx.scale_by_param_block_norm(), SGD),
     "zero_nans": chain(gradtx.zero_nans(), SGD),
     "stateless": chain(gradtx.stateless_with_tree_map(lambda g, w: g + w), SGD),
-    # Transforms
     "identity": chain(gradtx.identity(), gradtx.scale_by_schedule(RATE), gradtx.scale(-1.0)),
     "clip": chain(gradtx.clip(0.5), gradtx.clip_by_norm(1.0, ord=3), SGD),
     "clip_by_global_norm": chain(gradtx.clip_by_global_norm(1.0), SGD),
@@ -80,7 +79,8 @@ CASES = {
     "reduce_on_plateau": chain(SGD, gradtx.reduce_on_plateau(patience=1)),
     "scale_by_path": chain(ADAM, gradtx.scale_by_path({"dense/w": [[0.5]], select("g*"): RATE})),
     "foreign": chain(optax.scale_by_adam(eps_root=1e-8), SGD),
-    # Wrappers
+}
+WRAPPERS = {
     "dynamic_loss_scale": chain(gradtx.dynamic_loss_scale(4.0, growth_interval=2), ADAM),
     "static_loss_scale": chain(gradtx.static_loss_scale(4.0), SGD),
     "apply_if_finite": gradtx.apply_if_finite(chain(gradtx.skip_nonfinite(), ADAM), 2),
@@ -102,6 +102,7 @@ CASES = {
     "skip_spikes_by_loss": chain(gradtx.skip_spikes(loss_deviations=4), ADAM),
     "fused": chain(gradtx.fused(), ADAM),
 }
+CASES = OPTIMIZERS | TRANSFORMS | WRAPPERS
 
 # Two leaves of one shape, so that `packed` has something to pack.
 SHAPES = {"dense": {"w": (5, 36), "b": (36,)}, "shift": (36,), "gain": ()}

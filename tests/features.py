@@ -15,7 +15,7 @@ import optax
 import gradtx
 from gradtx import select
 from tests import plain
-from tests.helpers import assert_same_bits, random_tree
+from tests.helpers import assert_same_bits, random_tree, widened
 from tests.kernels import kernel_calls
 from tests.plain import rule
 
@@ -37,7 +37,7 @@ FEATURES = {
     "skip_nonfinite": Feature(gradtx.skip_nonfinite(), plain.guard(1e18)),
     "skip_spikes": Feature(gradtx.skip_spikes(None, max_norm=1e4), plain.guard(1e4)),
     "accumulate": Feature(gradtx.accumulate(2), plain.accumulate_two),
-    "master_weights": Feature(gradtx.master_weights(24), plain.through),
+    "master_weights": Feature(gradtx.master_weights(24), plain.master_weights),
     "stochastic_rounding": Feature(gradtx.stochastic_rounding(), plain.through),
     "compress_state": Feature(gradtx.compress_state("int8"), plain.compress),
     "packed": Feature(gradtx.packed(), plain.through),
@@ -47,7 +47,7 @@ FEATURES = {
         gradtx.scale_by_path({"[av]": np.array([0.5, 1.0, 1.5])}),
         rule(lambda g, *_: g * np.reshape([0.5, 1, 1.5], (3, *[1] * (g.ndim - 2))), ("a", "v")),
     ),
-    "track_norms": Feature(gradtx.track_norms(select("[av]")), plain.through),
+    "track_norms": Feature(gradtx.track_norms(select("[av]")), plain.track_norms),
     "freeze": Feature(gradtx.freeze(select("c")), plain.freeze("c")),
     "lazy_rows": Feature(gradtx.lazy_rows(), plain.lazy_rows),
     "clip": Feature(gradtx.clip(1.0), rule(lambda g, *_: np.clip(g, -1, 1))),
@@ -99,8 +99,16 @@ def parameters(shapes=SHAPES):
     return random_tree(0, shapes) | {"half": random_tree(0, shapes["half"], jnp.float16)}
 
 
+class Step(NamedTuple):
+    """What a run holds after a step. Without master weights, `masters` are the parameters."""
+
+    params: Any
+    state: Any
+    masters: Any
+
+
 def trajectory(tx, params, grads, use_step):
-    """The parameters and the state after each step, stacked along a first axis."""
+    """Each `Step`, stacked along a first axis."""
 
     def body(carry, g):
         params, state = carry
@@ -109,37 +117,94 @@ def trajectory(tx, params, grads, use_step):
         else:
             updates, state = tx.update(g, state, params)
             params = gradtx.apply_updates(params, updates)
-        return (params, state), (params, state)
+        has_masters = "master_weights" in repr(tx)
+        masters = gradtx.master_params(tx, state, params) if has_masters else params
+        return (params, state), Step(params, state, masters)
 
     return jax.lax.scan(body, (params, tx.init(params)), grads)[1]
 
 
-def stored_rounding(tx, state, params, slack):
+class StoredSlots(plain.Exact):
     """Lets the model go on from the compressed slots that gradtx stored, once they are checked.
 
     The model cannot know which way a slot was rounded, only that it was to a neighbour of the exact
     value. Taking the stored value over lets all that follows be compared as closely as in float32.
     """
-    exported = functools.cache(lambda: gradtx.export_state(tx, state, params))
 
-    def rounded(slot, key, exact):
+    def __init__(self, tx, step, params, slack):
+        self.tx, self.step, self.first_params, self.slack = tx, step, params, widened(slack)
+
+    @functools.cached_property
+    def exported(self):
+        return gradtx.export_state(self.tx, self.step.state, self.first_params)
+
+    def slot(self, name, key, exact):
         copies = [
             x
-            for name, x in exported().items()
-            if name.split("@")[0].endswith(f"/{slot}/{key}") and x.dtype == jnp.bfloat16
+            for entry, x in self.exported.items()
+            if entry.split("@")[0].endswith(f"/{name}/{key}") and x.dtype == jnp.bfloat16
         ]
-        assert len(copies) in (1, len(exact)), f"no one compressed slot {slot!r} for {key!r}"
+        assert len(copies) in (1, len(exact)), f"no one compressed slot {name!r} for {key!r}"
         stored = np.stack(copies).astype(float)
         in_a_byte = stored.ndim > 2 and stored.shape[-1] >= 4
         bits = 3 if in_a_byte else 7
         # The margin is for float32's error, and for what is too small beside its block's largest.
-        margin = slack(key) * np.abs(exact).max()
+        margin = self.slack * np.abs(exact).max()
         lowest = plain.neighbours(exact - margin, bits)[0]
         highest = plain.neighbours(exact + margin, bits)[1]
-        assert ((lowest <= stored) & (stored <= highest)).all(), f"slot {slot!r} of {key!r}"
+        assert ((lowest <= stored) & (stored <= highest)).all(), f"slot {name!r} of {key!r}"
         return np.broadcast_to(stored, exact.shape)
 
-    return rounded
+
+class Stored(StoredSlots):
+    """The same for the float16 parameter and for what it lacks of its master weight."""
+
+    def param(self, key, old, exact):
+        found = in_float64(self.step.params[key])
+        if key != "half":
+            assert_within(found, exact, widened(1e-4) * (1 + abs(exact)), f"parameter {key!r}")
+            return exact
+        # The update may be rounded, and then the sum.
+        rounding = half_spacing(exact - old) + half_spacing(np.maximum(abs(old), abs(exact)))
+        assert_within(found, exact, rounding + widened(1e-5), "the float16 parameter")
+        return found
+
+    def residual(self, key, master, update):
+        return in_float64(self.step.masters[key]) - in_float64(self.step.params[key])
+
+
+class StoredAndRecorded(Stored):
+    """Also checks the master weight and the tracked norms.
+
+    That needs a chain without scopes. After one, a stage may change the update again, and in one,
+    a record may wait for the end of a window.
+    """
+
+    def residual(self, key, master, update):
+        if key == "half":
+            # A byte cannot make up for the rounding of an update that is coarser than its weight.
+            missed = np.where(abs(update) > abs(master) / 2, half_spacing(update), 0)
+            allowed = half_spacing(master) / 64 + missed + widened(1e-5)
+            assert_within(in_float64(self.step.masters[key]), master, allowed, "the master weight")
+        return super().residual(key, master, update)
+
+    def norms(self, key, **arrays):
+        recorded = in_float64(gradtx.leaf_metrics(self.step.state)[key])
+        for kind, x in arrays.items():
+            found = recorded[f"{kind}_norm"]
+            x = np.broadcast_to(x, self.step.params[key].shape)
+            squares = (x**2).reshape(*found.shape, -1).sum(-1)
+            expected = np.sqrt(squares.mean(0))  # Over the replicas.
+            tolerance = 1e-2 if key == "half" else widened(1e-4)
+            assert_within(found, expected, tolerance * (1 + expected), f"{kind} norm of {key!r}")
+
+
+def half_spacing(x):
+    return plain.spacing(x, 10, -14)
+
+
+def assert_within(found, expected, allowed, what):
+    assert (abs(found - expected) <= allowed).all(), f"{what} is {found}, not {expected}"
 
 
 def in_float64(tree):
@@ -151,12 +216,12 @@ def step_of(tree, step):
 
 
 def assert_follows_the_model(
-    features, seed, use_step, replicas, shapes=SHAPES, no_gradient=(), on_devices=False
+    features, seed, use_step, replicas, shapes=SHAPES, no_gradient=(), on_devices=False, flat=True
 ):
     """Trains on gradients with idle rows, and with a NaN if the chain guards against it.
 
     The replicas are those of `vmap`, under which no kernel runs, unless they are `on_devices`.
-    Returns the calls of kernels.
+    A `flat` chain has no scopes. Returns the calls of kernels.
     """
     rng = np.random.default_rng(seed)
     tx, models, trained = chain_of(features), models_of(features), parameters(shapes)
@@ -165,10 +230,10 @@ def assert_follows_the_model(
         grads[key][rng.random(grads[key].shape[:3]) < 0.6] = 0
     grads = {k: g.astype(np.float32) for k, g in grads.items() if k not in no_gradient}
 
-    def modelled(grads, *rounded_at):
+    def modelled(grads, *stored_at):
         steps = [in_float64(step_of(grads, t)) for t in range(STEPS)]
         with np.errstate(invalid="ignore"):
-            return plain.train(models, in_float64(trained), steps, *rounded_at)
+            return plain.train(models, in_float64(trained), steps, *stored_at)
 
     with_nan = jax.tree.map(np.copy, grads)
     next(iter(with_nan.values()))[2, -1:].flat[0] = np.nan
@@ -185,17 +250,10 @@ def assert_follows_the_model(
     else:
         run = jax.jit(jax.vmap(run, 1, 1, axis_name="i"))
     compiled = run.lower(dict.fromkeys(params) | grads).compile()
-    actual, states = compiled(dict.fromkeys(params) | grads)
+    steps = compiled(dict.fromkeys(params) | grads)
 
-    def tolerance(key):
-        """The model does not round the float16 leaf, whose error reaches the others by norms."""
-        return 1e-2 if key == "half" else 1e-3
-
-    expected = modelled(grads, lambda t: stored_rounding(tx, step_of(states, t), params, tolerance))
+    stored = StoredAndRecorded if flat else Stored
+    modelled(grads, lambda t: stored(tx, step_of(steps, t), params, slack=1e-4))
     still = {k: p for k, p in params.items() if k not in grads}
-    assert_same_bits(step_of({k: actual[k] for k in still}, (-1, 0)), still)
-    for t in range(STEPS):
-        for key, found in in_float64(step_of({k: actual[k] for k in grads}, t)).items():
-            wanted, tol = np.broadcast_to(expected[t][key], found.shape), tolerance(key)
-            np.testing.assert_allclose(found, wanted, tol, tol, err_msg=f"{key!r} at step {t}")
+    assert_same_bits(step_of({k: steps.params[k] for k in still}, (-1, 0)), still)
     return kernel_calls(compiled) if on_devices else []

@@ -24,7 +24,7 @@ def random_tree(seed=0, shapes=SHAPES, dtype=jnp.float32, lead=()):
         x = rng.normal(size=lead + shape)
         if jnp.issubdtype(dtype, jnp.complexfloating):
             x = x + 1j * rng.normal(size=lead + shape)
-        return jnp.asarray(np.asarray(x).astype(dtype))
+        return jax.device_put(np.asarray(x).astype(dtype))  # `jnp.asarray` would compile.
 
     return jax.tree.map(draw, shapes, is_leaf=is_shape)
 
@@ -55,7 +55,26 @@ def train(tx, params, grads, state=None, use_step=False, **extra):
     return jax.jit(run)(params, state, grads, extra)
 
 
+def on_host():
+    """In this context JAX runs on the CPU, where references belong when a device is checked."""
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
+
+
+def exact_products():
+    """In this context an accelerator multiplies matrices in float32, as a CPU always does."""
+    return jax.default_matmul_precision("highest")
+
+
+def widened(tol):
+    """A CPU's tolerance, widened for an accelerator, which approximates powers and quotients."""
+    if jax.default_backend() == "cpu":
+        return tol
+    return max(tol, min(30 * tol, 1e-3))  # A detour through bfloat16 costs more than that.
+
+
 def assert_close(actual, expected, tol=1e-5):
+    tol = widened(tol)
+
     def wide(tree):
         return jax.tree.map(lambda x: np.asarray(x).astype(np.complex128), tree)
 
@@ -91,6 +110,11 @@ def abstract(shapes, dtype=jnp.float32):
     return jax.tree.map(lambda s: jax.ShapeDtypeStruct(s, dtype), shapes, is_leaf=is_shape)
 
 
+def flags_for_one_device():
+    """The suite's flags for XLA, for a process that chooses its own number of devices."""
+    return " ".join(x for x in os.environ["XLA_FLAGS"].split() if "device_count" not in x)
+
+
 def compile_step(tx, params, grads=None, use_step=False):
     """The compiled, donating step for abstract parameters."""
 
@@ -102,7 +126,11 @@ def compile_step(tx, params, grads=None, use_step=False):
 
     state = jax.eval_shape(tx.init, params)
     # Costs are counted with the code generator that users get.
-    options = {"xla_cpu_use_fusion_emitters": True} if "emitters" in os.environ["XLA_FLAGS"] else {}
+    options = (
+        {"xla_cpu_use_fusion_emitters": True}
+        if "emitters" in os.environ.get("XLA_FLAGS", "")
+        else {}
+    )
     return (
         jax.jit(step, donate_argnums=(0, 1))
         .lower(params, state, params if grads is None else grads)

@@ -4,7 +4,6 @@ import re
 
 import jax
 import numpy as np
-import pytest
 
 import gradtx
 from tests.helpers import assert_same_bits, at, types
@@ -12,11 +11,6 @@ from tests.helpers import assert_same_bits, at, types
 # Halving is exact, so this has the same bits whether or not a compiler fuses products with sums.
 EXACT = gradtx.sgd(0.5, momentum=0.5)
 EXACT_LEAN = gradtx.chain(gradtx.stochastic_rounding(), gradtx.compress_state("int8"), EXACT)
-
-
-def mostly_swept(names, *quick):
-    """A kernel takes a second to build, so all but the `quick` names wait for `make sweep`."""
-    return [x if x in quick else pytest.param(x, marks=pytest.mark.sweep) for x in names]
 
 
 def fuse(tx, strict=True):

@@ -6,17 +6,39 @@ calls `rest` for the stages after it.
 """
 
 import collections
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 
+class Exact:
+    """What the model asks about the values that are stored. Here nothing is rounded or recorded.
+
+    `tests.features.Stored` answers for a run of gradtx, and checks that run against the model.
+    """
+
+    def slot(self, name, key, exact):
+        """The value that a compressed slot takes in this step."""
+        return exact
+
+    def param(self, key, old, exact):
+        """The value that a parameter takes in this step."""
+        return exact
+
+    def residual(self, key, master, update):
+        """What the new parameter lacks of its new master weight."""
+        return 0
+
+    def norms(self, key, **arrays):
+        """Is told the arrays whose norms this step records."""
+
+
 class Call(NamedTuple):
     params: dict
+    stored: Exact
     touched: dict
-    rounded: Callable
-    """From `(slot, key, exact value)` to the value that a compressed slot takes in this step."""
+    gradient: dict
+    """Each leaf's gradient, unscaled, as it was before the first stage that changed it."""
     compressed: bool = False
 
 
@@ -42,6 +64,26 @@ def compress(memory, grads, call, rest):
     return rest(grads, call._replace(compressed=True))
 
 
+def master_weights(memory, grads, call, rest):
+    masters = {k: p + memory.get(k, 0) for k, p in call.params.items()}
+    updates = rest(grads, call._replace(params=masters))
+    for k, update in updates.items():
+        memory[k] = call.stored.residual(k, masters[k] + update, update)
+    return {k: masters[k] + update - call.params[k] for k, update in updates.items()}
+
+
+def track_norms(memory, grads, call, rest):
+    updates = rest(grads, call)
+    for k, update in updates.items():
+        call.stored.norms(k, grad=call.gradient.get(k, update), update=update, param=call.params[k])
+    return updates
+
+
+def note_gradient(grads, call):
+    for k, g in grads.items():
+        call.gradient.setdefault(k, g)
+
+
 def mean_over_replicas(memory, grads, call, rest):
     return rest({k: np.broadcast_to(g.mean(0), g.shape) for k, g in grads.items()}, call)
 
@@ -60,6 +102,7 @@ def loss_scale(memory, grads, call, rest):
         memory.update(scale=max(scale / 2, 1), streak=0)
         return {}
     memory.update(scale=scale * (1 + (streak == 2)), streak=streak % 2)
+    call.gradient.update({k: g / scale for k, g in call.gradient.items() if k in grads})
     return rest({k: g / scale for k, g in grads.items()}, call)
 
 
@@ -84,6 +127,7 @@ def lazy_rows(memory, grads, call, rest):
 
 def clip_by_global_norm(limit):
     def stage(memory, grads, call, rest):
+        note_gradient(grads, call)
         factor = limit / np.maximum(norm(*grads.values()), limit)
         return rest({k: g * per_replica(factor, g) for k, g in grads.items()}, call)
 
@@ -115,16 +159,13 @@ class Slots:
         self.values[name] = self.rounded(name, self.key, x)
 
 
-def unrounded(slot, key, x):
-    return x
-
-
 def rule(f, only=None, every_row=False, wide=False):
     """A stage from `f(g, param, slots, t)`. With `wide`, its slots are never compressed."""
 
     def stage(memory, grads, call, rest):
+        note_gradient(grads, call)
         memory["t"], grads = memory.get("t", 0) + 1, dict(grads)
-        rounded = call.rounded if call.compressed and not wide else unrounded
+        rounded = (call.stored if call.compressed and not wide else Exact()).slot
         for k in [k for k in grads if only is None or k in only]:
             touched = True if every_row else call.touched.get(k, True)
             values = memory.setdefault(k, collections.defaultdict(float))
@@ -165,12 +206,13 @@ def run(stages, memory, grads, call):
     return from_stage(0, grads, call)
 
 
-def train(stages, params, grads, rounded_at=lambda step: unrounded):
+def train(stages, params, grads, stored_at=lambda step: Exact()):
     """The parameters after each step."""
     memory, history = {}, []
     for step, g in enumerate(grads):
-        updates = run(stages, memory, g, Call(params, {}, rounded_at(step)))
-        params = {k: finite(p + updates.get(k, 0)) for k, p in params.items()}
+        stored = stored_at(step)
+        updates = run(stages, memory, g, Call(params, stored, {}, {}))
+        params = {k: stored.param(k, p, finite(p + updates.get(k, 0))) for k, p in params.items()}
         history.append(params)
     return history
 

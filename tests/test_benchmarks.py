@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +9,10 @@ import optax
 import pytest
 
 import gradtx
-from benchmarks import bars, cases, harness, kernels, report, rivals, workloads
-from benchmarks.__main__ import main
+from benchmarks import bars, cases, harness, kernels, report, workloads
+from benchmarks.__main__ import BENCHMARKS, main
+
+pytestmark = pytest.mark.usefixtures("warm_caches")
 
 SHAPES = workloads.mlp(4, 3)
 
@@ -106,17 +110,19 @@ def test_fused_bars_name_contenders_of_their_case(case, one_leaf, monkeypatch):
     assert named - set(cases.CASES[case](one_leaf)) <= {None, "PyTorch fused, float32"}
 
 
+@pytest.mark.sweep
 def test_fused_rows_are_skipped_with_a_note_without_a_compiler(
     one_leaf, monkeypatch, tmp_path, capsys
 ):
     monkeypatch.setenv("CC", "/nonexistent")
-    main(["fused_chains", "--tiny", "--rounds=1", f"--out={tmp_path}"])
+    main(["suite", "fused_chains", "--tiny", "--rounds=1", f"--out={tmp_path}"])
     printed = capsys.readouterr().out
     assert "| gradtx, NAdam " in printed
     assert "| gradtx fused" not in printed
     assert "gradtx fused, NAdam, because there is no working C compiler." in printed
 
 
+@pytest.mark.sweep
 def test_a_first_build_runs_the_compiler_for_a_kernel_that_is_cached(monkeypatch, tmp_path):
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
@@ -153,24 +159,36 @@ def test_aims_are_reported_but_not_counted_as_bars(tmp_path):
     report.chart(results, tmp_path / "chart.png")  # Some rows have no step time.
 
 
-@pytest.mark.parametrize("library", ["flashoptim_jax", "rollfast"])
-def test_an_installed_rival_agrees_with_optax(library, one_leaf):
-    pytest.importorskip(library)
-    wide = cases.Field(one_leaf["gpt30"])
-    narrow = cases.Field(workloads.with_dtype(one_leaf["gpt30"], jnp.bfloat16))
-    found = rivals.installed(wide, narrow, "Optax")
-    own = {name: x for name, x in found.items() if name.startswith(library.removesuffix("_jax"))}
-    assert len(own) == 2
-    optax_row = wide.optax(cases.clipped_adamw(optax))
-    harness.race({"Optax": optax_row} | own, rounds=1, sample_seconds=1e-4)
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["mlp"], "invalid choice: 'mlp'"),
+        (["suite", "mpl"], "there is no part 'mpl'"),
+        (["muon", "--rounds=0"], "must be at least 1, but is 0"),
+        (["muon", "--seeds=2"], "unrecognized arguments: --seeds"),
+    ],
+)
+def test_the_command_line_names_a_mistake(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_every_benchmark_has_its_help(name, capsys):
+    with mock.patch.dict(os.environ), pytest.raises(SystemExit) as stopped:  # Some set variables.
+        main([name, "--help"])
+    assert stopped.value.code == 0
+    assert f"usage: python -m benchmarks {name}" in capsys.readouterr().out
+
+
+@pytest.mark.sweep
 def test_separate_runs_merge_into_one_report(tmp_path, capsys):
     for case in ("mlp", "table_tall"):
-        main([case, "--tiny", "--rounds=1", f"--out={tmp_path}"])
+        main(["suite", case, "--tiny", "--rounds=1", f"--out={tmp_path}"])
     assert list(json.loads((tmp_path / "tiny.json").read_text())) == ["mlp", "table_tall"]
     capsys.readouterr()
-    main(["--report", "--tiny", f"--out={tmp_path}"])
+    main(["suite", "--report", "--tiny", f"--out={tmp_path}"])
     printed = capsys.readouterr().out
     assert "| mlp " in printed
     assert "| table_tall " in printed

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import re
 
 import chex
 import flax.serialization
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 import gradtx
-from tests.cases import CASES, EXTRA, SHAPES
+from tests.cases import CASES, EXTRA, OPTIMIZERS, SHAPES, TRANSFORMS
 from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, types
 from tests.versions import enable_x64
 
@@ -21,6 +22,12 @@ STEPS = 4
 PARAMS, GRADS = random_tree(0, SHAPES), gradients(STEPS, SHAPES)
 
 pytestmark = pytest.mark.parametrize("name", CASES)
+
+# What the engine does alike for all stages, `make test` checks on one of each kind: a rule, a
+# foreign stage, groups, a wrapper with a branch and one with slots.
+OF_THE_ENGINE = pytest.mark.mostly_swept(
+    "adamw", "foreign", "partition", "accumulate", "master_weights_24"
+)
 
 
 def one_step(tx, params, state, grads):
@@ -42,13 +49,21 @@ def scan(tx, params, grads):
 
 
 @functools.cache
-def jitted(name):
-    return jax.jit(functools.partial(one_step, CASES[name]))
+def trained(name):
+    """The first state's types, and the parameters and the state after a loop as users write it."""
+    tx, params = CASES[name], jax.tree.map(jnp.array, PARAMS)
+    chex.clear_trace_counter()
+    step = jax.jit(
+        chex.assert_max_traces(lambda *args: one_step(tx, *args), 1), donate_argnums=(0, 1)
+    )
+    state = tx.init(params)
+    first, buffers = types(state), jax.tree.leaves((params, state))
+    assert len({x.unsafe_buffer_pointer() for x in buffers}) == len(buffers)
+    return first, *loop(step, params, state, GRADS)
 
 
-@functools.cache
 def reference(name):
-    return loop(jitted(name), PARAMS, CASES[name].init(PARAMS), GRADS)[0]
+    return trained(name)[1]
 
 
 def tolerance(name):
@@ -58,23 +73,23 @@ def tolerance(name):
 
 
 def test_jit_traces_once_donates_and_keeps_its_types(name):
-    tx, params = CASES[name], jax.tree.map(jnp.array, PARAMS)
-    chex.clear_trace_counter()
-    step = jax.jit(
-        chex.assert_max_traces(lambda *args: one_step(tx, *args), 1), donate_argnums=(0, 1)
-    )
-    state = tx.init(params)
-    first, buffers = types(state), jax.tree.leaves((params, state))
-    assert len({x.unsafe_buffer_pointer() for x in buffers}) == len(buffers)
-    params, state = loop(step, params, state, GRADS)
+    first, params, state = trained(name)
     assert types(state) == first
-    assert_same_bits(params, reference(name))
+    chex.assert_tree_all_finite(params)
     assert not np.array_equal(params["dense"]["w"], PARAMS["dense"]["w"])
     assert "step" in gradtx.metrics(state)
     restored = flax.serialization.from_bytes(state, flax.serialization.to_bytes(state))
     assert_same_bits(restored, state)
 
 
+@OF_THE_ENGINE
+def test_donation_changes_no_bit(name):
+    tx = CASES[name]
+    params, _ = loop(jax.jit(functools.partial(one_step, tx)), PARAMS, tx.init(PARAMS), GRADS)
+    assert_same_bits(params, reference(name))
+
+
+@OF_THE_ENGINE
 def test_eager_agrees(name):
     tx = CASES[name]
     with jax.numpy_rank_promotion("raise"):
@@ -82,6 +97,7 @@ def test_eager_agrees(name):
     assert_close(params, reference(name), tolerance(name))
 
 
+@OF_THE_ENGINE
 def test_step_under_scan_vmap_and_pmap_agrees(name):
     tx = gradtx.chain(gradtx.data_parallel("replicas"), CASES[name])
     # The replicas' gradients differ, and their mean is the reference's. Model 1 has other weights.
@@ -94,6 +110,7 @@ def test_step_under_scan_vmap_and_pmap_agrees(name):
     assert_close(at(params, (0, 0)), reference(name), tolerance(name))
 
 
+@OF_THE_ENGINE
 def test_half_precision_gives_the_float32_update_rounded(name):
     tx = CASES[name]
 
@@ -119,6 +136,7 @@ def test_half_precision_gives_the_float32_update_rounded(name):
             assert_same_bits(half, expected)
 
 
+@OF_THE_ENGINE
 def test_float64_stays_float64(name):
     with enable_x64():
         params, grads = jax.tree.map(lambda x: np.asarray(x, np.float64), (PARAMS, GRADS))
@@ -128,6 +146,7 @@ def test_float64_stays_float64(name):
         assert_close(params, reference(name), 10 * tolerance(name))
 
 
+@pytest.mark.mostly_swept(*OPTIMIZERS, *TRANSFORMS)
 def test_the_update_has_finite_derivatives_at_a_zero_gradient(name):
     tx = CASES[name]
 
@@ -139,12 +158,17 @@ def test_the_update_has_finite_derivatives_at_a_zero_gradient(name):
     chex.assert_tree_all_finite(jax.jit(jax.grad(after, (0, 1)))(PARAMS, zeros))
 
 
-def test_lowers_for_gpu_and_tpu(name):
-    state = jax.eval_shape(CASES[name].init, PARAMS)
-    exported = jax.export.export(jitted(name), platforms=["cuda", "tpu"])
-    assert exported(PARAMS, state, at(GRADS, 0)).platforms == ("cuda", "tpu")
+@OF_THE_ENGINE
+def test_lowers_for_gpu_and_tpu_with_every_array_updated_in_place(name):
+    tx = CASES[name]
+    held = PARAMS, jax.eval_shape(tx.init, PARAMS)
+    step = jax.jit(functools.partial(one_step, tx), donate_argnums=(0, 1), keep_unused=True)
+    module = jax.export.export(step, platforms=["cuda", "tpu"])(*held, PARAMS).mlir_module()
+    (signature,) = re.findall(r"func\.func public @main.*", module)
+    assert signature.count("tf.aliasing_output") == len(jax.tree.leaves(held))
 
 
+@OF_THE_ENGINE
 def test_odd_leaves_are_left_alone(name):
     tx = CASES[name]
     odd = {
@@ -163,6 +187,8 @@ def test_odd_leaves_are_left_alone(name):
     assert tx.step({}, tx.init({}), {}, **EXTRA)[0] == {}
 
 
+@OF_THE_ENGINE
+@pytest.mark.device
 def test_a_skipped_step_changes_no_bit(name):
     tx = CASES[name]
     if "loss_scale" not in name:

@@ -1,11 +1,8 @@
-"""The device check covers every feature, and reports what goes wrong."""
+"""The device check's runner reports what goes wrong, and its tests cover every feature."""
 
 import ast
 import getpass
-import inspect
 import json
-import math
-import os
 import re
 import shutil
 import subprocess
@@ -13,102 +10,33 @@ import sys
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import gradtx
-from device_check import compare, processes, report, requirements, worker
-from device_check.__main__ import main
-from device_check.catalogue import GROUPS
-from device_check.checks import memory, precision, wrappers
-from device_check.records import Result, Setting
-from tests.features import Feature
+from device_check import memory, report, requirements, running
+from device_check.results import Result, Setting
+from tests.helpers import widened
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOK = json.loads((ROOT / "device_check/check_device.ipynb").read_text())
-CHECKS = {f"{g}/{name}": x for g in GROUPS for name, x in GROUPS[g].checks(True).items()}
 
 # These describe, print or convert on the host, so that a device has no part in them.
 ON_THE_HOST = {"from_config", "from_torch", "summary", "to_config", "upgrade_state", "worst_leaves"}
-ON_THE_HOST |= {"transformer_matrices"}
+ALIASES = {"multi_transform"}
 
 
-def outcome(name):
-    return worker.run(name, CHECKS[name])[0]
-
-
-def test_every_public_function_has_a_check():
-    def text(name, check):
-        """The check's name, source and arguments. A chain prints as the calls that made it."""
-        source = inspect.getsource(getattr(check, "func", check))
-        return f"{name.partition('/')[2]}( {source} {getattr(check, 'args', '')}"
-
-    on_results = {k: x for k, x in CHECKS.items() if not k.startswith(("timings", "memory"))}
-    called = set(re.findall(r"(\w+)\(", " ".join(map(text, on_results, on_results.values()))))
-    called |= set(re.findall(r"gradtx\.(\w+)", inspect.getsource(GROUPS["gradients"])))
-    called |= set(re.findall(r"gradtx\.(\w+)", inspect.getsource(GROUPS["devices"])))
+def test_every_public_function_is_used_by_a_file_of_device_tests():
+    tables = [ROOT / "tests/cases.py", ROOT / "tests/features.py"]
+    text = " ".join(Path(file).read_text("utf-8") for file in [*running.test_files(), *tables])
     public = {x for x in gradtx.__all__ if x.islower() and callable(getattr(gradtx, x))}
-    assert (public | {"MultiSteps", "Rows"}) - called <= ON_THE_HOST
+    assert public - set(re.findall(r"\w+", text)) <= ON_THE_HOST | ALIASES
 
 
-def test_a_slightly_wrong_optimizer_fails(monkeypatch):
-    assert outcome("optimizers/sgd").status == "passed"
-    sgd = gradtx.sgd
-    monkeypatch.setattr(gradtx, "sgd", lambda *x: gradtx.chain(sgd(*x), gradtx.scale(1.003)))
-    result = outcome("optimizers/sgd")
-    assert result.status == "failed"
-    assert result.error == pytest.approx(0.003, rel=1e-2)
-
-
-def test_lost_master_weights_and_rounding_to_the_nearest_fail():
-    lost = Feature(gradtx.identity(), precision.master_weights(24).model)
-    assert precision.small_steps([lost], precision.MASTER_24).error > 10 * precision.MASTER_24
-    finding = precision.bias(gradtx.identity())
-    assert finding.error > 10 * finding.tolerance
-
-
-def test_a_skipped_step_that_moves_anything_fails():
-    leaky = gradtx.chain(gradtx.apply_if_finite(gradtx.sgd(0.1), 3), gradtx.trace(0.5))
-    assert wrappers.skips(leaky, np.nan).error > 0.9
-
-
-def test_comparisons_pass_no_nan_and_no_empty_reference():
-    ones = {"a": np.ones(2), "b": np.ones(2)}
-    assert compare.relative_error(ones | {"b": np.array([1, np.nan])}, ones) == (
-        math.inf,
-        1e-3,
-        "b",
-    )
-    assert compare.relative_error(ones, ones | {"a": np.zeros(2)}).error == math.inf
-    assert compare.share_that_differs(np.array([0.0, 1.0]), np.array([-0.0, 1.0])).error == 0.5
-    assert worker.run("x", lambda: compare.Finding(math.nan, 1))[0].status == "failed"
-    with pytest.raises(ValueError, match="all zeros"):
-        compare.relative_error(np.zeros(2), np.zeros(2))
-
-
-def test_the_reference_is_in_float64_and_leaves_the_setting_alone():
-    def step(params, state, g):
-        return params + g, state
-
-    run = compare.train_on_host(step, jnp.zeros_like, np.float32(1), [np.float32(2**-40)])
-    assert run.params[0].item() == 1 + 2**-40
-    assert not jax.config.jax_enable_x64
-
-
-@pytest.mark.parametrize(
-    ("message", "status"),
-    [
-        (f"offload_state needs more than JAX {jax.__version__}", "skipped"),
-        ("no lowering", "failed"),
-    ],
-)
-def test_only_a_refusal_that_names_the_version_is_a_skip(message, status):
-    def check():
-        raise NotImplementedError(message)
-
-    result, _ = worker.run("x", check)
-    assert result.status == status and message in result.detail
+def test_only_tight_tolerances_are_widened_and_only_for_an_accelerator(monkeypatch):
+    tolerances = [0, 1e-6, 1e-4, 0.1]
+    assert list(map(widened, tolerances)) == tolerances
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert list(map(widened, tolerances)) == pytest.approx([0, 3e-5, 1e-3, 0.1])
 
 
 def test_a_tpus_temporaries_count_towards_its_peak():
@@ -122,16 +50,16 @@ def test_the_report_names_the_device_first_and_no_user_or_folder(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_dump_to=/scratch/secret/dump")
     message = r"ada: '/home/Ada Lovelace/secret/a.py', C:\Users\secret\b.py, leaf dense/w/x"
     results = [
-        Result("g/raises", "failed", message),
-        Result("g/wrong", "failed", "w", 0.5, 1e-3),
-        Result("g/old", "skipped", "see /opt/secret/c.py"),
+        Result("tests/t.py::raises", "failed", message),
+        Result("tests/t.py::old", "skipped", "see /opt/secret/c.py"),
+        Result("timings/step", "measured", rows=[{"Speed": "2.00x"}]),
     ]
-    setting = Setting("gpu", "Tesla T4", 1, "0.2.0", [x.name for x in results], {"g": "About."})
-    text = report.of_results(setting, results, {"jax": "0.7.2"}, False, 1)
+    setting = Setting("gpu", "Tesla T4", 1, "0.2.0", ["timings/step"], {"timings": "About."})
+    text = report.of_results(setting, results, {"jax": "0.7.2"}, [])
     assert text.splitlines()[0] == "# gradtx 0.2.0 on 1 x Tesla T4 (GPU)"
-    assert "2 failed, 0 passed" in text
-    assert re.search(r"g/wrong +\| 0.5 +\| 0.001", text)
-    assert all(x in text for x in ("a.py", "b.py", "c.py", "dense/w/x", "jax 0.7.2"))
+    assert "1 failed, 0 passed, 1 measured, 1 skipped" in text
+    assert re.search(r"tests/t.py +\| 0 +\| 1 +\| 1", text)
+    assert all(x in text for x in ("a.py", "b.py", "c.py", "dense/w/x", "jax 0.7.2", "2.00x"))
     assert not re.search("ada|lovelace|secret", text, re.IGNORECASE)
 
 
@@ -160,36 +88,60 @@ def test_the_parent_process_does_not_import_jax():
 
 
 TROUBLE = """
-import os, sys, time
-from device_check.compare import Finding
+import os, time, jax, pytest
 
-ABOUT, GROUPS = "Trouble.", dict.fromkeys(["trouble", "memory"], sys.modules[__name__])
+pytestmark = getattr(pytest.mark, "device")
+SPOILED = []
 
-def checks(small):
-    return {
-        "wrong": lambda: Finding(2, 1),
-        "raises": lambda: 1 / 0,
-        "dies": lambda: (print("last words", flush=True), os._exit(9)),
-        "hangs": lambda: time.sleep(600),
-        "right": lambda: Finding(0, 1),
-        "pid 1": lambda: [{"pid": f"pid={os.getpid()}"}],
-        "pid 2": lambda: [{"pid": f"pid={os.getpid()}"}],
-    }
+def test_wrong(): assert 2 < 1
+def test_dies(): os._exit(9)
+def test_hangs(): time.sleep(600)
+def test_too_new(): raise NotImplementedError("offload_state() needs JAX 9")
+def test_not_lowered(): raise NotImplementedError("no lowering")
+def test_spoils_the_device():
+    SPOILED.append(True)
+    raise jax.errors.JaxRuntimeError("an illegal address")
+def test_right(): assert not SPOILED and "XLA_FLAGS" not in os.environ
+"""
+
+RUN_TROUBLE = """
+import json, os, pathlib, re
+from device_check import running
+running.ROOT = pathlib.Path.cwd()
+os.environ.update(running.environment())
+names = re.findall(r"def (test_\\w+)", open("tests/test_trouble.py").read())
+results = []
+running.run_tests([f"tests/test_trouble.py::{name}" for name in names], 2, results.append)
+print(json.dumps(results))
 """
 
 
 @pytest.mark.sweep
-def test_no_trouble_stops_the_other_checks(tmp_path, monkeypatch, capsys):
-    (tmp_path / "trouble.py").write_text(TROUBLE)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    names = [f"trouble/{x}" for x in ("wrong", "raises", "dies", "right")]
-    assert main([*names, "memory/pid"], "trouble") == 1
-    text = capsys.readouterr().out
-    assert "3 failed, 1 passed, 2 measured" in text
-    assert all(x in text for x in ("ZeroDivisionError", "status 9", "last words"))
-    assert len(set(re.findall(r"pid=\d+", text))) == 2
-    (hung,) = processes.Runner("trouble", True, timeout=2).results(["trouble/hangs"])
-    assert hung.status == "failed" and "after 2 s" in hung.detail
+def test_no_trouble_stops_the_other_tests(tmp_path, monkeypatch):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/test_trouble.py").write_text(TROUBLE)
+    shutil.copy(ROOT / "tests/conftest.py", tmp_path / "tests")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.delenv("XLA_FLAGS")
+    printed = subprocess.check_output([sys.executable, "-c", RUN_TROUBLE], cwd=tmp_path)
+    found = {name.partition("::test_")[2]: rest for name, *rest in json.loads(printed)}
+    expected = {
+        "wrong": ("failed", "assert 2 < 1"),
+        "dies": ("failed", "died"),
+        "hangs": ("failed", "after 2 s"),
+        "too_new": ("skipped", "needs JAX 9"),
+        "not_lowered": ("failed", "no lowering"),
+        "spoils_the_device": ("failed", "an illegal address"),
+        "right": ("passed", ""),
+    }
+    for name, (status, words) in expected.items():
+        assert found[name][0] == status and words in found[name][1], name
+
+
+def test_a_measurement_that_hangs_is_a_failure():
+    result = running.measure("timings/clip + AdamW", small=True, timeout=0.01)
+    assert result.status == "failed" and "after 0.01 s" in result.detail
 
 
 def run_notebook(cells=slice(None), **fields):
@@ -233,11 +185,11 @@ def test_the_notebook_finds_its_source_or_says_what_to_do(tmp_path, monkeypatch)
 
 @pytest.mark.sweep
 def test_the_notebook_runs(monkeypatch, capsys):
-    """On one check of each kind, since `make check-device` runs them all."""
+    """On one test and one measurement."""
     monkeypatch.chdir(ROOT / "device_check")
-    monkeypatch.setitem(os.environ, "PIP_NO_INDEX", "1")
-    run_notebook(ARGUMENTS="--small optimizers/yogi timings/NAdam memory/gradtx")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    run_notebook(ARGUMENTS="--small equals_optax[sm3] memory/gradtx")
     text = capsys.readouterr().out
     assert "on the CPU, not an accelerator" in text
-    assert "0 failed, 1 passed, 2 measured" in text
+    assert "0 failed, 1 passed, 1 measured" in text
     assert float(re.search(r"\| process \| ([\d.]+)", text)[1]) > 12  # Weights and two moments.

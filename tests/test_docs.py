@@ -23,6 +23,7 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.mostly_swept("README.md")
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -31,6 +32,7 @@ def test_page(page, tmp_path, monkeypatch):
         exec(compile(snippet, f"{page.name}, snippet {n}", "exec"), namespace)
 
 
+@pytest.mark.sweep
 def test_docstrings():
     names = {"gradtx": gradtx, "jax": jax, "jnp": jnp, "np": np}
     # The functions of `gradtx.optax` carry Optax's docstrings, which are Optax's to test.

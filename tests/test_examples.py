@@ -21,6 +21,8 @@ import safetensors.numpy
 import tokenizers
 from flax import nnx
 
+from tests.helpers import flags_for_one_device
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCRIPTS = ["demo", "embeddings", "equinox_terrain", "finetune", "fsdp", "unfreeze", "zero"]
 GUESSING = math.log(128)  # The loss of a uniform guess at the next character.
@@ -47,7 +49,10 @@ if sys.platform == "linux":
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """Runs a script and gives what it printed. Scripts that run again reuse their compilations."""
+    """Runs a script and gives what it printed. Scripts that run again reuse their compilations.
+
+    They compile without optimisation. Tests of the longer runs clear the flags.
+    """
     folder = tmp_path_factory.mktemp("examples")
     (folder / "sitecustomize.py").write_text(OPEN_FILES_AS_ON_WINDOWS)
     env = os.environ | {
@@ -56,7 +61,7 @@ def run(tmp_path_factory):
         "JAX_PLATFORMS": "cpu",
         "JAX_COMPILATION_CACHE_DIR": str(folder / "cache"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        "XLA_FLAGS": "",
+        "XLA_FLAGS": flags_for_one_device(),
     }
 
     def run(script, *args, interrupt=False, **variables):
@@ -173,15 +178,16 @@ def test_peak_memory_is_in_bytes_here_and_on_windows(monkeypatch):
         assert peak_memory() == 2
 
 
+@pytest.mark.sweep
 def test_demo_learns_resumes_exactly_and_then_starts_afresh(run, tmp_path):
-    stopped = run("demo", "--out", tmp_path, interrupt=True)
+    stopped = run("demo", "--out", tmp_path, interrupt=True, XLA_FLAGS="")
     (step,) = re.findall(r"Saved at step (\d+)", stopped)
-    resumed = run("demo", "--out", tmp_path)
+    resumed = run("demo", "--out", tmp_path, XLA_FLAGS="")
     assert f"Resuming at step {step}." in resumed
     assert [path.name for path in tmp_path.iterdir()] == ["loss.png"]
     plot = (tmp_path / "loss.png").read_bytes()
 
-    unbroken = run("demo", "--out", tmp_path)
+    unbroken = run("demo", "--out", tmp_path, XLA_FLAGS="")
     assert "Resuming" not in unbroken
     assert (NO_COMPILER in unbroken) == (
         shutil.which(os.environ.get("CC", "cc").split()[0]) is None
@@ -194,14 +200,14 @@ def test_demo_learns_resumes_exactly_and_then_starts_afresh(run, tmp_path):
 
 @pytest.mark.sweep
 def test_demo_warns_once_and_learns_without_a_c_compiler(run, tmp_path):
-    output = run("demo", "--out", tmp_path, CC="/nonexistent")
+    output = run("demo", "--out", tmp_path, CC="/nonexistent", XLA_FLAGS="")
     assert output.count(NO_COMPILER) == 1
     assert figures(output, "Held-out loss")[0] < 0.6 * GUESSING
 
 
 @pytest.mark.sweep
 def test_row_sparse_embeddings_learn_as_dense_ones_do(run):
-    output = run("embeddings")
+    output = run("embeddings", XLA_FLAGS="")
     untrained, dense, sparse = (figures(output, x) for x in ("untrained", "dense", "row-sparse"))
     for loss, accuracy, _ in (dense, sparse):
         assert loss < untrained[0] - 0.1
@@ -209,6 +215,7 @@ def test_row_sparse_embeddings_learn_as_dense_ones_do(run):
     assert sparse[0] != dense[0]  # Lazy Adam is not dense Adam.
 
 
+@pytest.mark.sweep
 def test_zero_and_fsdp_split_their_memory_and_train_alike(run):
     zero, fsdp = run("zero"), run("fsdp")
     (parameters,) = figures(zero, "Parameters")
@@ -220,6 +227,7 @@ def test_zero_and_fsdp_split_their_memory_and_train_alike(run):
     assert figures(zero, "Held-out loss") == pytest.approx(figures(fsdp, "Held-out loss"), abs=1e-3)
 
 
+@pytest.mark.sweep
 def test_equinox_model_learns_the_terrain(run):
     before, after = figures(run("equinox_terrain"), "Held-out error")
     assert after < 0.6 * before
@@ -299,6 +307,7 @@ def assert_loads_again(finetune, out, optimizer, output):
     assert (tensors(folder)["wte.weight"] != first["wte.weight"]).any()
 
 
+@pytest.mark.sweep
 def test_finetune_learns_and_its_output_loads_again(finetune, optax_run):
     out, output = optax_run
     before, after = figures(output, "Held-out loss")

@@ -40,6 +40,7 @@ WRAPPERS = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.mostly_swept("wrappers1-*")
 @WRAPPERS
 def test_linen_train_state_with_partitioned_boxes(wrappers, tol):
     boxed = nn.with_partitioning(nn.initializers.lecun_normal(), (None, None))
@@ -57,6 +58,7 @@ def test_linen_train_state_with_partitioned_boxes(wrappers, tol):
     assert_close(run(ours(*wrappers, mask=select("layers_?/kernel"))), run(theirs()), tol)
 
 
+@pytest.mark.mostly_swept("wrappers2-*")
 @WRAPPERS
 def test_nnx_optimizer(wrappers, tol):
     @nnx.jit
@@ -98,6 +100,7 @@ def test_nnx_with_frozen_leaves_rows_and_a_loss_scale():
     assert_same_bits(model.layers[1].kernel[...], kernel)
 
 
+@pytest.mark.mostly_swept("wrappers1-*")
 @WRAPPERS
 def test_equinox(wrappers, tol):
     def run(tx):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from benchmarks import optimizers
+from benchmarks.__main__ import main
 
 
 def test_it_finds_the_best_setting_and_runs_longer_only_after_a_miss(tmp_path, monkeypatch, capsys):
@@ -15,7 +16,7 @@ def test_it_finds_the_best_setting_and_runs_longer_only_after_a_miss(tmp_path, m
         return [[steps, floor + (rate - decay - 1) ** 2 / 8 + decay**2 + seed / 100]]
 
     monkeypatch.setattr(optimizers.Study, "curve", curve)
-    optimizers.main(["muon", "soap", "--out", str(tmp_path)])
+    main(["optimizers", "muon", "soap", "--out", str(tmp_path)])
     rows = [
         line.replace("|", "").split()[:5] for line in capsys.readouterr().out.splitlines()[2:-1]
     ]

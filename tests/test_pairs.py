@@ -65,6 +65,8 @@ def replicas_for(names):
     return REPLICAS if any(name.startswith("data_parallel") for name in names) else 1
 
 
+@pytest.mark.mostly_swept("[0-5]-*")
+@pytest.mark.device
 @pytest.mark.parametrize(
     ("seed", "names"), list(enumerate(CHAINS)), ids=lambda x: str(x).replace("'", "")
 )

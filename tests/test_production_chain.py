@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import gradtx
 from tests.helpers import assert_close, at, gradients, random_tree, train
@@ -34,6 +35,7 @@ def run(params, state, grads):
     return jax.device_get(jax.pmap(replica, "batch", in_axes=(0, 1))(state, grads))
 
 
+@pytest.mark.sweep
 def test_equals_float32_optax_on_the_whole_batch(tmp_path):
     start, grads = random_tree(dtype=jnp.float16), gradients(17, lead=(4,))
     grads["gain"] = grads["gain"].at[2, 3].set(jnp.inf)

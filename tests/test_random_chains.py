@@ -128,7 +128,10 @@ def check(seed, fused=False):
     replicas = REPLICAS if "data_parallel" in names else 1
     # `vmap` turns a window's branch into a select, which JAX refuses for arrays on the host.
     on_devices = fused or ("offload_state" in names and {"accumulate", "MultiSteps"} & set(names))
-    assert_follows_the_model(features, seed, use_step, replicas, shapes, no_gradient, on_devices)
+    flat = not any(isinstance(part, Scope) for part in parts)
+    assert_follows_the_model(
+        features, seed, use_step, replicas, shapes, no_gradient, on_devices, flat
+    )
 
 
 def examples(count):
@@ -147,18 +150,12 @@ def examples(count):
 SEEDS = st.integers(0, 2**32 - 1)
 
 
-@examples(60)
-@given(SEEDS)
-def test_a_random_chain_follows_the_model(seed):
-    check(seed)
-
-
 @pytest.mark.sweep
-@pytest.mark.parametrize("half", [0, 1])  # One for each worker.
-@examples(120)
+@pytest.mark.parametrize("part", range(3))  # So that the workers can share them.
+@examples(100)
 @given(SEEDS)
-def test_many_more_random_chains(half, seed):
-    check(seed + (1 + half) * 2**32)
+def test_a_random_chain_follows_the_model(part, seed):
+    check(seed + part * 2**32)
 
 
 @pytest.mark.sweep

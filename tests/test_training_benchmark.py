@@ -6,27 +6,26 @@ import optax
 import pytest
 
 from benchmarks import harness, kernels, results, training
+from benchmarks.__main__ import main
+
+pytestmark = pytest.mark.usefixtures("warm_caches")
 
 
-def sweep(case):
-    return pytest.param(case, marks=pytest.mark.sweep)
-
-
-@pytest.mark.parametrize(
-    "case", ["embedding", sweep("small_batch"), sweep("large_batch"), sweep("accumulation")]
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", training.CASES)
 def test_a_case_agrees_with_optax_and_prints_its_rows(case, capsys):
-    training.main([case, "--tiny", "--rounds=2"])
+    main(["training", case, "--tiny", "--rounds=2"])
     printed = capsys.readouterr().out
     speeds = re.findall(r"\d\.\d\dx \(", printed)
     assert len(speeds) == (2 if case == "embedding" or kernels.can_build() else 1)
     assert results.machine() in printed
 
 
+@pytest.mark.sweep
 def test_a_contender_that_trains_differently_is_not_timed(monkeypatch):
     monkeypatch.setattr(training.gradtx_optax, "adam", lambda rate: optax.adam(1.1 * rate))
     with pytest.raises(harness.Disagreement, match="from gradtx import optax"):
-        training.main(["embedding", "--tiny"])
+        main(["training", "embedding", "--tiny"])
 
 
 def test_a_step_is_a_whole_window():

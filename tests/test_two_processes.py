@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.helpers import assert_close, train
 from tests.two_processes import GRADS, INNER, START, TABLE
 
 
+@pytest.mark.sweep
 def test_two_processes_equal_one_and_skip_together():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

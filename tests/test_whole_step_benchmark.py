@@ -10,7 +10,7 @@ import pytest
 
 @pytest.mark.sweep
 def test_memory_and_time_of_a_toy_model(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.whole_step", "cpu", "time", "--tiny"]
+    command = [sys.executable, "-m", "benchmarks", "whole_step", "cpu", "time", "--tiny"]
     done = subprocess.run(
         [*command, "--out", tmp_path], cwd=Path(__file__).parents[1], capture_output=True, text=True
     )

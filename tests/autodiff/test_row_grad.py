@@ -8,7 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 import gradtx
 from gradtx import Rows, select, value_and_row_grad
-from tests.helpers import abstract, assert_close, assert_same_bits, random_tree
+from tests.helpers import abstract, assert_close, assert_same_bits, exact_products, random_tree
 from tests.versions import enable_x64
 
 PARAMS = random_tree(0, {"table": (10, 4), "bias": (10,), "unused": (3, 2), "w": (4,)})
@@ -16,6 +16,8 @@ IDS = jnp.array([[1, 7, 1], [0, -1, 3]])
 EMBED = nn.Embed(10, 4, dtype=jnp.float16)
 
 
+@pytest.mark.mostly_swept("<lambda>0", "<lambda>2", "<lambda>7")
+@pytest.mark.device
 @pytest.mark.parametrize(
     "look_up",
     [
@@ -34,10 +36,12 @@ def test_equals_the_dense_gradient(look_up):
         hidden = look_up(params["table"], ids).astype(jnp.float32) @ params["w"]
         return jnp.sum(jnp.tanh(hidden)) + jnp.sum(params["bias"][ids] ** 2), {"hidden": hidden}
 
-    output, grads = jax.jit(value_and_row_grad(loss, ~select("w"), has_aux=True))(PARAMS, IDS)
+    with exact_products():
+        output, grads = jax.jit(value_and_row_grad(loss, ~select("w"), has_aux=True))(PARAMS, IDS)
+        expected = jax.jit(jax.value_and_grad(loss, has_aux=True))(PARAMS, IDS)
     assert all(isinstance(grads[name], Rows) for name in ("table", "bias", "unused"))
     dense = gradtx.apply_updates(jax.tree.map(jnp.zeros_like, PARAMS), grads)
-    assert_close((output, dense), jax.value_and_grad(loss, has_aux=True)(PARAMS, IDS), 1e-3)
+    assert_close((output, dense), expected, 1e-3)
 
 
 def test_forms_nothing_of_the_tables_size():
@@ -66,6 +70,7 @@ def densified(loss):
     return value_and_grad
 
 
+@pytest.mark.mostly_swept("uint8", "int64")
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16", "uint32", "int64", "uint64"])
 def test_ids_of_any_integer_dtype(dtype):
     largest = min(np.iinfo(dtype).max, 2**16)
@@ -92,6 +97,7 @@ def test_ids_of_any_integer_dtype(dtype):
         assert_close(*gradients(random_tree(0, (height, 2)), np.array([65, largest], dtype)))
 
 
+@pytest.mark.mostly_swept("bfloat16-*")
 @pytest.mark.parametrize(
     ("stored", "look_up"),
     [

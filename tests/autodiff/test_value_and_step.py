@@ -23,8 +23,7 @@ from tests.autodiff.models import (
     scanned,
     weights,
 )
-from tests.helpers import nbytes
-from tests.kernels import mostly_swept
+from tests.helpers import exact_products, nbytes, on_host
 
 BY_LAYER = "released layer by layer"
 ADAMW = gradtx.adamw(gradtx.linear_schedule(1e-2, 1e-3, 3), eps=1e-4, weight_decay=0.1)
@@ -57,11 +56,58 @@ HALF = {
 }
 
 
-@pytest.mark.parametrize("name", mostly_swept(FLOAT32, "adamw", "clip", "accumulate"))
+@pytest.mark.mostly_swept("clip")
+@pytest.mark.parametrize("name", FLOAT32)
 def test_scanned_layers_are_stepped_one_at_a_time_to_the_same_result(name):
     tx, params = FLOAT32[name], weights()
     assert explained(rematerialised, tx, params)["blocks/up"].startswith(BY_LAYER)
     assert_steps_alike(rematerialised, tx, params)
+
+
+def adamw(library):
+    # With a small ε, Adam would magnify the rounding error of a gradient near zero.
+    return library.adamw(1e-3, eps=1e-2, weight_decay=0.1)
+
+
+# Each is a recipe for either library, the stages that gradtx puts in front, and their tolerance.
+BESIDE_OPTAX = {
+    "adamw": (adamw, [], 1e-3),
+    "clip": (lambda x: x.chain(x.clip_by_global_norm(0.05), adamw(x)), [], 1e-3),
+    "accumulate": (lambda x: x.MultiSteps(adamw(x), 2), [], 1e-3),
+    "offload_state": (adamw, [gradtx.offload_state()], 1e-3),
+    "fused, int8": (adamw, [gradtx.fused(), gradtx.compress_state("int8")], 0.1),
+    "fused, master": (adamw, [gradtx.fused(), gradtx.master_weights()], 0.1),
+}
+
+
+@pytest.mark.device
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", BESIDE_OPTAX)
+def test_it_trains_as_optax_does_on_jax_grad(name):
+    recipe, front, tolerance = BESIDE_OPTAX[name]
+    ours, theirs = chain(*front, recipe(gradtx)), recipe(optax)
+    params = weights(jnp.bfloat16 if "master" in name else jnp.float32, width=256)
+    start = jax.tree.map(lambda x: np.asarray(x, np.float32), params)
+    assert explained(rematerialised, ours, params)["blocks/up"].startswith(BY_LAYER)
+
+    @jax.jit
+    def their_step(params, state, tokens):
+        updates, state = theirs.update(jax.grad(rematerialised)(params, tokens), state, params)
+        return optax.apply_updates(params, updates), state
+
+    with on_host():
+        expected, state = start, theirs.init(start)
+        for t in range(4):
+            expected, state = their_step(expected, state, batch(t))
+    step = jax.jit(gradtx.value_and_step(rematerialised, ours), donate_argnums=(0, 1))
+    state = ours.init(params)
+    with exact_products():
+        for t in range(4):
+            _, params, state = step(params, state, batch(t))
+    found = gradtx.master_params(ours, state, params) if "master" in name else params
+    leaves = (jax.tree.leaves(jax.device_get(x)) for x in (found, expected, start))
+    for x, y, first in zip(*leaves, strict=True):
+        assert np.linalg.norm(x - y) < tolerance * np.linalg.norm(y - first)
 
 
 def linear(params, tokens):
@@ -73,6 +119,7 @@ def linear(params, tokens):
     return jax.lax.scan(layer, 0.0, params["w"])[0]
 
 
+@pytest.mark.mostly_swept("master")
 @pytest.mark.parametrize("name", HALF)
 def test_each_layer_is_rounded_as_in_the_plain_step(name):
     params = {"w": weights(jnp.bfloat16)["blocks"]["up"][..., :8]}
@@ -80,11 +127,13 @@ def test_each_layer_is_rounded_as_in_the_plain_step(name):
     assert_steps_alike(linear, HALF[name], params)
 
 
+@pytest.mark.mostly_swept("options1")
 @pytest.mark.parametrize("options", [{}, {"reverse": True, "unroll": 2}])
 def test_a_scan_without_remat(options):
     assert_steps_alike(functools.partial(scanned, **options), gradtx.sgd(0.1, 0.9), weights())
 
 
+@pytest.mark.sweep
 def test_unrolled_layers_and_shared_weights():
     tx, params = chain(CLIP, gradtx.sgd(0.1, 0.9)), models.unstacked(weights(layers=2, width=256))
     notes = explained(models.unrolled, tx, params)
@@ -103,6 +152,7 @@ class ByDepth(gradtx.Rule):
         return -g * jax.lax.broadcasted_iota(g.dtype, g.shape, 0)
 
 
+@pytest.mark.mostly_swept("tx1-*")
 @pytest.mark.parametrize(
     ("tx", "reason"),
     [
@@ -140,6 +190,7 @@ def test_the_loss_and_keywords_reach_the_chain():
     assert_steps_alike(scanned, tx, weights(), weight=jnp.float32(3))
 
 
+@pytest.mark.sweep
 def test_aux_is_returned_and_an_eager_call_gives_the_same():
     def loss(params, tokens):
         return scanned(params, tokens), {"count": tokens.sum()}
@@ -167,6 +218,7 @@ def test_a_side_effect_of_the_backward_pass_happens_once():
     assert "side effects" in step.explain(w, tx.init(w))[""]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shard_state", [False, True])
 def test_pmap(shard_state):
     tx = chain(gradtx.data_parallel("i", shard_state), CLIP, gradtx.sgd(0.1, 0.9))
@@ -197,6 +249,7 @@ def sharded(params, kind):
     return jax.tree.map(place, params)
 
 
+@pytest.mark.sweep
 def test_fsdp():
     tx = chain(CLIP, gradtx.sgd(0.1, 0.9))
     params = sharded(weights(layers=32, width=64), AxisType.Auto)
@@ -205,9 +258,8 @@ def test_fsdp():
     assert temporary_bytes(step, params, tx) < 0.5 * nbytes(params) / 4
 
 
-@pytest.mark.parametrize(
-    "name", mostly_swept(["adamw", "clip", "accumulate", "fused", "muon"], "clip")
-)
+@pytest.mark.mostly_swept("clip")
+@pytest.mark.parametrize("name", ["adamw", "clip", "accumulate", "fused", "muon"])
 def test_the_temporaries_are_a_fraction_of_the_gradient(name):
     tx, params = FLOAT32[name], weights(layers=32, width=64)
     assert temporary_bytes(plain_step(rematerialised, tx), params, tx) > nbytes(params)
@@ -215,6 +267,7 @@ def test_the_temporaries_are_a_fraction_of_the_gradient(name):
     assert temporary_bytes(step, params, tx) < 0.35 * nbytes(params)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["adamw", "clip"])
 def test_unrolled_gradients_are_released_as_they_arrive(name):
     tx, params = FLOAT32[name], models.unstacked(weights(layers=8, width=256))

@@ -55,6 +55,7 @@ SIZE_READERS = {
 }
 
 
+@pytest.mark.mostly_swept("fill", "axis")
 @pytest.mark.parametrize("name", SIZE_READERS)
 def test_a_rule_that_reads_the_size_of_its_leaf_gets_the_whole_stack(name):
     (note,) = checked(stack_loss, rule(SIZE_READERS[name]), STACK, X).values()
@@ -219,6 +220,7 @@ def test_a_python_number_that_jit_holds_back_is_not_trained():
         step(model, tx.init(model))
 
 
+@pytest.mark.mostly_swept("True")
 @pytest.mark.parametrize("shard_state", [False, True])
 def test_data_parallel_under_shard_map_needs_no_marking(shard_state):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("i",))

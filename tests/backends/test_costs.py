@@ -19,6 +19,7 @@ def temporaries(*args, **kwargs):
     return compile_step(*args, **kwargs).memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.mostly_swept("front2-*")
 @pytest.mark.parametrize(
     ("front", "dtype", "use_step"),
     [
@@ -41,6 +42,7 @@ def test_queueing_the_leaves_costs_no_copy(tx):
     assert temporaries(tx, params) < 0.01 * nbytes(params)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("rounder", [gradtx.master_weights(24), gradtx.stochastic_rounding()])
 @NORM_IN_PLACE
 def test_lean_precision_needs_scratch_for_one_leaf(rounder):
@@ -48,6 +50,7 @@ def test_lean_precision_needs_scratch_for_one_leaf(rounder):
     assert temporaries(chain(rounder, INT8, MAIN), params) <= 2 * 4 * 1024**2
 
 
+@pytest.mark.mostly_swept("True-front1-*")
 @pytest.mark.parametrize(
     ("front", "dtype"),
     [(gradtx.identity(), "float32"), (INT8, "float32"), (gradtx.master_weights(), "float16")],

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import gradtx
 from gradtx import Rows, Slot, chain, select
 from tests.cases import CASES, EXTRA
-from tests.helpers import assert_same_bits, at, gradients, random_tree, train
+from tests.helpers import assert_same_bits, at, gradients, on_host, random_tree, train
 from tests.kernels import (
     EXACT,
     EXACT_LEAN,
@@ -20,7 +20,6 @@ from tests.kernels import (
     assert_steps_agree,
     fuse,
     kernel_calls,
-    mostly_swept,
     stepper,
 )
 
@@ -48,7 +47,8 @@ THROUGH_XLA |= {"sm3", "unitwise", "blockwise", "zero_nans", "clip", "packed"}
 THROUGH_XLA |= {"normuon", "hyperball"}
 
 
-@pytest.mark.parametrize("name", mostly_swept(CASES, "sgd", "adamw", "lion"))
+@pytest.mark.mostly_swept("sgd", "adamw", "lion")
+@pytest.mark.parametrize("name", CASES)
 def test_every_stage_agrees(name):
     whole = name not in THROUGH_XLA
     assert_steps_agree(CASES[name], *problem(steps=7), strict=whole, kernels=whole or None, **EXTRA)
@@ -78,8 +78,9 @@ PRECISIONS = {
 }
 
 
-@pytest.mark.parametrize("use_step", [True, sweep(False)])
-@pytest.mark.parametrize("name", mostly_swept(PRECISIONS, "float32", "master 24, int8"))
+@pytest.mark.mostly_swept("float32-True", "master 24, int8-True")
+@pytest.mark.parametrize("use_step", [True, False])
+@pytest.mark.parametrize("name", PRECISIONS)
 def test_every_precision_agrees_and_a_skipped_step_changes_no_bit(name, use_step):
     dtype, front = PRECISIONS[name]
     # This residual is so fine that the last bit of Adam's arithmetic tips one element in fifty.
@@ -203,6 +204,28 @@ def test_the_norm_counts_each_element_once(dtype):
     assert gradtx.metrics(update(grads))["grad_norm"] == np.sqrt(total)
 
 
+@pytest.mark.device
+@pytest.mark.sweep
+def test_the_noise_is_the_hosts_with_a_kernel_and_without():
+    params, grads = jax.device_get(problem("bfloat16", 3, (3, 128, 256)))
+    with on_host():
+        expected = train(EXACT_LEAN, params, grads, use_step=True)
+    for tx in EXACT_LEAN, fuse(EXACT_LEAN):
+        found = train(tx, params, grads, use_step=True)
+        for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+            assert np.mean(np.asarray(x) != np.asarray(y)) <= 1e-3
+
+
+@pytest.mark.device
+def test_a_kernel_runs_on_this_device():
+    """Without one, the device's tests of `fused` would only repeat those of XLA's code."""
+    target = {"cpu": "custom_call @gradtx_", "tpu": "tpu_custom_call"}.get(jax.default_backend())
+    if target is None:
+        pytest.skip("`fused` has kernels only for CPUs and TPUs. Here it runs XLA's code.")
+    tx, params = fuse(EXACT_LEAN), random_tree(0, (3, 128, 256), jnp.bfloat16)
+    assert target in jax.jit(tx.step).lower(params, tx.init(params), params).as_text()
+
+
 def test_many_leaves_keep_their_own_arrays_and_noise():
     calls = assert_steps_agree(EXACT_LEAN, *problem("bfloat16", 2, [(2, 5)] * 25), exact=True)
     assert len(calls) == 3
@@ -258,7 +281,8 @@ WRAPPED = {
 }
 
 
-@pytest.mark.parametrize("name", mostly_swept(WRAPPED, "packed", "groups"))
+@pytest.mark.mostly_swept("packed", "groups")
+@pytest.mark.parametrize("name", WRAPPED)
 def test_wrappers_have_the_same_bits(name):
     params, grads = problem("bfloat16", 4, ALIKE)
     grads["a"][1:, ::2] = 0

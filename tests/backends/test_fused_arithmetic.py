@@ -11,7 +11,6 @@ from jax import lax
 
 from gradtx._backends.cpu.calls import runner
 from gradtx._backends.kernel import Kernel, listing_of
-from tests.kernels import mostly_swept
 
 INTEGERS = ["int8", "int16", "int32", "uint8", "uint16", "uint32"]
 DTYPES = ["float32", "bfloat16", "float16", "bool", *INTEGERS]
@@ -111,7 +110,8 @@ def test_reduced_precision():
     assert_as_in_xla(functions, many("float32"))
 
 
-@pytest.mark.parametrize("dtype", mostly_swept(INTEGERS, "int32", "uint32"))
+@pytest.mark.mostly_swept("int32", "uint32")
+@pytest.mark.parametrize("dtype", INTEGERS)
 def test_operations_on_integers(dtype):
     functions = unary("neg", "sign", "square", "bitwise_not") | COMPARISONS
     functions |= binary("add", "sub", "mul", "max", "min")
@@ -132,7 +132,8 @@ def test_operations_on_booleans():
     assert_as_in_xla(functions | binary("eq", "ne"), *pairs("bool"))
 
 
-@pytest.mark.parametrize("source", mostly_swept(DTYPES, "float32", "float16", "int8"))
+@pytest.mark.mostly_swept("float32", "float16", "int8")
+@pytest.mark.parametrize("source", DTYPES)
 def test_conversions(source):
     functions = {}
     for target in (jnp.dtype(x) for x in DTYPES if x != source):

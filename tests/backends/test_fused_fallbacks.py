@@ -113,6 +113,7 @@ TRANSFORMED = {
 }
 
 
+@pytest.mark.mostly_swept("vmap", "jvp")
 @pytest.mark.parametrize("name", TRANSFORMED)
 def test_under_a_transformation(name):
     run, reason = TRANSFORMED[name]

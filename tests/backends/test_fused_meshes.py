@@ -81,6 +81,7 @@ def data_parallel_steps(check_vma, zero, *first):
     return jax.jit(jax.shard_map(replica, mesh=mesh, check_vma=check_vma, **specs))
 
 
+@pytest.mark.mostly_swept("cpu-True-True")
 @pytest.mark.parametrize(
     ("platform", "check_vma", "zero"),
     # Pallas's interpreter cannot run on arrays that are known to vary.
@@ -100,12 +101,14 @@ def test_arrays_that_are_known_to_vary_get_a_kernel_on_a_tpu():
     assert "tpu_custom_call" in jax.export.export(steps, platforms=["tpu"])(*shapes).mlir_module()
 
 
+@pytest.mark.sweep
 def test_under_pmap(platform):
     params, grads = problem((2, 8, 128))
     results = jax.pmap(lambda w, g: two_steps(FUSED, w, FUSED.init(w), g))(params, grads)
     assert_same_bits(at(jax.tree.map(np.asarray, results), 1), on_one_device(params[1], grads[1]))
 
 
+@pytest.mark.mostly_swept("cpu")
 def test_on_explicit_axes_each_device_runs_its_own_shard(platform):
     specs = {
         "columns": jax.P(None, None, "model"),
@@ -120,6 +123,7 @@ def test_on_explicit_axes_each_device_runs_its_own_shard(platform):
     assert collectives(compiled) == []
 
 
+@pytest.mark.sweep
 def test_state_that_is_sharded_further_adds_no_collective(platform):
     mesh, spec = make_mesh(AxisType.Explicit, AxisType.Explicit), jax.P(None, "model")
     params, grads = problem((16, 256))
@@ -144,6 +148,7 @@ def test_shards_that_cut_blocks_go_to_xla():
         on_mesh(FUSED, mesh, spec, params, grads)
 
 
+@pytest.mark.sweep
 def test_shardings_are_known_inside_the_branch_of_accumulate():
     mesh, spec = make_mesh(AxisType.Explicit, AxisType.Explicit), jax.P(None, "model")
     stages = gradtx.accumulate(2), *STAGES

@@ -73,6 +73,7 @@ def test_new_numbers_outside_jit_compile_nothing(build, compilations):
     assert_close(updates, [update(optax, x) for x in (0.02, 0.03)], 1e-6)
 
 
+@pytest.mark.mostly_swept("muon")
 @pytest.mark.parametrize("factory", [gradtx.muon, gradtx.soap])
 def test_injected_numbers_outside_jit_compile_nothing(factory, compilations):
     tx, w = gradtx.inject_hyperparams(factory)(0.1, eps=1e-8), PARAMS["a"]
@@ -99,6 +100,7 @@ def test_a_function_that_reads_a_changed_variable_is_traced_again(jit, same_opti
         assert (jax.jit(step) if jit else step)(w) == limit
 
 
+@pytest.mark.mostly_swept("<lambda>")
 @pytest.mark.parametrize("jit", [jax.jit, lambda f: f])
 def test_a_dropped_optimizer_frees_what_its_functions_closed_over(jit):
     def use():

@@ -17,14 +17,16 @@ from tests import plain
 from tests.features import (
     FEATURES,
     Feature,
+    StoredSlots,
     chain_of,
     in_float64,
     models_of,
     step_of,
-    stored_rounding,
     trajectory,
 )
-from tests.helpers import random_tree
+from tests.helpers import random_tree, widened
+
+pytestmark = [pytest.mark.device, pytest.mark.optimized]
 
 BOTH_PATHS = pytest.mark.parametrize("use_step", [False, True], ids=["update", "step"])
 
@@ -35,8 +37,8 @@ ADAMW = Feature(
     plain.rule(lambda g, p, slots, t: -RATE * (plain.adam(g, p, slots, t) + 0.1 * p)),
 )
 INT8, PACKED = FEATURES["compress_state"], FEATURES["packed"]
-MASTER_32 = Feature(gradtx.master_weights(), plain.through)
-MASTER_24 = Feature(gradtx.master_weights(24), plain.through)
+MASTER_32 = Feature(gradtx.master_weights(), plain.master_weights)
+MASTER_24 = FEATURES["master_weights"]
 
 # The stages in front of the clip, the parameters' dtype, and the tolerance that the format allows.
 PRECISIONS = {
@@ -85,15 +87,14 @@ def check(shapes, use_step, precision="float32", front=(), optimizer=(ADAMW,), i
     tx, models = chain_of(features), models_of(features)
     if indices is not None:
         models.insert(0, plain.lazy_rows)
-    actual, states = jax.jit(functools.partial(trajectory, tx, use_step=use_step))(params, grads)
+    found = jax.jit(functools.partial(trajectory, tx, use_step=use_step))(params, grads)
 
-    def rounded_at(t):
-        return stored_rounding(tx, step_of(states, t), params, slack=lambda key: 2.0**-14)
+    def stored_at(t):
+        return StoredSlots(tx, step_of(found, t), params, slack=2.0**-14)
 
     steps = [in_float64(step_of(dense, np.s_[t : t + 1])) for t in range(4)]
-    expected = plain.train(models, in_float64(params), steps, rounded_at)[-1]
-    last, state = step_of(actual, -1), step_of(states, -1)
-    wide = last if dtype == "float32" else gradtx.master_params(tx, state, last)
+    expected = plain.train(models, in_float64(params), steps, stored_at)[-1]
+    (last, state, wide), tol = step_of(found, -1), widened(tol)
     half_tol = max(tol, float(jnp.finfo(dtype).eps))
     for key, wanted in expected.items():
         np.testing.assert_allclose(in_float64(wide[key]), wanted[0], tol, tol, err_msg=key)
@@ -108,6 +109,7 @@ def scattered(indices, values, shape):
     return dense
 
 
+@pytest.mark.mostly_swept("float32-update", "master-step")
 @BOTH_PATHS
 @precisions("float32", "int8", "master", "master24-int8")
 def test_large_leaves(precision, use_step):
@@ -115,6 +117,14 @@ def test_large_leaves(precision, use_step):
     check([(257, 256), (255, 257), (256, 256), (2**16,), (3,)], use_step, precision)
 
 
+@pytest.mark.sweep
+@BOTH_PATHS
+@precisions("float32", "int8", "master", "master24-int8")
+def test_a_leaf_that_is_large_enough_for_a_tpus_kernels(precision, use_step):
+    check([(3, 128, 256)], use_step, precision, front=[Feature(gradtx.fused(True), plain.through)])
+
+
+@pytest.mark.sweep
 @BOTH_PATHS
 @precisions("float32", "master24-int8")
 def test_stacks_that_are_large_though_their_members_are_small(precision, use_step):
@@ -122,6 +132,7 @@ def test_stacks_that_are_large_though_their_members_are_small(precision, use_ste
     check(shapes, use_step, precision, front=[PACKED])
 
 
+@pytest.mark.mostly_swept("float32-update")
 @BOTH_PATHS
 @precisions("float32", "master")
 def test_the_norm_joins_eight_leaves_of_up_to_4096_elements(precision, use_step):
@@ -129,11 +140,13 @@ def test_the_norm_joins_eight_leaves_of_up_to_4096_elements(precision, use_step)
     check(shapes, use_step, precision, optimizer=[SGD])
 
 
+@pytest.mark.mostly_swept("129-*")
 @pytest.mark.parametrize(("count", "use_step"), [(128, False), (129, True), (136, False)])
 def test_the_norm_joins_at_most_128_leaves(count, use_step):
     check([(3,)] * count, use_step, optimizer=[SGD])
 
 
+@pytest.mark.mostly_swept("float32-update")
 @BOTH_PATHS
 @precisions("float32", "master24-int8")
 def test_a_stack_of_16_is_taken_apart_in_another_way(precision, use_step):
@@ -141,6 +154,7 @@ def test_a_stack_of_16_is_taken_apart_in_another_way(precision, use_step):
     check(shapes, use_step, precision, front=[PACKED])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("count", "stacks", "precision", "use_step"),
     [
@@ -154,6 +168,7 @@ def test_a_stack_holds_at_most_128(count, stacks, precision, use_step):
     assert [x.shape for x in jax.tree.leaves(state["adam"]["mu"])] == stacks
 
 
+@pytest.mark.mostly_swept("*-step")
 @BOTH_PATHS
 @pytest.mark.parametrize(("options", "most"), [({}, 2**14), ({"max_size": 6}, 6)])
 def test_packed_takes_leaves_of_up_to_max_size(options, most, use_step):
@@ -174,12 +189,14 @@ class BatchedMomentum(gradtx.Rule):
         return slots["trace"]
 
 
+@pytest.mark.mostly_swept("float32-*")
 @pytest.mark.parametrize(("precision", "use_step"), [("float32", False), ("int8", True)])
 def test_a_batched_rule_on_15_and_on_16_leaves(precision, use_step):
     momentum = Feature(BatchedMomentum(), plain.rule(plain.momentum))
     check([(2, 4)] * 15 + [(2, 5)] * 16 + [(3, 4)], use_step, precision, optimizer=[momentum, SGD])
 
 
+@pytest.mark.mostly_swept("float32-*")
 @pytest.mark.parametrize(("precision", "use_step"), [("float32", False), ("master", True)])
 def test_rows_of_the_widths_that_are_gathered_in_pieces(precision, use_step):
     widths = [(16,), (24,), (25,), (32,), (40,), (48,), (56,), (64,), (72,), (4, 6)]
@@ -187,6 +204,7 @@ def test_rows_of_the_widths_that_are_gathered_in_pieces(precision, use_step):
     check([(7, *width) for width in widths], use_step, precision, indices=indices)
 
 
+@pytest.mark.mostly_swept("float32-step")
 @BOTH_PATHS
 @precisions("float32", "master24-int8")
 def test_more_rows_than_the_table_has_and_fewer(precision, use_step):
@@ -194,12 +212,14 @@ def test_more_rows_than_the_table_has_and_fewer(precision, use_step):
     check([(3, 24), (4, 33), (5, 64)], use_step, precision, indices=indices)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("precision", "use_step"), [("float32", True), ("master24-int8", False)])
 def test_rows_that_are_as_large_as_a_large_leaf(precision, use_step):
     indices = np.random.default_rng(0).integers(0, 300, (4, 256))
     check([(300, 255), (300, 256), (300, 257)], use_step, precision, indices=indices)
 
 
+@pytest.mark.sweep
 @BOTH_PATHS
 def test_int8_needs_a_matrix_with_rows_of_4_and_has_blocks_of_32(use_step):
     shapes = [(3, 3), (64,), (3, 4), (3, 31), (3, 32), (3, 33), (2, 2, 65)]

@@ -12,7 +12,6 @@ import gradtx
 from gradtx._backends.cpu import calls as cpu
 from gradtx._backends.tpu import calls as tpu
 from tests.helpers import abstract, assert_close, assert_same_bits, gradients, random_tree, train
-from tests.kernels import mostly_swept
 
 INT8, STOCHASTIC = gradtx.compress_state("int8"), gradtx.stochastic_rounding()
 MASTER_24, MASTER_32 = gradtx.master_weights(24), gradtx.master_weights()
@@ -41,6 +40,7 @@ def kernels_on_tpu(stages, shape, dtype=jnp.bfloat16, strict=True):
     return export(params, jax.eval_shape(tx.init, params), params).mlir_module().count("tpu_custom")
 
 
+@pytest.mark.mostly_swept("a partial block")
 @pytest.mark.parametrize(
     "shape",
     [(2, 136, 1280), (256, 1100), (130, 1000), (2, 3, 8, 128), (600 * 128,)],
@@ -50,9 +50,10 @@ def test_a_kernel_has_the_unfused_chains_noise(interpreted, shape):
     assert_same_bits(*fused_and_not([STOCHASTIC, INT8, EXACT], shape))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "shape",
-    mostly_swept([(2, 136, 1280), (256, 1100), (130, 1000), (600 * 128,)], (256, 1100)),
+    [(2, 136, 1280), (256, 1100), (130, 1000), (600 * 128,)],
     ids=str,
 )
 def test_a_kernel_sums_the_tracked_norms(interpreted, shape):
@@ -67,6 +68,7 @@ def test_each_member_of_a_stack_has_its_own_noise(interpreted):
     assert_same_bits(*fused_and_not([gradtx.packed(), STOCHASTIC, INT8, EXACT], shapes))
 
 
+@pytest.mark.mostly_swept("24")
 @pytest.mark.parametrize(
     "stages", [[STOCHASTIC, INT8], [MASTER_32], [MASTER_24, INT8]], ids=["int8", "32", "24"]
 )
@@ -79,6 +81,7 @@ def test_adamw_agrees_with_the_unfused_chain(interpreted, stages):
         assert close.mean() > 0.995
 
 
+@pytest.mark.mostly_swept("stages0")
 @pytest.mark.parametrize("stages", [[STOCHASTIC, INT8], [MASTER_24, INT8], [MASTER_32]])
 def test_a_skipped_step_changes_no_bit(interpreted, stages):
     tx = gradtx.chain(gradtx.fused(strict=True), gradtx.skip_nonfinite(), *stages, ADAMW)

@@ -35,6 +35,7 @@ def test_equal_optimizers_share_one_compilation():
         step(gradtx.adamw(rate, mask={"dense": True, "gain": False}), PARAMS)
 
 
+@pytest.mark.sweep
 def test_a_hash_is_not_pickled():
     tx = gradtx.adamw(0.1, mask=gradtx.select("*w"))
     hash(tx)
@@ -76,6 +77,7 @@ def test_names():
         gradtx.named_chain(("a", gradtx.clip(1.0)), ("a", gradtx.trace(0.9)))
 
 
+@pytest.mark.mostly_swept("mixed0", "mixed3")
 @pytest.mark.parametrize(
     "mixed",
     [

@@ -33,6 +33,7 @@ def three_bytes():
     del FORMATS["three_bytes"]
 
 
+@pytest.mark.mostly_swept("front0")
 @pytest.mark.parametrize("front", [gradtx.identity(), gradtx.packed(), gradtx.skip_nonfinite()])
 def test_a_format_is_one_class_and_one_registration(three_bytes, front, tmp_path):
     tx = chain(front, three_bytes, ADAM)
@@ -45,6 +46,7 @@ def test_a_format_is_one_class_and_one_registration(three_bytes, front, tmp_path
     assert gradtx.from_config(gradtx.to_config(tx)) == tx
 
 
+@pytest.mark.sweep
 def test_a_new_format_serves_rows_and_shards(three_bytes):
     tx, table, rows = chain(three_bytes, ADAM), PARAMS["a"], Rows([4, 1], jnp.ones((2, 5)))
     expected = ADAM.step(rows, ADAM.init(table), table)[0]

@@ -74,6 +74,7 @@ def test_a_gradient_is_never_dropped_unsaid():
             tx.update(grads, tx.init(grads), {"w": param})
 
 
+@pytest.mark.mostly_swept("jit-*")
 @pytest.mark.parametrize("on_mesh", [False, True])
 @pytest.mark.parametrize("jit", [jax.jit, lambda f: f])
 def test_parameters_in_host_memory(on_mesh, jit):

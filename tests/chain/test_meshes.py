@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import gradtx
 from gradtx import chain
-from gradtx._flax.training import _arrays
+from gradtx._flax.optimizer import arrays_of
 from tests.cases import CASES, EXTRA
 from tests.helpers import assert_close, at, collectives, gradients, random_tree, train
 from tests.versions import JAX, listening
@@ -60,6 +60,7 @@ def run(tx, params, state, mesh, steps, specs=SPECS, **jit_options):
     return params, state
 
 
+@pytest.mark.mostly_swept("True-shape2-*Auto", "False-shape1-*Explicit")
 @AXIS_TYPES
 @pytest.mark.parametrize("shape", [(2, 1), (1, 3), (4, 2)])
 @pytest.mark.parametrize("jit_init", [False, True])
@@ -73,6 +74,7 @@ def test_state_is_born_sharded_and_equals_one_device(jit_init, shape, kind):
     assert_close(params, train(MAIN, PARAMS, GRADS)[0])
 
 
+@pytest.mark.mostly_swept("adafactor", "packed")
 @pytest.mark.parametrize("name", CASES)
 def test_every_transform_on_explicit_axes(name):
     tx, mesh = CASES[name], make_mesh(AxisType.Explicit)
@@ -82,6 +84,7 @@ def test_every_transform_on_explicit_axes(name):
     assert_close(params, expected, 1e-3)
 
 
+@pytest.mark.mostly_swept("accumulate", "average_params")
 @pytest.mark.parametrize(
     "name", ["compress_int8", "accumulate", "packed", "foreign", "average_params"]
 )
@@ -95,6 +98,7 @@ def test_other_layouts_on_auto_axes(name):
     )
 
 
+@pytest.mark.mostly_swept("*Auto")
 @AXIS_TYPES
 def test_zero_under_jit(kind):
     mesh, specs = make_mesh(kind), SPECS | {"dense": {"w": P(None, "y"), "b": P()}}
@@ -111,6 +115,7 @@ def test_zero_under_jit(kind):
     assert_close(params, train(MAIN, PARAMS, GRADS)[0])
 
 
+@pytest.mark.mostly_swept("*Auto")
 @AXIS_TYPES
 def test_collectives(kind):
     mesh = make_mesh(kind, (1, 3))
@@ -125,6 +130,7 @@ def test_collectives(kind):
     assert size <= 3
 
 
+@pytest.mark.sweep
 @AXIS_TYPES
 def test_rows_of_a_sharded_table_eagerly_too(kind):
     table = placed(jnp.zeros((8, 4)), make_mesh(kind), P("x", "y"))
@@ -138,6 +144,7 @@ def test_rows_of_a_sharded_table_eagerly_too(kind):
         assert shard_shapes(new) == (2, 2)
 
 
+@pytest.mark.sweep
 @AXIS_TYPES
 def test_nnx_annotations(kind):
     if kind == AxisType.Explicit and JAX < (0, 8):
@@ -150,7 +157,7 @@ def test_nnx_annotations(kind):
         step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.state(model)))
         step(model, optimizer)
         step(model, optimizer)
-    state = shard_shapes(_arrays(optimizer.opt_state))
+    state = shard_shapes(arrays_of(optimizer.opt_state))
     assert state["accumulate"]["sum"]["kernel"] == state["adam"]["mu"]["kernel"][0] == (2, 64)
     assert_close(model.kernel[...], np.full((8, 128), 0.5), 0.05)
 

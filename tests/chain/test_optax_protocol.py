@@ -94,6 +94,7 @@ def test_tree_set_moves_the_counts():
     assert found == {"step": 4, "learning_rate": 0.25}
 
 
+@pytest.mark.device
 def test_periodic_update():
     new, old = W, jax.tree.map(jnp.zeros_like, W)
     found, expected = (

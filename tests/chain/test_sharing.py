@@ -67,10 +67,6 @@ RULES = {
 }
 
 
-def mostly_swept(*usual):
-    return [x if x in usual else pytest.param(x, marks=pytest.mark.sweep) for x in RULES]
-
-
 def on_replicas(tx, params, grads, how, count=4):
     """Every replica's parameters, from gradients that have a second axis of replicas."""
     if how == "pmap":
@@ -94,13 +90,15 @@ def assert_replicas_follow_one_device(front, inner, how):
         assert_same_bits(at(found, replica), at(found, 0))
 
 
-@pytest.mark.parametrize("name", mostly_swept("muon"))
+@pytest.mark.mostly_swept("muon")
+@pytest.mark.parametrize("name", RULES)
 def test_under_data_parallel(name):
     assert_replicas_follow_one_device(gradtx.data_parallel("i"), RULES[name], "pmap")
 
 
-@pytest.mark.parametrize("how", ["shard_map", pytest.param("pmap", marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("name", mostly_swept("user's"))
+@pytest.mark.sweep
+@pytest.mark.parametrize("how", ["shard_map", "pmap"])
+@pytest.mark.parametrize("name", RULES)
 def test_under_zero(name, how):
     assert_replicas_follow_one_device(gradtx.data_parallel("i", True), RULES[name], how)
 
@@ -126,6 +124,7 @@ def test_under_zero_a_matrix_rule_has_bfloat16_for_int8():
     assert sorted(leaf.formats) == ["bfloat16", "float32"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "spec"),
     [
@@ -134,7 +133,7 @@ def test_under_zero_a_matrix_rule_has_bfloat16_for_int8():
         pytest.param(AxisType.Explicit, P(None, ("x", "y")), marks=pytest.mark.sweep),
     ],
 )
-@pytest.mark.parametrize("name", mostly_swept("muon"))
+@pytest.mark.parametrize("name", RULES)
 def test_on_a_mesh_the_shardings_stay(name, kind, spec):
     mesh = jax.make_mesh((2, 2), ("x", "y"), (kind,) * 2)
 
@@ -175,6 +174,7 @@ def flops(compiled):
     return compiled.cost_analysis()["flops"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("count", "stacked", "spec"),
     [
@@ -221,6 +221,7 @@ def test_no_more_temporaries_than_optax(where, stacked):
     assert found.temp_size_in_bytes <= limit.temp_size_in_bytes
 
 
+@pytest.mark.mostly_swept("muon")
 @pytest.mark.parametrize("make", [gradtx.muon, gradtx.normuon, gradtx.soap])
 def test_shard_over_is_shard_matrices_for_one_optimizer(make):
     mesh = jax.make_mesh((4,), ("i",), (AxisType.Auto,))
@@ -236,6 +237,7 @@ def test_shard_over_is_shard_matrices_for_one_optimizer(make):
     assert program(chain(tx, gradtx.scale_by_muon())).count("shard_map[") == once > 0
 
 
+@pytest.mark.mostly_swept("*Explicit")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_no_branch_waits_for_devices_of_another_axis(kind):
     mesh, w = jax.make_mesh((2, 2), ("x", "y"), (kind,) * 2), random_tree(0, {"w": (3, 5, 12)})
@@ -248,6 +250,7 @@ def test_no_branch_waits_for_devices_of_another_axis(kind):
     assert_close(jax.device_get(step(w, tx.init(w), w)[0]), expected, 1e-4)
 
 
+@pytest.mark.sweep
 def test_soap_has_one_branch_however_many_matrices():
     text = compile_step(gradtx.soap(0.1), layers(2, 8, False)).as_text()
     entry = text[text.index("\nENTRY") :]
@@ -279,7 +282,8 @@ def test_what_cannot_be_shared_is_said():
         jax.pmap(lambda g: early.update(g, early.init(g)), "data")(jnp.ones((2, 4, 4)))
 
 
-@pytest.mark.parametrize("name", mostly_swept())
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", RULES)
 def test_it_lowers_for_accelerators(name):
     mesh = jax.make_mesh((4,), ("i",), (AxisType.Auto,))
     params, tx = (

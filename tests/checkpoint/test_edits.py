@@ -231,6 +231,7 @@ def on_replicas(tx, n, state, g, weight):
     return jax.jit(jax.vmap(call, axis_name="i"))(state, jnp.arange(n))
 
 
+@pytest.mark.mostly_swept("8.0-*")
 @pytest.mark.parametrize("order", [1, -1], ids=["accumulate first", "data_parallel first"])
 @pytest.mark.parametrize("weight", [24.0, 8.0, None])
 @pytest.mark.filterwarnings("error")

@@ -164,6 +164,7 @@ gradtx.save_state(sys.argv[1], tx, params, params)
 """
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
 def test_a_full_disk_or_a_kill_leaves_the_old_file(path):
     before = path.read_bytes()

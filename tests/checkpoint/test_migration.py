@@ -1,14 +1,12 @@
 import re
 import warnings
 
-import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import gradtx
 import gradtx.optax
@@ -38,6 +36,7 @@ def trained():
     return run(ADAM)
 
 
+@pytest.mark.device
 def test_a_renamed_and_grown_model_goes_on_as_optax_would():
     def edit(tree, fill):
         embed = jnp.pad(tree["embed"], [(0, 3), (0, 0)], constant_values=fill)
@@ -64,6 +63,7 @@ def test_the_old_state_is_untouched_and_shares_nothing(trained, capsys):
     assert_same_bits((old, new), (state, state))
 
 
+@pytest.mark.device
 @pytest.mark.parametrize(
     "wrappers",
     [
@@ -335,7 +335,11 @@ def test_frameworks_keep_their_containers(framework):
         if framework == "linen":
             return {"w": nn.Partitioned(jnp.ones((rows, 8)), (None, None))}
         if framework == "nnx":
+            from flax import nnx
+
             return nnx.state(nnx.Linear(rows, 8, rngs=nnx.Rngs(0)), nnx.Param)
+        import equinox as eqx
+
         return eqx.filter(eqx.nn.MLP(rows, 2, 8, 1, key=jax.random.key(0)), eqx.is_array)
 
     old, new, tx = model(4), model(6), chain(gradtx.compress_state("int8"), ADAM)

@@ -13,6 +13,7 @@ LEAN = gradtx.chain(
 )
 
 
+@pytest.mark.mostly_swept("*-tx0-*", "*-tx1-*")
 @pytest.mark.parametrize(
     ("cls", "tx", "wrt"),
     [

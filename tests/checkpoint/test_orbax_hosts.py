@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 import gradtx
 
 
+@pytest.mark.sweep
 def test_each_process_gets_its_own_shard_back(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -236,12 +236,12 @@ def continues(chains, replicas, weighted, path):
     return True
 
 
-@pytest.mark.parametrize("examples", [35, pytest.param(250, marks=pytest.mark.sweep)])
-def test_an_edit_continues_the_trajectory_or_is_said(examples, tmp_path):
+@pytest.mark.sweep
+def test_an_edit_continues_the_trajectory_or_is_said(tmp_path):
     silent = []
 
     @settings(
-        max_examples=examples,
+        max_examples=250,
         derandomize=True,
         database=None,
         deadline=None,

@@ -26,6 +26,10 @@ def mixed_tree(seed):
     return jax.device_put(tree)
 
 
+@pytest.mark.mostly_swept(
+    "accumulate", "compress_int8", "foreign", "master_weights_24", "partition"
+)
+@pytest.mark.device
 @pytest.mark.parametrize("name", CASES)
 def test_resuming_after_every_step_changes_no_bit(name, tmp_path):
     tx, path, traces = CASES[name], tmp_path / "state.safetensors", []
@@ -88,6 +92,7 @@ CHAINS = {
 job = functools.cache(lambda name, n, mapper: Job(CHAINS[name], n, mapper))
 
 
+@pytest.mark.mostly_swept("*(8, 'pmap')-(3, 'shard_map')")
 @pytest.mark.parametrize(
     "name, first, second",
     [

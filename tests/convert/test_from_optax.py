@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import gradtx
 from gradtx import from_optax
@@ -63,6 +62,9 @@ def stepper(tx):
     return run
 
 
+@pytest.mark.mostly_swept(
+    "adafactor", "injected", "wrapped", "summed", "groups", "plateau", "own and foreign"
+)
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", BUILDERS)
 def test_training_continues_as_in_optax(name):
@@ -89,6 +91,7 @@ def adam_state():
     return stepper(optax.adam(0.1))(range(3), PARAMS, optax.adam(0.1).init(PARAMS))[1]
 
 
+@pytest.mark.device
 def test_into_a_production_chain(adam_state):
     stages = gradtx.dynamic_loss_scale(), gradtx.data_parallel("i", True), gradtx.clip(RATE)
     tx = gradtx.chain(*stages, gradtx.compress_state("bfloat16"), gradtx.adamw(RATE))
@@ -102,6 +105,8 @@ def test_into_a_production_chain(adam_state):
 
 
 def test_from_an_nnx_optimizer():
+    from flax import nnx
+
     model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
     params = nnx.state(model, nnx.Param)

@@ -1,8 +1,8 @@
-"""Runs one of Optax's own test modules with `gradtx.optax`'s functions swapped in.
+"""Runs some of Optax's own test modules with `gradtx.optax`'s functions swapped in.
 
-    python -m tests.optax.run_suite _src.alias_test [cases of each test]
+    python -m tests.optax.run_suite CASES_OF_EACH_TEST _src.alias_test ...
 
-It prints the outcome as JSON. Each module needs a process, since some configure JAX on import.
+It prints each module's outcome as JSON.
 """
 
 import collections
@@ -12,7 +12,9 @@ import json
 import sys
 import unittest
 import zlib
+from unittest import mock
 
+import jax
 from absl import flags
 
 from gradtx._optax import adapter
@@ -57,8 +59,10 @@ def function_of(case):
     return f"{type(case).__name__}.{getattr(method, '__wrapped__', method).__name__}"
 
 
-def main(name, most):
-    flags.FLAGS.mark_as_parsed()
+def outcome_of(name, most):
+    if name == "_src.sharding_test":  # It would ask for these devices by replacing XLA's flags.
+        jax.config.update("jax_num_cpu_devices", 8)
+        jax.devices()
     with swapped():
         module = importlib.import_module(f"optax.{name}")
     by_function = collections.defaultdict(list)
@@ -66,20 +70,29 @@ def main(name, most):
         by_function[function_of(case)].append(case)
 
     calls, advance = [], Adapter._advance
-    Adapter._advance = lambda *args, **kwargs: calls.append(1) or advance(*args, **kwargs)
     # Where the engine declines a call, Optax's code runs, and a test of that would prove nothing.
     declined = collections.Counter()
-    adapter.warn = lambda message: declined.update([message])
+
+    def counted(*args, **kwargs):
+        calls.append(None)
+        return advance(*args, **kwargs)
+
     ran, failures = 0, {}
-    for function, cases in by_function.items():
-        cases.sort(key=lambda case: zlib.crc32(case._testMethodName.encode()))
-        result = unittest.TestResult()
-        unittest.TestSuite(cases[:most]).run(result)
-        ran += result.testsRun
-        if failed := result.failures + result.errors:
-            failures[function] = [f"{case}\n{text}" for case, text in failed]
-    print(json.dumps({"ran": ran, "calls": len(calls), "declined": declined, "failures": failures}))
+    with (
+        mock.patch.object(Adapter, "_advance", counted),
+        mock.patch.object(adapter, "warn", lambda message: declined.update([message])),
+    ):
+        for function, cases in by_function.items():
+            cases.sort(key=lambda case: zlib.crc32(case._testMethodName.encode()))
+            result = unittest.TestResult()
+            unittest.TestSuite(cases[:most]).run(result)
+            ran += result.testsRun
+            if failed := result.failures + result.errors:
+                failures[function] = [f"{case}\n{text}" for case, text in failed]
+    jax.config.update("jax_enable_x64", False)  # Some tests leave it on.
+    return {"ran": ran, "calls": len(calls), "declined": declined, "failures": failures}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else None)
+    flags.FLAGS.mark_as_parsed()
+    print(json.dumps({name: outcome_of(name, int(sys.argv[1])) for name in sys.argv[2:]}))

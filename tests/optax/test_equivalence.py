@@ -10,7 +10,17 @@ from flax import linen as nn
 import gradtx
 from gradtx import optax as ours
 from gradtx._optax.adapter import DropIn
-from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, train, types
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    at,
+    exact_products,
+    gradients,
+    on_host,
+    random_tree,
+    train,
+    types,
+)
 
 # A call that the engine declines is warned of, and would compare Optax with itself.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -97,7 +107,11 @@ CASES = USUAL | OTHERS
 
 
 @pytest.mark.parametrize(
-    "name", [*USUAL, *(pytest.param(x, marks=pytest.mark.sweep) for x in OTHERS)]
+    "name",
+    [
+        *(pytest.param(x, marks=pytest.mark.device) for x in USUAL),
+        *(pytest.param(x, marks=pytest.mark.sweep) for x in OTHERS),
+    ],
 )
 def test_the_same_state_and_trajectory(name):
     tx, reference = CASES[name](ours), CASES[name](theirs)
@@ -111,12 +125,14 @@ def test_the_same_state_and_trajectory(name):
     assert len({x.unsafe_buffer_pointer() for x in jax.tree.leaves(first)}) == len(dtypes[0])
 
     value = jnp.linspace(1.0, 2.0, 8)
-    expected = train(reference, params, grads, value=value)
-    assert_close(
-        train(tx, params, grads, first, use_step=len(name) % 2, value=value), expected, 2e-4
-    )
+    with on_host():
+        expected = train(reference, params, grads, value=value)
+    with exact_products():
+        found = train(tx, params, grads, first, use_step=len(name) % 2, value=value)
+    assert_close(found, expected, 2e-4)
 
 
+@pytest.mark.mostly_swept("MultiSteps")
 @pytest.mark.parametrize("name", ["clip, adamw", "MultiSteps", "partition", "injected"])
 def test_a_run_changes_libraries_twice_through_orbax(name, tmp_path):
     import orbax.checkpoint as ocp
@@ -157,6 +173,7 @@ def test_a_hyperparameter_that_starts_as_a_whole_number_takes_fractions():
     assert updates == -0.5 == -state.hyperparams["learning_rate"]
 
 
+@pytest.mark.mostly_swept("guarded")
 @pytest.mark.parametrize("name", ["guarded", "MultiSteps"])
 def test_a_skipped_call_changes_no_bit(name):
     tx, params = ours.apply_if_finite(CASES[name](ours), 1), random_tree(0, SHAPES)
@@ -173,6 +190,7 @@ def test_a_skipped_call_keeps_a_mean_that_division_would_round():
     assert_same_bits(tx.update(w * jnp.nan, state)[1].inner_state.acc_grads, w)
 
 
+@pytest.mark.mostly_swept("clip, adamw", "masked")
 @pytest.mark.parametrize("name", ["clip, adamw", "adafactor", "MultiSteps", "masked"])
 def test_integer_leaves_have_optaxs_state_and_stay(name):
     params = random_tree(0, SHAPES)
@@ -219,6 +237,7 @@ def test_float16_gets_float32_slots():
     np.testing.assert_allclose(updates, [0, -0.5], rtol=1e-3)
 
 
+@pytest.mark.mostly_swept("<lambda>0-bfloat16")
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize(
     "make", [lambda o: o.adam(0.01, eps=1e-3), lambda o: o.adagrad(0.01, eps=1e-3)]
@@ -272,6 +291,7 @@ def test_seeds_under_shard_map_stay_apart():
         run(ours.chain(gradtx.packed(), ours.clip_by_global_norm(1.0)))
 
 
+@pytest.mark.mostly_swept("partition", "adafactor")
 @pytest.mark.parametrize("name", ["partition", "muon", "adafactor", "novograd"])
 def test_boxes_are_where_optax_has_them(name):
     def boxed(x):
@@ -284,6 +304,7 @@ def test_boxes_are_where_optax_has_them(name):
     assert_close(*(jax.jit(x.update)(params, first, params) for x in (tx, reference)), 1e-4)
 
 
+@pytest.mark.mostly_swept("adamw")
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_the_schedules_of_rate_and_decay_have_their_own_counts(name):
     def update(o):

@@ -54,6 +54,7 @@ def test_submodules_import_in_every_way():
         assert ours.dpsgd is theirs.contrib.dpsgd
 
 
+@pytest.mark.sweep
 def test_an_unknown_version_is_said_and_gets_optaxs_optimizers():
     code = """
 import warnings, jax.numpy as jnp, optax as theirs, gradtx
@@ -89,6 +90,7 @@ def test_a_stateless_transform_takes_any_state(state):
         assert_close(updates, make(theirs).update(W, state, W)[0])
 
 
+@pytest.mark.mostly_swept("<lambda>[0-25]")
 @pytest.mark.parametrize(
     "make",
     [

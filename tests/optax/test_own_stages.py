@@ -41,6 +41,7 @@ def test_a_stage_that_keeps_nothing_leaves_optaxs_state_as_it_is(stage):
     assert_close(found, train(clipped(theirs), params, grads))
 
 
+@pytest.mark.mostly_swept("front0", "front3")
 @pytest.mark.parametrize(
     "front",
     [
@@ -104,6 +105,7 @@ def test_zero_under_pmap():
     assert state[1][0].nu["w"].shape == (4, 64)
 
 
+@pytest.mark.mostly_swept("*Auto")
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_the_state_is_born_sharded_and_stays_so(kind):
     mesh = jax.make_mesh((4,), ("x",), (kind,))
@@ -178,6 +180,7 @@ def test_what_optaxs_state_has_no_room_for_is_refused():
         tx.update(w, tx.init(w), weight=2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("guarded", [False, True])
 @NORM_IN_PLACE
 def test_the_step_has_the_native_ones_temporaries(guarded):

@@ -6,8 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import optax
 import pytest
+
+from tests.helpers import flags_for_one_device
 
 pytestmark = pytest.mark.sweep
 
@@ -15,15 +16,17 @@ CASES_OF_EACH = os.environ.get("GRADTX_OPTAX_CASES", "12")
 """How many cases of a parameterised test are run."""
 
 # The other modules test losses, schedules, tree arithmetic and such, and call nothing of ours.
-MODULES = {
-    "_src": "alias base combine factorized float64 linesearch sharding transform",
-    "contrib": "_common _complex_valued _galore _muon _reduce_on_plateau _sam _schedule_free "
-    "_sharding",
-    "schedules": "_inject",
-    "transforms": "_accumulation _adding _clipping _combining _conditionality _constraining "
-    "_freezing _layouts _masking _monitoring",
-    "tree_utils": "_state_utils",
-}
+# Those of one line share a process. Those about sharding set the number of devices, so are alone.
+MODULES = [
+    ("_src", "alias base combine factorized float64 linesearch transform"),
+    ("_src", "sharding"),
+    ("contrib", "_common _complex_valued _galore _muon _reduce_on_plateau _sam _schedule_free"),
+    ("contrib", "_sharding"),
+    ("schedules", "_inject"),
+    ("transforms", "_accumulation _adding _clipping _combining _conditionality"),
+    ("transforms", "_constraining _freezing _layouts _masking _monitoring"),
+    ("tree_utils", "_state_utils"),
+]
 
 FLOAT16 = "ValueError not raised", "float16 gets float32 slots, so no `eps` is too small for it"
 # The tests that fail on purpose: what the failure says, and why it is meant.
@@ -51,25 +54,23 @@ DIFFERENT = {
 }
 
 
-@pytest.mark.parametrize(
-    "module",
-    [f"{folder}.{name}_test" for folder, names in MODULES.items() for name in names.split()],
-)
-def test_module(module):
-    assert (Path(optax.__file__).parent / f"{module.replace('.', '/')}.py").exists()
-    flags = [x for x in os.environ["XLA_FLAGS"].split() if "device_count" not in x]
+@pytest.mark.parametrize(("folder", "names"), MODULES)
+def test_modules(folder, names):
+    modules = [f"{folder}.{name}_test" for name in names.split()]
     process = subprocess.run(
-        [sys.executable, "-m", "tests.optax.run_suite", module, CASES_OF_EACH],
-        env=os.environ | {"XLA_FLAGS": " ".join(flags)},
+        [sys.executable, "-m", "tests.optax.run_suite", CASES_OF_EACH, *modules],
+        env=os.environ | {"XLA_FLAGS": flags_for_one_device()},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
     assert process.returncode == 0, process.stderr
-    outcome = json.loads(process.stdout.splitlines()[-1])
-    assert outcome["calls"] > 0
-    assert outcome["declined"] == {}
-    for function, failures in outcome["failures"].items():
-        for failure in failures:
-            assert function in DIFFERENT, failure
-            assert DIFFERENT[function][0] in failure
+    outcomes = json.loads(process.stdout.splitlines()[-1])
+    for module in modules:
+        outcome = outcomes[module]
+        assert outcome["calls"] > 0, module
+        assert outcome["declined"] == {}, module
+        for function, failures in outcome["failures"].items():
+            for failure in failures:
+                assert function in DIFFERENT, failure
+                assert DIFFERENT[function][0] in failure

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import gradtx
-from tests.helpers import gradients, random_tree
+from tests.helpers import gradients, on_host, random_tree, widened
 
 STEPS = 24
 SHAPES = {"b": (3,), "w": (5, 4)}
@@ -24,8 +24,8 @@ DECAY = {"weight_decay": 0.3, "mask": MASK}
 NAMED_DECAY = {"weight_decay": 0.3, "weight_decay_mask": MASK}
 
 
-def case(name, *args, shapes=SHAPES, dtype=jnp.float32, **kwargs):
-    return pytest.param(name, args, kwargs, shapes, dtype, id=name)
+def case(name, *args, shapes=SHAPES, dtype=jnp.float32, marks=pytest.mark.device, **kwargs):
+    return pytest.param(name, args, kwargs, shapes, dtype, id=name, marks=marks)
 
 
 def theirs(name):
@@ -60,7 +60,7 @@ OPTIMIZERS = [
     case("polyak_sgd", scaling=RISING, f_min=1.0, variant="sps+"),
     case("prodigy", estim_lr0=1e-3),
     case("prodigy", RISING, (0.8, 0.9), 0.7, 1e-2, 1e-2, 0.5, 0.3, True, MASK),
-    case("radam", 0.1),
+    case("radam", 0.1, marks=()),  # At this `b2` the formula cancels, so devices may differ.
     case("radam", RATE, **ROOTED, threshold=7.0, nesterov=True),
     case("rmsprop", RATE, 0.8, 1e-2, 0.5, False, True, 0.7, True),
     case("rmsprop", RATE, bias_correction=True),
@@ -110,12 +110,11 @@ PARTS = [
 
 # Optax's other optimizers square a complex gradient instead of its magnitude, or refuse it.
 COMPLEX = [
-    case(name, 0.1, dtype=jnp.complex64, shapes={"w": (5, 4)})
+    case(name, 0.1, dtype=jnp.complex64, shapes={"w": (5, 4)}, marks=())
     for name in (
         "adabelief",
         "adafactor",
         "adagrad",
-        "adam",
         "adamax",
         "ademamix",
         "fromage",
@@ -129,7 +128,7 @@ COMPLEX = [
         "schedule_free_adamw",
         "yogi",
     )
-]
+] + [case("adam", 0.1, dtype=jnp.complex64, shapes={"w": (5, 4)})]
 
 
 @pytest.mark.parametrize(
@@ -142,24 +141,35 @@ def test_every_update_equals_optax(name, args, kwargs, shapes, dtype):
     # A part has no rate and no sign of its own.
     rate = -0.05 if name in {part.values[0] for part in PARTS} else 1.0
 
-    def step(carry, inputs):
-        (params, our_state, their_state), (noise, value) = carry, inputs
+    def their_step(carry, inputs):
+        (params, state), (noise, value) = carry, inputs
         g = jax.tree.map(lambda p, n: p / 2 + n, params, noise)
-        actual, our_state = ours.update(g, our_state, params, value=value)
-        expected, their_state = reference.update(g, their_state, params, value=value)
-        params = jax.tree.map(lambda p, u: p + rate * u, params, expected)
-        return (params, our_state, their_state), (actual, expected)
+        updates, state = reference.update(g, state, params, value=value)
+        new = jax.tree.map(lambda p, u: p + rate * u, params, updates)
+        return (new, state), ((g, params, value), updates)
+
+    def our_step(state, inputs):
+        g, params, value = inputs
+        updates, state = ours.update(g, state, params, value=value)
+        return state, updates
 
     @jax.jit
-    def run(start, *inputs):
-        return jax.lax.scan(step, (start, ours.init(start), reference.init(start)), inputs)[1]
+    def their_run(start, *inputs):
+        return jax.lax.scan(their_step, (start, reference.init(start)), inputs)[1]
 
-    actual, expected = run(start, noise, np.linspace(2, 0, STEPS, dtype=np.float32))
+    @jax.jit
+    def our_run(start, inputs):
+        return jax.lax.scan(our_step, ours.init(start), inputs)[1]
+
+    with on_host():
+        values = np.linspace(2, 0, STEPS, dtype=np.float32)
+        inputs, expected = jax.device_get(their_run(start, noise, values))
+    actual = our_run(start, inputs)
     for key in shapes:
         size = np.abs(expected[key]).max()
         assert 0 < size < np.inf
         # Optax's own bias correction is off by 1e-5 in float32.
-        np.testing.assert_allclose(actual[key], expected[key], rtol=0, atol=3e-5 * size)
+        np.testing.assert_allclose(actual[key], expected[key], rtol=0, atol=widened(3e-5) * size)
 
 
 def shared_names():

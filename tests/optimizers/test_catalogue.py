@@ -16,6 +16,7 @@ def updates(tx, g, steps):
     return jax.jit(lambda: jax.lax.scan(step, tx.init(g), length=steps)[1])()
 
 
+@pytest.mark.device
 def test_noise_is_fresh_normal_and_annealed():
     found = updates(gradtx.add_noise(4.0, 2.0, 7), [jnp.ones(20_000)] * 2, 3)
     standard = np.concatenate([(x - 1) * np.array([[1], [2], [3]]) / 2 for x in found])
@@ -38,6 +39,7 @@ def test_a_seed_a_key_and_a_raw_key_are_the_same_noise():
         gradtx.add_noise(1.0, 0.0, 1, seed=2)
 
 
+@pytest.mark.mostly_swept("novograd", "prodigy")
 @pytest.mark.parametrize(
     "tx",
     [
@@ -64,6 +66,7 @@ def test_prodigy_reports_a_growing_estimate_that_a_zero_gradient_leaves_alone():
         assert low < gradtx.metrics(state)["estim_lr"] < high
 
 
+@pytest.mark.device
 def test_zero_nans_reports_each_leaf():
     tx, g = gradtx.zero_nans(), {"a": jnp.array([np.nan, np.inf]), "b": jnp.ones(2)}
     cleaned, state = jax.jit(tx.update)(g, tx.init(g))
@@ -98,6 +101,7 @@ def test_stateless_stages_have_no_state_and_work_without_parameters():
     assert tx.update([jnp.ones(1)], {}) == ([-1], {})
 
 
+@pytest.mark.device
 def test_incremental_update_blends_in_float32_and_copies_integers():
     new = {"w": jnp.bfloat16(3), "count": jnp.array(7), "absent": None}
     old = {"w": jnp.float32(1), "count": jnp.array(2), "absent": None}

@@ -57,6 +57,7 @@ def test_every_optimizer_has_the_modes():
     assert set(OPTIMIZERS) == with_rate - parts | {"polyak_sgd"}
 
 
+@pytest.mark.mostly_swept("adam", "sgd")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_modes_follow_their_formulas(name):
     plain, params = build(name, 0.0, "decoupled"), random_tree(0, SHAPES)

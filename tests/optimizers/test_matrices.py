@@ -41,16 +41,9 @@ LEAVES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("name", "leaf"),
-    [
-        pytest.param(
-            name, leaf, marks=() if leaf == "unequal" and name != "soap" else pytest.mark.sweep
-        )
-        for name in OPTIMIZERS
-        for leaf in LEAVES
-    ],
-)
+@pytest.mark.mostly_swept("muon-unequal")
+@pytest.mark.parametrize("leaf", LEAVES)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_matrix_is_treated_as_a_leaf_of_its_own(name, leaf):
     shape, axes, cut = LEAVES[leaf]
     params, grads = random_tree(0, shape), gradients(6, shape)

@@ -15,7 +15,16 @@ from jax.sharding import PartitionSpec as P
 import gradtx
 from gradtx import select
 from gradtx._optimizers.coefficients import steps_of
-from tests.helpers import abstract, assert_close, at, gradients, random_tree, train
+from tests.helpers import (
+    abstract,
+    assert_close,
+    at,
+    exact_products,
+    gradients,
+    on_host,
+    random_tree,
+    train,
+)
 
 SHAPES = {"b": (3,), "square": (4, 4), "tall": (9, 4), "tall_too": (9, 4), "wide": (4, 5)}
 RATE = optax.linear_schedule(0.1, 0.02, 6)
@@ -29,15 +38,29 @@ SETTINGS = {
 }
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("name", SETTINGS)
 def test_equals_optax(name):
     shapes = SHAPES if name == "default" else {"b": (3,), "tall": (9, 4)}
     params, grads = random_tree(0, shapes), gradients(8, shapes)
     ours, theirs = (
-        train(lib.muon(RATE, weight_decay=0.3, **SETTINGS[name]), params, grads)[0]
-        for lib in (gradtx, optax.contrib)
+        x.muon(RATE, weight_decay=0.3, **SETTINGS[name]) for x in (gradtx, optax.contrib)
     )
-    assert_close(ours, theirs, 3e-5)
+    with on_host():
+        expected, _ = train(theirs, params, grads)
+    with exact_products():
+        assert_close(train(ours, params, grads)[0], expected, 3e-5)
+
+
+@pytest.mark.device
+@pytest.mark.sweep
+@pytest.mark.parametrize("ns_dtype", [None, "bfloat16"])
+def test_is_near_optax_with_the_devices_own_precision_of_products(ns_dtype):
+    params, grads = np.zeros((128, 512), np.float32), gradients(3, (128, 512))
+    with on_host():
+        expected = np.asarray(train(optax.contrib.muon(0.1), params, grads)[0])
+    found = np.asarray(train(gradtx.muon(0.1, ns_dtype=ns_dtype), params, grads)[0])
+    assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
 
 
 def test_scale_by_muon_equals_optax_on_a_gradient_of_low_rank():
@@ -64,6 +87,7 @@ def test_stacked_layers_and_convolutions_equal_optax():
         assert_close(train(tx, params, grads)[0], expected[0], 3e-5)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize(
     ("variant", "settings"),
     [
@@ -86,7 +110,8 @@ def test_equals_pytorch(variant, settings):
         {leaf: trace[f"{part}/{leaf}"] for leaf in ("tall", "wide")}
         for part in ("init", "grads", variant)
     )
-    assert_close(train(tx, params, grads)[0], at(expected, -1))
+    with exact_products():
+        assert_close(train(tx, params, grads)[0], at(expected, -1))
 
 
 @pytest.mark.filterwarnings("ignore:muon")
@@ -179,6 +204,7 @@ def test_equal_shapes_share_their_products():
     assert 0 < products(2) == products(6)
 
 
+@pytest.mark.mostly_swept("muon")
 @pytest.mark.parametrize(
     "tx",
     [
@@ -250,6 +276,7 @@ def relative_error(shape, singular_values, ns_coeffs, ns_steps):
     return np.linalg.norm(np.asarray(found) - expected) / np.linalg.norm(expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("ns_coeffs", "ns_steps", "tolerance"),
     [
@@ -266,6 +293,7 @@ def test_sharing_a_gram_matrix_stays_accurate_when_one_direction_dominates(
     assert relative_error((256, 1024), singular_values, ns_coeffs, ns_steps) < tolerance
 
 
+@pytest.mark.mostly_swept("standard-*")
 @pytest.mark.parametrize(("ns_coeffs", "tolerance"), [("standard", 2e-5), ("polar_express", 3e-5)])
 def test_a_tall_matrix_stays_accurate_when_its_singular_values_decay(ns_coeffs, tolerance):
     assert relative_error((1024, 256), 1 / np.arange(1, 257), ns_coeffs, 5) < tolerance
@@ -282,6 +310,7 @@ def test_the_spectral_bound_equals_optax_at_any_magnitude(size):
     assert_close(ours, theirs, 3e-5)
 
 
+@pytest.mark.mostly_swept("frobenius")
 @pytest.mark.parametrize("bound", ["frobenius", "spectral", "aol", "schatten"])
 def test_a_huge_gradient_has_the_direction_of_an_ordinary_one(bound):
     """Optax's norms overflow on all but the first of these layers, so it gets them unscaled."""
@@ -308,6 +337,7 @@ def test_eps_keeps_its_meaning_beside_a_large_gradient():
     assert_direction_equals_optax(grad, eps=1e7, ns_steps=1)
 
 
+@pytest.mark.mostly_swept("shape0")
 @pytest.mark.parametrize("shape", [(7, 4), (5, 5), (4, 7)])
 def test_complex_matrices_of_each_shape_equal_optax(shape):
     """The bound "aol" scales rows or columns, so it also shows which side a square matrix uses."""

@@ -73,6 +73,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.mostly_swept("apply_every", "flatten", "mechanize", "momo", "sam")
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_transforms(name):
     params, grads = random_tree(0, (3, 4)), gradients(4, (3, 4))

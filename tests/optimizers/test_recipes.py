@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import gradtx
+from tests.helpers import widened
 from tests.references.recipes import SYMBOLS, read_recipes, traces_of
 
 RECIPES = read_recipes()
@@ -66,15 +67,17 @@ def ablations(recipe):
         node.keywords = given
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.original)
 def test_recipe_matches_the_original(recipe):
     data = np.load(traces_of(recipe.section))
     params, averages = replay(recipe.ours, data)
-    assert error(params, data[recipe.original]) < AGREES
+    assert error(params, data[recipe.original]) < widened(AGREES)
     if recipe.section == "Averaging":
-        assert error(averages, data[f"average of {recipe.original}"]) < AGREES
+        assert error(averages, data[f"average of {recipe.original}"]) < widened(AGREES)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("recipe", "call"), [case for r in RECIPES for case in ablations(r)])
 def test_each_convention_is_needed(recipe, call):
     data = np.load(traces_of(recipe.section))

@@ -54,6 +54,7 @@ def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
+@pytest.mark.mostly_swept("shape0")
 @pytest.mark.parametrize("shape", [(64, 256), (256, 64), (128, 128)])
 def test_muon_on_a_gradient_of_rank_one(shape):
     def direction(tx):
@@ -67,6 +68,7 @@ def test_muon_on_a_gradient_of_rank_one(shape):
     assert error(with_rounded_products(ours, "cpu")(g), exact) < 0.02
 
 
+@pytest.mark.sweep
 def test_soap_keeps_its_direction_and_the_size_of_its_steps():
     tx, shape = gradtx.scale_by_soap(precondition_frequency=4), (16, 16)
     dense = gradients(12, shape)

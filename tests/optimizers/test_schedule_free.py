@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import gradtx
-from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, train
+from tests.helpers import assert_close, assert_same_bits, at, gradients, on_host, random_tree, train
 
 SHAPES = {"a": (5,), "b": (5,)}
 PARAMS, GRADS = random_tree(0, SHAPES), gradients(12, SHAPES)
@@ -17,12 +17,13 @@ TX = gradtx.schedule_free(gradtx.rmsprop(RATE), RATE, 0.8)
 
 @pytest.fixture(scope="module")
 def expected():
-    params, state = train(
-        optax.contrib.schedule_free(optax.rmsprop(RATE), RATE, 0.8), PARAMS, GRADS
-    )
-    return optax.contrib.schedule_free_eval_params(state, params)
+    theirs = optax.contrib.schedule_free(optax.rmsprop(RATE), RATE, 0.8)
+    with on_host():
+        params, state = train(theirs, PARAMS, GRADS)
+        return jax.device_get(optax.contrib.schedule_free_eval_params(state, params))
 
 
+@pytest.mark.device
 @pytest.mark.parametrize(
     "tx",
     [
@@ -58,6 +59,7 @@ def test_shards_need_the_optimizer(expected):
     assert_close(at(jax.pmap(replica, "x")(np.zeros(2)), 1), expected)
 
 
+@pytest.mark.device
 def test_master_weights_lose_no_bits(expected):
     tx = gradtx.chain(gradtx.master_weights(), TX)
     state = tx.init(jax.tree.map(lambda x: x.astype(jnp.bfloat16), PARAMS))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gradtx
-from tests.helpers import abstract, assert_close, at, gradients, random_tree, train
+from tests.helpers import abstract, assert_close, at, exact_products, gradients, random_tree, train
 from tests.versions import enable_x64
 
 TRACES = np.load(Path(__file__).parents[1] / "references" / "soap.npz")
@@ -54,14 +54,32 @@ def few_rows(steps, shape, batch):
 
 
 # The reference takes its QR decomposition in float32, whatever the weights' dtype.
-@pytest.mark.parametrize(("dtype", "tol"), [("float64", 5e-6), ("float32", 2e-5)])
+@pytest.mark.parametrize(
+    ("dtype", "tol"), [("float64", 5e-6), pytest.param("float32", 2e-5, marks=pytest.mark.device)]
+)
 def test_equals_the_reference_on_dense_gradients(dtype, tol):
     grads, expected = recorded("grads", DENSE), recorded("weights", DENSE)
     for tree, part in ((grads, "grads"), (expected, "weights")):
         tree["stack"] = np.stack([TRACES[f"{part}/wide"], TRACES[f"{part}/wide_too"]], axis=1)
-    with enable_x64(dtype == "float64"):
+    with enable_x64(dtype == "float64"), exact_products():
         _, updates = run(AS_RECORDED, jax.tree.map(lambda g: g.astype(dtype), grads))
     assert_close(weights(updates), expected, tol)
+
+
+@pytest.mark.device
+@pytest.mark.sweep
+def test_the_loss_falls_with_the_devices_own_precision_of_products():
+    """Rounding turns the bases, and with them the steps, so the weights cannot be compared."""
+    start, noise = random_tree(0, (64, 64)), 0.3 * np.asarray(gradients(40, (64, 64)))
+    tx = gradtx.soap(0.03, precondition_frequency=5)
+
+    def step(carry, noise):
+        w, state = tx.step(carry[0] + noise, carry[1], carry[0])
+        return (w, state), jnp.mean(w**2)
+
+    losses = np.asarray(jax.jit(lambda w: jax.lax.scan(step, (w, tx.init(w)), noise)[1])(start))
+    assert (np.diff(losses) < 0).all()
+    assert losses[-1] < 0.75 * losses[0]  # With exact products, 0.72 is left.
 
 
 def test_equals_the_reference_on_embeddings():
@@ -89,6 +107,7 @@ def test_complex_gradients_equal_the_reference_in_a_complex_basis():
     assert_close(weights(updates), left @ TRACES["weights/wide"] @ right, 2e-5)
 
 
+@pytest.mark.mostly_swept("False")
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_matrix_starts_at_its_own_first_gradient(packed):
     """Without momentum there is no bias to correct, so a late start only delays the steps."""
@@ -152,6 +171,7 @@ def test_long_axes_have_no_basis_and_the_others_are_never_compressed():
     assert state["mu"]["square"].dtype == "bfloat16"
 
 
+@pytest.mark.mostly_swept("int8")
 @pytest.mark.parametrize("storage", ["bfloat16", "int8"])
 def test_compression_does_not_inflate_the_steps_on_low_rank_gradients(storage):
     rng = np.random.default_rng(0)

@@ -10,6 +10,7 @@ from tests.versions import enable_x64
 OURS = [name for name in CASES if name != "foreign"]  # Optax's own Adam fails this.
 
 
+@pytest.mark.mostly_swept("bfloat16-*")
 @pytest.mark.parametrize("name", OURS)
 @pytest.mark.parametrize(
     ("dtype", "x64"),

@@ -9,7 +9,15 @@ import pytest
 
 import gradtx
 from gradtx import chain, matrix
-from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, train
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    at,
+    exact_products,
+    gradients,
+    random_tree,
+    train,
+)
 from tests.versions import enable_x64
 
 TRACES = np.load(Path(__file__).parents[1] / "references" / "variants.npz")
@@ -45,6 +53,15 @@ def test_equals_the_reference(name):
     given = jax.tree.map(lambda x: x.astype(dtype), (recorded("start"), recorded("grads")))
     with enable_x64(dtype == np.float64):
         assert_close(train(AS_RECORDED[name], *given)[0], expected, 2e-5)
+
+
+@pytest.mark.device
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", AS_RECORDED)
+def test_is_near_the_reference_in_float32(name):
+    given = jax.tree.map(np.float32, (recorded("start"), recorded("grads")))
+    with exact_products():
+        assert_close(train(AS_RECORDED[name], *given)[0], recorded(name), 1e-3)
 
 
 @pytest.mark.parametrize("steps", [4, 5])

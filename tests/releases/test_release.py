@@ -160,6 +160,9 @@ def test_pickled_schedules_give_the_same_values():
     assert_all_close(arrays_by_path(values), expected, expected, atol=1e-8)
 
 
+@pytest.mark.mostly_swept(
+    "*_0_2", "accumulated_loss", "guards_and_masks", "nnx_int8", "optimizers", "zero"
+)
 @pytest.mark.parametrize("name", RUNS)
 def test_a_saved_state_loads_and_continues(name):
     run = RUNS[name]
@@ -170,6 +173,9 @@ def test_a_saved_state_loads_and_continues(name):
     assert_continues_alike(name, run, state)
 
 
+@pytest.mark.mostly_swept(
+    "*_0_2", "accumulated_loss", "guards_and_masks", "nnx_int8", "optimizers", "zero"
+)
 @pytest.mark.parametrize("name", RUNS)
 def test_a_pickled_optimizer_continues_from_its_pickled_state(name):
     tx, state = pickle.loads(PICKLES["values"][name]), pickled_state(name)

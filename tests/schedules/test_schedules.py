@@ -11,6 +11,7 @@ import pytest
 
 from gradtx import schedules as S
 from gradtx._spec.values import CONSTRUCTORS
+from tests.helpers import on_host, widened
 from tests.versions import enable_x64
 
 COUNTS = np.arange(150, dtype=np.int32)
@@ -113,10 +114,13 @@ def test_matches_optax_in_float64(call):
     np.testing.assert_allclose(got, want, rtol=1e-12, atol=1e-14)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("call", SHARED)
 def test_matches_optax_in_float32(call):
-    got, want = jax.jit(lambda c: (build(call)(c), build_optax(call)(c)))(COUNTS)
-    np.testing.assert_allclose(got, want, rtol=1e-6, atol=3e-7)
+    with on_host():
+        want = jax.jit(build_optax(call))(COUNTS)
+    got = jax.jit(build(call))(COUNTS)
+    np.testing.assert_allclose(got, want, rtol=widened(1e-6), atol=widened(3e-7))
 
 
 @pytest.mark.parametrize("call", SHARED + OURS)
@@ -165,10 +169,11 @@ def test_later_edits_of_an_argument_do_not_reach_the_schedule():
     assert schedule(5) == 0.5 and "{5: 0.5}" in repr(schedule)
 
 
+@pytest.mark.device
 def test_noam():
     t = COUNTS + 1.0
     want = 2 * 512**-0.5 * np.minimum(t**-0.5, t * 40**-1.5)
-    np.testing.assert_allclose(S.noam_schedule(512, 40, 2)(COUNTS), want, rtol=1e-6)
+    np.testing.assert_allclose(S.noam_schedule(512, 40, 2)(COUNTS), want, rtol=widened(1e-6))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ import pytest
 import gradtx
 from tests.plain import neighbours, spacing
 
+pytestmark = pytest.mark.optimized
+
 ROWS, WIDTH, MANY = 512, 256, 64
 SIZES = [2.0**-20, 2.0**-14, 2.0**-9, 3 * 2.0**-9, 2.0**-4, 0.3125, 1, 1.5, 4]  # In spacings.
 # Of the tens of thousands of means in this file, chance puts none this many standard errors out.
@@ -190,7 +192,12 @@ def assert_unbiased(kind, first, step, count, found):
     assert not wrong, f"{len(wrong)} of {len(first)} cases:\n" + "\n".join(wrong[:12])
 
 
-@pytest.mark.parametrize("name", FORMATS)
+# Older accelerators have no float8.
+ON_DEVICES = [pytest.param(x, marks=() if "float8" in x else pytest.mark.device) for x in FORMATS]
+
+
+@pytest.mark.mostly_swept("compressed-*", "*-bfloat16*", "*e4m3fn*")
+@pytest.mark.parametrize("name", ON_DEVICES)
 def test_one_step_ends_on_a_neighbour_and_is_right_on_average(name):
     kind = FORMATS[name]
     first, step = cases(kind, first_values(kind), SIZES, 1)
@@ -203,13 +210,15 @@ def test_one_step_ends_on_a_neighbour_and_is_right_on_average(name):
     assert not outside.any(), f"from {first[outside]} by {step[outside]}"
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.mostly_swept("compressed-int8", "*bfloat16-step")
+@pytest.mark.parametrize("name", ON_DEVICES)
 def test_many_steps_are_right_on_average(name):
     kind = FORMATS[name]
     first, step = cases(kind, first_values(kind), SIZES, MANY)
     assert_unbiased(kind, first, step, MANY, run(kind, first, step, MANY))
 
 
+@pytest.mark.mostly_swept("compressed-*")
 @pytest.mark.parametrize("name", [name for name in FORMATS if "master32" not in name])
 def test_a_slight_bias_would_show_in_a_large_sample(name):
     kind = FORMATS[name]

@@ -13,6 +13,7 @@ from tests.helpers import assert_close, gradients, random_tree, train
 PARAMS, GRADS = random_tree(), gradients(30)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("every", [None, 4])
 def test_the_average_follows_its_formula_and_constraints_come_after(every):
     limit = gradtx.constrain(lambda w: jnp.clip(w, -1, 1))
@@ -81,6 +82,7 @@ def test_a_constraint_sees_whole_arrays_and_only_its_mask():
     assert_close(params["gain"], train(gradtx.adam(0.1), PARAMS, GRADS)[0]["gain"])
 
 
+@pytest.mark.device
 def test_nonnegative_matches_optax():
     ours, theirs = (x.chain(x.sgd(0.5), x.keep_params_nonnegative()) for x in (gradtx, optax))
     params = train(ours, PARAMS, GRADS)[0]
@@ -93,6 +95,7 @@ def test_they_must_follow_the_optimizer():
         chain(gradtx.average_params(0.9), gradtx.adam(0.1))
 
 
+@pytest.mark.device
 @pytest.mark.parametrize(
     "settings",
     [{"patience": 2}, {"patience": 1, "cooldown": 2, "accumulation_size": 2, "min_scale": 0.1}],

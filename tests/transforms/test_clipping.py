@@ -14,16 +14,20 @@ def clipped(tx, grads):
     return updates, gradtx.metrics(state).get("grad_norm")
 
 
+@pytest.mark.device
 def test_float16_does_not_overflow():
     updates, _ = clipped(gradtx.clip_by_global_norm(1.0), jnp.array([300, 1], jnp.float16))
     assert updates.tolist() == pytest.approx([1.0, 1 / 300], 1e-3)
 
 
+@pytest.mark.device
 def test_many_bfloat16_leaves_add_up():
     leaves = [np.ones((), jnp.bfloat16)] * 600
     assert jax.jit(gradtx.global_norm)(leaves) == pytest.approx(math.sqrt(600))
 
 
+@pytest.mark.mostly_swept("float32-1", "float32-3.5", "float32-inf")
+@pytest.mark.device
 @pytest.mark.parametrize("order", [1, 2, 3.5, 40, math.inf])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.complex64])
 def test_vector_norms_of_any_order(order, dtype):

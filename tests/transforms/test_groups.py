@@ -18,6 +18,7 @@ def grouped(library, labels, **kwargs):
     return library.chain(library.clip_by_global_norm(3.0), groups)
 
 
+@pytest.mark.mostly_swept("labels0-*", "labels2-*")
 @pytest.mark.parametrize(
     ("labels", "default"),
     [

@@ -38,12 +38,16 @@ def recorded(run):
     return jax.tree.map_with_path(read, recipes()["params"])
 
 
+@pytest.mark.mostly_swept("layerwise", "mup")
+@pytest.mark.device
 @pytest.mark.parametrize("name", ["adamw", "layerwise", "mup", "lora_plus"])
 def test_the_manuals_recipes_equal_pytorchs_groups(name):
     found, _ = train(recipes()[name], recorded("init"), recorded("grads"))
     assert_close(found, recorded(name), 3e-6)
 
 
+@pytest.mark.mostly_swept("counted_sgd")
+@pytest.mark.device
 @pytest.mark.parametrize("name", ["counted", "counted_nadam", "counted_sgd"])
 def test_counts_by_leaf_equal_pytorchs_where_gradients_are_none(name):
     rate, decay = recipes()["rate"], {"weight_decay": 0.1, "mask": recipes()["decayed"]}
@@ -73,6 +77,7 @@ def on_replicas(f):
     return at(jax.jit(jax.vmap(lambda _: f(), axis_name="i"))(jnp.arange(5)), -1)
 
 
+@pytest.mark.mostly_swept("zero, packed")
 @pytest.mark.parametrize("front", FRONTS)
 def test_factors_follow_their_elements_in_any_layout(front):
     factors = {"*/w": BY_LAYER, "*/v": lambda n: n + 3.0, select("*/b"): BY_LAYER[:, None]}
@@ -87,6 +92,7 @@ def test_factors_follow_their_elements_in_any_layout(front):
     assert_close(on_replicas(step) if "zero" in front else jax.jit(step)(), expected)
 
 
+@pytest.mark.mostly_swept("zero, packed")
 @pytest.mark.parametrize("front", ["packed", "zero, packed", "fused"])
 def test_a_late_leaf_steps_as_a_new_one_in_any_layout(front):
     tx = chain(*FRONTS[front], gradtx.skip_nonfinite(), gradtx.count_per_leaf(), gradtx.adam(1.0))
@@ -194,6 +200,7 @@ def test_configs_and_pickles():
     assert_close(typed.update(w, typed.init(w))[0]["layers"]["b"][1], 2 * w["layers"]["b"][1])
 
 
+@pytest.mark.mostly_swept("True-adamw", "False-lars")
 @pytest.mark.parametrize("name", ["adamw", "fromage", "lars"])
 @pytest.mark.parametrize("scheduled", [False, True])
 def test_an_array_as_a_rate_broadcasts_as_in_optax(name, scheduled):
@@ -214,6 +221,7 @@ def test_an_array_of_rates_must_fit_and_not_be_negative():
         tx.update(w, tx.init(w))
 
 
+@pytest.mark.sweep
 def test_scanned_layers_are_still_stepped_one_at_a_time():
     def loss(params):
         def layer(x, own):

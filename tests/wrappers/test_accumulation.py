@@ -22,6 +22,7 @@ def windows(grads, k, weights=None):
     return jax.tree.map(mean, grads)
 
 
+@pytest.mark.mostly_swept("1-False", "3-True")
 @BOTH_PATHS
 @pytest.mark.parametrize("k", [1, 3])
 def test_equals_one_large_batch(k, use_step):
@@ -52,6 +53,7 @@ def test_the_inner_stages_run_once_a_window():
     assert len(calls) == 3
 
 
+@pytest.mark.mostly_swept("True-False", "False-True")
 @BOTH_PATHS
 @pytest.mark.parametrize("guard_first", [True, False])
 def test_a_nan_drops_its_micro_batch_or_its_window(guard_first, use_step):

@@ -18,7 +18,11 @@ from tests.helpers import (
     train,
 )
 
+pytestmark = pytest.mark.optimized
 
+
+@pytest.mark.mostly_swept("tx1-*")
+@pytest.mark.device
 @pytest.mark.parametrize(
     ("tx", "spread"),
     [
@@ -35,6 +39,7 @@ def test_a_slow_average_keeps_decaying(tx, spread):
     assert final.std() < spread * 0.0497
 
 
+@pytest.mark.mostly_swept("int8-*")
 @pytest.mark.parametrize(("dtype", "tol"), [("bfloat16", 0.02), ("int8", 0.1)])
 def test_follows_float32_on_any_shape(dtype, tol):
     shapes = [(), (1,), (70,), (3, 33), (5, 2), (2, 3, 64)]
@@ -60,6 +65,7 @@ def test_an_outlier_does_not_launch_its_neighbours(outlier):
     assert codes.min() > 0
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("signed", [True, False])
 def test_encoding_is_exact_on_its_own_values_and_close_on_others(signed):
     rng, codec = np.random.default_rng(0), Blocks(signed)

@@ -67,6 +67,7 @@ def assert_replicas_equal(params, expected, tol=1e-5):
     assert_close(at(params, 0), expected, tol)
 
 
+@pytest.mark.mostly_swept("under_pmap-False-2", "under_shard_map-True-3")
 @pytest.mark.parametrize("replicas", [2, 3, 8])
 @pytest.mark.parametrize("shard_state", [False, True])
 @pytest.mark.parametrize(
@@ -83,6 +84,7 @@ def test_equals_one_device(run, shard_state, replicas):
 GROUPS = gradtx.partition({0: ADAMW, 1: gradtx.sgd(0.1, 0.9)}, {1: select("c")}, default=0)
 
 
+@pytest.mark.mostly_swept("before0-*-under_pmap", "before2-*-under_shard_map")
 @pytest.mark.parametrize("run", [under_pmap, under_shard_map])
 @pytest.mark.parametrize(
     ("before", "after", "dtype", "tol"),
@@ -106,6 +108,7 @@ def test_zero_with_other_stages(before, after, dtype, tol, run):
     assert_replicas_equal(params, train(chain(*before, *after), start, mean(grads))[0], tol)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shard_state", [False, True])
 def test_large_leaves_and_tall_stacks_under_shard_map(shard_state):
     shapes = {"w": (512, 256), "biases": [(4,)] * 16}
@@ -206,7 +209,7 @@ def test_a_gradient_that_is_already_summed_is_refused():
         mapped = jax.shard_map(
             functools.partial(step, fix), mesh=mesh, in_specs=(P(), P("i")), out_specs=P()
         )
-        return mapped(jnp.zeros(()), jnp.array([1.0, 3.0]))
+        return jax.jit(mapped)(jnp.zeros(()), jnp.array([1.0, 3.0]))
 
     assert run(True) == -2
     with pytest.raises(ValueError, match="data_parallel.*does not vary.*jax.lax.(pcast|pvary)"):

@@ -32,6 +32,7 @@ def test_a_bad_step_is_as_if_it_never_was(bad):
     assert (gradtx.metrics(state)["step"], gradtx.metrics(state)["total_skips"]) == (11, 1)
 
 
+@pytest.mark.device
 def test_a_skip_reports_the_bad_norm_and_keeps_minus_zero():
     tx, params = chain(gradtx.skip_nonfinite(), gradtx.clip_by_global_norm(1.0)), -jnp.zeros(2)
     updates, state = tx.update(jnp.array([jnp.inf, 1]), tx.init(params), params)
@@ -62,6 +63,7 @@ def test_alone_last_or_in_optax_it_emits_zeros(tx):
     assert gradtx.metrics(state)["skipped"]
 
 
+@pytest.mark.device
 def test_apply_if_finite_never_gives_in_and_governs_only_its_inner():
     tx = chain(gradtx.apply_if_finite(gradtx.adam(0.1), 2), gradtx.trace(0.5))
     found = history(tx, [1, np.nan, np.nan, np.nan, np.nan, 1])
@@ -70,6 +72,7 @@ def test_apply_if_finite_never_gives_in_and_governs_only_its_inner():
     assert_close(found["param"][:3], np.array([0.9, 0.85, 0.825]))  # The trace coasts on.
 
 
+@pytest.mark.device
 def test_the_scale_grows_on_the_nth_good_step_and_backs_off():
     tx = chain(gradtx.dynamic_loss_scale(8.0, growth_interval=2, max_scale=16), gradtx.sgd(0.5))
     found = history(tx, [3, 3, 3, np.inf, 3, 3, 3, 3], scaled=True)
@@ -85,6 +88,7 @@ def test_it_trains_again_after_2000_overflows():
     assert found["param"][-2:].tolist() == [1, 0.5]
 
 
+@pytest.mark.device
 def test_it_unscales_before_it_tests():
     found = history(chain(gradtx.static_loss_scale(2.0**60), gradtx.sgd(0.5)), [64], scaled=True)
     assert found["param"] == -31
@@ -103,6 +107,29 @@ def test_scaling_rescues_a_float16_gradient():
         gradtx.scale_loss(W, gradtx.sgd(1.0).init(W))
 
 
+@pytest.mark.device
+def test_a_first_scale_that_overflows_float16_is_halved_and_then_trains():
+    tx = chain(gradtx.dynamic_loss_scale(2.0**32), gradtx.sgd(1.0))
+    slopes = np.random.default_rng(0).uniform(1, 1.5, 4096).astype(np.float32) * 2.0**-27
+    slopes[0] = 1.5 * 2.0**-16
+
+    @jax.jit
+    def step(params, state):
+        def loss(half):
+            return gradtx.scale_loss(jnp.sum(half.astype(jnp.float32) * slopes), state)
+
+        # The barrier makes the gradient a real float16 array, as a model's would be.
+        grads = jax.lax.optimization_barrier(jax.grad(loss)(params.astype(jnp.float16)))
+        return tx.step(grads, state, params)
+
+    params = jnp.zeros(4096)
+    state = tx.init(params)
+    for taken in range(3):
+        params, state = step(params, state)
+        np.testing.assert_allclose(params, -taken * slopes, rtol=2e-3)
+    assert gradtx.metrics(state)["loss_scale"] == 2.0**31
+
+
 def test_what_stands_before_a_loss_scale():
     with pytest.raises(ValueError, match="dynamic_loss_scale.*apply_if_finite"):
         gradtx.apply_if_finite(gradtx.dynamic_loss_scale(), 3)
@@ -110,6 +137,7 @@ def test_what_stands_before_a_loss_scale():
         chain(gradtx.clip_by_global_norm(1.0), gradtx.dynamic_loss_scale())
 
 
+@pytest.mark.device
 def test_a_spike_is_skipped_and_a_new_level_is_accepted():
     norms = [1] * 10 + [100] + [1] * 5 + [np.nan] + [100] * 10 + [1e4]
     skipped = history(chain(gradtx.skip_spikes(patience=3), gradtx.sgd(0.1)), norms)["skipped"]
@@ -135,6 +163,7 @@ BY_LOSS = gradtx.skip_spikes(loss_deviations=5, patience=2)
 CALM = [0.1, -0.1] * 4
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("offset", [3.0, 0.0, -100.0])
 def test_a_loss_spike_is_skipped_at_any_level_until_it_lasts(offset):
     # The level is 0.1, and the deviation 0.3. A rise of 1.4 passes, and a fall always does.
@@ -170,6 +199,7 @@ def test_watching_the_loss_needs_it():
         BY_LOSS.update(W, BY_LOSS.init(W))
 
 
+@pytest.mark.mostly_swept("1e+20-*")
 @pytest.mark.parametrize("start", [[11, 9, 7, 5, 3], [2, 1e10], []])
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e20])
 def test_a_runs_start_hides_no_later_spike(start, scale):

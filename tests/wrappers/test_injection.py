@@ -105,6 +105,7 @@ def test_a_value_is_set_inside_an_optax_wrapper(outer):
 INJECTED = inject_hyperparams(gradtx.adam)(0.1)
 
 
+@pytest.mark.mostly_swept("adam-*", "empty slots-*")
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize(
     "tx",

@@ -51,6 +51,7 @@ def test_a_slot_of_any_narrow_dtype_and_shape_keeps_decaying(dtype, shape):
     assert np.asarray(state["fading"]["level"], float).mean() == pytest.approx(0.368, abs=0.012)
 
 
+@pytest.mark.mostly_swept("320.0-*-True")
 @BOTH_PATHS
 @FLOAT8
 @pytest.mark.parametrize("start", [1.0, 320.0])
@@ -87,6 +88,7 @@ def test_a_foreign_stage_that_hides_the_dtypes_is_said():
         tx.init({"w": jnp.ones(2, "bfloat16")})
 
 
+@pytest.mark.mostly_swept("1-bfloat16-*")
 @pytest.mark.parametrize(("dtype", "spacing"), [("float16", 2.0**-10), ("bfloat16", 2.0**-7)])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_residual_of_minus_128_carries_downward(dtype, spacing, sign):

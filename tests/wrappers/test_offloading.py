@@ -53,6 +53,7 @@ def mesh_of(axis_type):
     return jax.make_mesh((2,), ("i",), (axis_type,), devices=jax.devices()[:2])
 
 
+@pytest.mark.mostly_swept("packed after", "guard", "accumulate *")
 @pytest.mark.parametrize("name", CHAINS)
 def test_results_are_those_of_the_chain_without_it(name):
     before, after = CHAINS[name]
@@ -69,6 +70,7 @@ def test_results_are_those_of_the_chain_without_it(name):
     assert memory_kinds(earlier) <= {"device"}
 
 
+@pytest.mark.mostly_swept("True")
 @pytest.mark.parametrize("committed", [False, True])
 def test_outside_jit(committed):
     tx, params = chain(OFFLOAD, gradtx.accumulate(2), ADAM), random_tree(0, SHAPES)
@@ -106,6 +108,7 @@ def test_rows():
     assert memory_kinds(found[1]) == {"pinned_host"}
 
 
+@pytest.mark.mostly_swept("*Explicit")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_on_a_mesh(axis_type):
     tx, plain = chain(OFFLOAD, ADAM), random_tree(0, SHAPES)
@@ -167,6 +170,7 @@ def test_it_says_that_foreign_state_stays_on_the_device():
     assert memory_kinds(state["adam"]) == {"pinned_host"}
 
 
+@pytest.mark.mostly_swept("mesh")
 @pytest.mark.parametrize("like", ["nothing", "real", "abstract", "mesh"])
 def test_checkpoints_keep_the_placement(like, tmp_path):
     tx, params = chain(OFFLOAD, INT8, ADAM), random_tree(0, SHAPES)
@@ -182,6 +186,7 @@ def test_checkpoints_keep_the_placement(like, tmp_path):
     assert memory_kinds(on_device) == {"device"}
 
 
+@pytest.mark.mostly_swept("jit")
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
 def test_reading_and_seeding_copies_of_the_weights(wrap):
     stages = MASTER, gradtx.schedule_free_sgd(0.1), gradtx.average_params(0.5)
@@ -231,6 +236,7 @@ def test_each_fetch_waits_for_the_leaf_before_the_last():
     assert sizes == [(1, 1), (2, 2), (1, 3), (2, 4), (3, 5)]
 
 
+@pytest.mark.mostly_swept("True-stages3-*", "True-stages4-*")
 @pytest.mark.parametrize(
     ("stages", "dtype", "is_sliced"),
     [

@@ -16,6 +16,7 @@ GROUPS = gradtx.partition(
 )
 
 
+@pytest.mark.mostly_swept("tx0-*", "tx4-*")
 @pytest.mark.parametrize(
     ("tx", "dtype", "use_step"),
     [

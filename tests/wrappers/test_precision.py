@@ -7,6 +7,8 @@ import gradtx
 from gradtx import chain, master_weights, select, stochastic_rounding
 from tests.helpers import assert_close, assert_same_bits, at, gradients, nbytes, random_tree, train
 
+pytestmark = pytest.mark.optimized
+
 BOTH_PATHS = pytest.mark.parametrize("use_step", [False, True])
 HALVES = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 
@@ -15,6 +17,7 @@ def cast(tree, dtype):
     return jax.tree.map(lambda x: x.astype(dtype), tree)
 
 
+@pytest.mark.mostly_swept("32-*-float16-False")
 @BOTH_PATHS
 @HALVES
 @pytest.mark.parametrize(("bits", "tol"), [(32, 1e-5), (24, 1e-3)])
@@ -29,6 +32,7 @@ def test_trains_as_float32_for_1000_steps(bits, tol, dtype, use_step):
     assert nbytes(state["master_weights"]) == 217 * (4 if bits == 32 else 1) + 4
 
 
+@pytest.mark.device
 @BOTH_PATHS
 @pytest.mark.parametrize("wrapper", [master_weights(), master_weights(24), stochastic_rounding()])
 def test_small_steps_add_up(wrapper, use_step):
@@ -37,6 +41,7 @@ def test_small_steps_add_up(wrapper, use_step):
     assert np.mean(np.asarray(params, float)) == pytest.approx(0.9, abs=2e-3)
 
 
+@pytest.mark.device
 def test_one_byte_keeps_steps_below_its_own_grid():
     tx, ones = chain(master_weights(24), gradtx.sgd(1e-6)), jnp.ones((3000, 8), jnp.bfloat16)
     params, state = train(tx, ones[0], ones)
@@ -55,6 +60,7 @@ def test_an_edit_is_not_undone(bits):
     assert params[0] == -4
 
 
+@pytest.mark.device
 @HALVES
 @pytest.mark.parametrize("front", [gradtx.identity(), gradtx.packed(), gradtx.freeze(select("a"))])
 def test_starts_from_a_float32_checkpoint(front, dtype):
@@ -79,6 +85,7 @@ def test_starts_from_a_checkpoint_with_mixed_dtypes():
     assert_same_bits(gradtx.with_master_params(tx, tx.init(mixed), wide, like=mixed)[0], mixed)
 
 
+@pytest.mark.device
 @BOTH_PATHS
 @pytest.mark.parametrize(
     ("dtype", "start", "step"),

@@ -26,6 +26,8 @@ def problem(row_shape=(8,), dtype=jnp.float32):
     )
 
 
+@pytest.mark.mostly_swept("row_shape1")
+@pytest.mark.device
 @pytest.mark.parametrize("row_shape", [(), (2, 3), (2, 16)])
 def test_follows_lazy_adam_written_by_hand(row_shape):
     params, sparse, dense = problem(row_shape)
@@ -41,6 +43,7 @@ def test_follows_lazy_adam_written_by_hand(row_shape):
     assert_close(train(chain(lazy_rows(), adamw), params, dense)[0]["table"], table)
 
 
+@pytest.mark.mostly_swept("tx0")
 @pytest.mark.parametrize(
     "tx", [NADAMW, gradtx.adagrad(0.1), gradtx.sgd(0.1, 0.9), gradtx.adan(0.1), gradtx.amsgrad(0.1)]
 )
@@ -50,6 +53,7 @@ def test_equals_the_dense_rule_when_every_row_is_touched(tx):
     assert_close(train(tx, table, rows)[0], train(tx, table, grads)[0], 1e-6)
 
 
+@pytest.mark.mostly_swept("front2-*-False")
 @pytest.mark.parametrize("use_step", [False, True])
 @pytest.mark.parametrize(
     ("front", "dtype"),
@@ -92,6 +96,7 @@ def test_a_listed_row_coasts_and_the_count_ticks_without_any():
     assert (table.tolist(), gradtx.metrics(state)["step"]) == ([-1.5, -1, 0], 3)
 
 
+@pytest.mark.device
 @pytest.mark.parametrize("with_params", [True, False])
 def test_indices_out_of_range_are_dropped_under_jit_and_errors_outside(with_params):
     tx, table = chain(gradtx.clip_by_global_norm(9.0), gradtx.sgd(1.0, 0.5)), jnp.zeros(4)

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import gradtx
 from gradtx import chain, select
 from gradtx import optax as drop_in
 from tests.helpers import assert_close, at, random_tree
-from tests.kernels import kernel_calls, mostly_swept, stepper
+from tests.kernels import kernel_calls, stepper
 
 SHAPES = {"layers": (3, 4, 8), "twin": (3, 4, 8), "odd": (3, 5), "head": (8,), "gain": ()}
 STACKED = "layers", "odd"
@@ -55,7 +54,8 @@ def placed(stages, position):
     return chain(*stages[:position], TRACK, *stages[position:])
 
 
-@pytest.mark.parametrize("position", mostly_swept(range(5), 0, 3))
+@pytest.mark.mostly_swept("0", "3")
+@pytest.mark.parametrize("position", range(5))
 def test_anywhere_it_sees_the_unscaled_window_and_the_skipped_call(position):
     tx = placed([SCALE, gradtx.accumulate(2), CLIP, ADAM], position)
     step = jax.jit(tx.step)
@@ -71,7 +71,8 @@ def test_anywhere_it_sees_the_unscaled_window_and_the_skipped_call(position):
     assert lines[2].startswith("  twin: the gradient's norm is")
 
 
-@pytest.mark.parametrize("position", mostly_swept(range(4), 2))
+@pytest.mark.mostly_swept("2")
+@pytest.mark.parametrize("position", range(4))
 def test_a_clip_does_not_spread_the_nan(position):
     tx, bad = placed([SCALE, CLIP, ADAM], position), GRADS | {"gain": jnp.float32(np.nan)}
     _, state = jax.jit(tx.update)(times(8, bad), tx.init(PARAMS), PARAMS)
@@ -96,7 +97,9 @@ CHAINS = {
 }
 
 
-@pytest.mark.parametrize("name", mostly_swept(CHAINS, "packed", "groups"))
+@pytest.mark.device
+@pytest.mark.mostly_swept("packed", "groups")
+@pytest.mark.parametrize("name", CHAINS)
 def test_it_records_and_changes_nothing(name):
     tx, plain = chain(TRACK, *CHAINS[name]), chain(*CHAINS[name])
     expected, _ = jax.jit(plain.step)(GRADS, plain.init(PARAMS), PARAMS)
@@ -144,7 +147,8 @@ REPLICATED = {
 }
 
 
-@pytest.mark.parametrize("name", mostly_swept(REPLICATED, "ZeRO"))
+@pytest.mark.mostly_swept("ZeRO")
+@pytest.mark.parametrize("name", REPLICATED)
 def test_replicas_record_the_whole_leaves_with_one_more_all_reduce(name):
     mesh = jax.make_mesh((4,), ("i",), (jax.sharding.AxisType.Auto,))
     stages, position = REPLICATED[name]
@@ -187,7 +191,8 @@ LARGE = {"layers": (3, 70, 1000), "odd": (40, 3, 1024), "head": (200_001,)}
 LEAN = [gradtx.stochastic_rounding(), gradtx.compress_state("int8")]
 
 
-@pytest.mark.parametrize("name", mostly_swept(["clip", "no clip", "lean", "update"], "clip"))
+@pytest.mark.mostly_swept("clip")
+@pytest.mark.parametrize("name", ["clip", "no clip", "lean", "update"])
 def test_kernels_sum_in_the_passes_that_they_make_anyway(name):
     params, grads = random_tree(0, LARGE), random_tree(1, LARGE)
     sgd = gradtx.sgd(0.5, momentum=0.5)
@@ -208,7 +213,8 @@ def test_kernels_sum_in_the_passes_that_they_make_anyway(name):
     assert after < before + 10_000
 
 
-@pytest.mark.parametrize("name", mostly_swept(["adam", "sgd"], "adam"))
+@pytest.mark.mostly_swept("adam")
+@pytest.mark.parametrize("name", ["adam", "sgd"])
 def test_without_kernels_large_leaves_are_read_before_they_are_overwritten(name):
     params, grads = random_tree(0, LARGE), random_tree(1, LARGE)
     tx = chain(TRACK, ADAM if name == "adam" else gradtx.sgd(0.5))
@@ -228,7 +234,8 @@ def loss(params, x):
 BACKWARD = {"plain": [ADAM], "guarded": [SCALE, CLIP, ADAM], "fused": [FUSED, CLIP, ADAM]}
 
 
-@pytest.mark.parametrize("name", mostly_swept(BACKWARD, "plain"))
+@pytest.mark.mostly_swept("plain")
+@pytest.mark.parametrize("name", BACKWARD)
 def test_value_and_step_still_releases_each_layer(name):
     tx, x = chain(TRACK, *BACKWARD[name]), jnp.ones(8)
     step = gradtx.value_and_step(loss, tx)
@@ -258,7 +265,8 @@ def test_in_a_group_under_a_guard():
     assert_recorded(state, grad={path: GRADS[path] for path in ("layers", "gain")})
 
 
-@pytest.mark.parametrize("position", mostly_swept(range(3), 1))
+@pytest.mark.mostly_swept("1")
+@pytest.mark.parametrize("position", range(3))
 def test_in_a_chain_of_gradtx_optax(position):
     stages = [drop_in.clip_by_global_norm(1.0), drop_in.adam(0.1)]
     tx = drop_in.chain(*stages[:position], TRACK, *stages[position:])
@@ -280,6 +288,8 @@ def test_flat_metrics_under_jit_and_after_a_checkpoint(tmp_path):
 
 @pytest.mark.sweep
 def test_an_nnx_optimizer_can_be_read():
+    from flax import nnx
+
     model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, chain(gradtx.track_norms(), ADAM), wrt=nnx.Param)
     optimizer.update(model, jax.tree.map(jnp.ones_like, nnx.state(model, nnx.Param)))

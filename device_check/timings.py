@@ -1,6 +1,5 @@
 """The headline cases of the benchmarks, beside Optax."""
 
-import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,7 +13,6 @@ from benchmarks import cases, harness, transformer, workloads
 from benchmarks.cases import LOSS_SCALE, Contenders, Field, Trees
 from benchmarks.harness import ROUNDED
 from benchmarks.recipes import DECAY, PRECISION_OPTIONS, RATE, clipped_adamw
-from device_check.compare import Checks
 
 ABOUT = """Medians of interleaved rounds, with the parameters and the state donated. Each contender
 is first checked to compute what Optax does. A speed above 1 is faster than the case's Optax."""
@@ -23,7 +21,7 @@ MODEL = transformer.Model(layers=12, width=384, vocabulary=4096, context=256)
 TOY = transformer.Model(layers=2, width=64, vocabulary=64, context=8)
 
 
-def checks(small: bool) -> Checks:
+def cases_of(small: bool) -> dict[str, Callable[[], list[dict[str, str]]]]:
     trees = workloads.TINY_TREES if small else workloads.TREES
     races = {
         "clip + AdamW": partial(adamw, trees),
@@ -36,7 +34,6 @@ def checks(small: bool) -> Checks:
 
 
 def timed(case: str, make: Callable[[], Contenders], small: bool) -> list[dict[str, str]]:
-    gc.collect()  # The last case's arrays.
     contenders = make()
     entered = {name: x for name, x in contenders.items() if isinstance(x, harness.Contender)}
     for contender in entered.values():

@@ -1,7 +1,6 @@
 """The peak memory of a whole train step. Each of these runs in a process of its own."""
 
 import math
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ import gradtx
 from benchmarks import transformer, workloads
 from benchmarks.recipes import DECAY, PRECISION_OPTIONS, RATE
 from benchmarks.transformer import Model, in_backward_pass, plain
-from device_check.compare import Checks, Skip
+from examples.memory import peak_memory
 
 ABOUT = """Two whole train steps of a scanned transformer under AdamW, each row in a new process.
 "Device" is the allocator's peak, with what a TPU reserves for temporaries. Where there is no such
@@ -26,7 +25,7 @@ MODEL = Model(layers=12, width=768, vocabulary=8192, context=256)
 TOY = Model(layers=8, width=256, vocabulary=512, context=16)
 
 
-def checks(small: bool) -> Checks:
+def cases_of(small: bool) -> dict[str, Callable[[], list[dict[str, str]]]]:
     def adamw(*front: Any) -> Any:
         return gradtx.chain(*front, gradtx.adamw(RATE, weight_decay=DECAY))
 
@@ -52,7 +51,7 @@ def checks(small: bool) -> Checks:
 def peak(name: str, model: Model, build: Callable, tx: Any, dtype: Any) -> list[dict[str, str]]:
     device = jax.local_devices()[0]
     has_own = "peak_bytes_in_use" in (device.memory_stats() or {})
-    before = 0 if has_own else _resident_peak()
+    before = 0 if has_own else peak_memory()
 
     params = workloads.random_like(model.shapes(dtype))
     state, tokens = tx.init(params), model.tokens()
@@ -65,7 +64,7 @@ def peak(name: str, model: Model, build: Callable, tx: Any, dtype: Any) -> list[
     if not math.isfinite(loss):
         raise FloatingPointError(f"the loss is {loss}.")
 
-    used = device_peak(device.memory_stats()) if has_own else _resident_peak() - before
+    used = device_peak(device.memory_stats()) if has_own else peak_memory() - before
     size = workloads.size(params)
     row = {
         f"Step ({size / 1e6:.3g}M parameters)": name,
@@ -79,15 +78,6 @@ def peak(name: str, model: Model, build: Callable, tx: Any, dtype: Any) -> list[
 
 def device_peak(stats: dict[str, int]) -> int:
     return stats["peak_bytes_in_use"] + stats.get("peak_bytes_reserved", 0)
-
-
-def _resident_peak() -> int:
-    if sys.platform == "win32":
-        raise Skip("neither this device nor Python on Windows reports a peak of memory.")
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else 1024 * peak
 
 
 def _attention(*arrays: jax.Array, **options: Any) -> jax.Array:

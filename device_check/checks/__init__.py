@@ -1,1 +1,0 @@
-"""The checks, one group to a module. `device_check.catalogue` lists them."""
