@@ -16,9 +16,8 @@ test: $(VENV)/.test
 
 # The other targets compile without optimisation, which is quicker. But the rounding code and the
 # kernels have to withstand the optimiser, so their tests run with XLA's defaults too.
-OPTIMIZED := tests/storage/test_rounding.py tests/backends/test_thresholds.py \
-	tests/wrappers/test_precision.py tests/wrappers/test_compression.py \
-	tests/backends/test_fused.py tests/backends/test_fused_arithmetic.py
+OPTIMIZED = tests/backends/test_fused.py tests/backends/test_fused_arithmetic.py \
+	$(shell grep -rlF --include='test_*.py' pytest.mark.optimized tests)
 
 test-optimized: $(VENV)/.test
 	GRADTX_TEST_OPTIMIZED=1 $(PYTEST) -m "optimized or not sweep" $(OPTIMIZED) $(ARGS)

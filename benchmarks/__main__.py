@@ -60,9 +60,11 @@ def main(argv: list[str] | None = None) -> None:
         epilog=_listed("benchmarks", BENCHMARKS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("name", choices=BENCHMARKS, metavar="benchmark")
+    parser.add_argument("name", choices=BENCHMARKS, metavar="benchmark", nargs="?")
     parser.add_argument("rest", nargs=argparse.REMAINDER, help="`BENCHMARK --help` lists these")
     args = parser.parse_args(argv)
+    if args.name is None:
+        parser.error(f"name a benchmark.\n{parser.epilog}")
     # Only now, since some benchmarks have to set the environment before JAX is imported.
     benchmark = importlib.import_module(f"benchmarks.{args.name}")
     benchmark.run(**_arguments(benchmark, f"{parser.prog} {args.name}", args.rest))

@@ -25,6 +25,8 @@ def main() -> int:
     args = parser.parse_args()
     if not args.timeout > 0:
         parser.error("--timeout must be positive.")
+    if args.out and args.out.is_dir():
+        parser.error(f"--out must name a file, but {args.out} is a folder.")
 
     if problem := requirements.problem(args.install):
         print(problem, file=sys.stderr)
@@ -34,7 +36,7 @@ def main() -> int:
     try:
         setting, tests = running.setting(), running.test_names()
     except running.Stopped as error:
-        print(report.of_no_start(str(error), requirements.versions()))
+        _publish(report.of_no_start(str(error), requirements.versions()), args.out)
         return 2
 
     every = [*tests, *setting.measurements]
@@ -63,12 +65,15 @@ def main() -> int:
         notes.append(f"Only {len(names)} of the {len(every)} checks were asked for.")
     if args.small:
         notes.append("Times and memory are of toy models, and say nothing about real ones.")
-    text = report.of_results(setting, results, requirements.versions(), notes)
-    print(text)
-    if args.out:
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        args.out.write_text(text + "\n", encoding="utf-8")
+    _publish(report.of_results(setting, results, requirements.versions(), notes), args.out)
     return int(any(result.status == "failed" for result in results))
+
+
+def _publish(text: str, out: Path | None) -> None:
+    print(text)
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(text + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

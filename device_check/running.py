@@ -17,6 +17,7 @@ from device_check.requirements import ROOT
 from device_check.results import Result, Setting
 
 _PYTEST = ["--disable-plugin-autoload", "-p", "xdist.plugin", "-p", "no:cacheprovider", "-q"]
+_SECONDS_TO_START = 600
 
 
 class Stopped(Exception):
@@ -103,7 +104,7 @@ class _Recorder:
         self.record(Result(report.nodeid, report.outcome, detail))
 
 
-def _output_of(module: str, *args: str, timeout: float | None = None) -> list[str]:
+def _output_of(module: str, *args: str, timeout: float = _SECONDS_TO_START) -> list[str]:
     """The lines that `python -m module` prints."""
     command = [sys.executable, "-m", module, *args]
     try:

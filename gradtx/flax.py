@@ -28,14 +28,21 @@ else:
     def __getattr__(name: str) -> Any:
         if name not in _NEED_NNX:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        try:
-            importlib.import_module("flax.nnx")
-        except (ImportError, AttributeError) as error:
+        if error := _error_of_importing_nnx():
             raise ImportError(
                 f"gradtx.flax.{name} needs Flax NNX, which does not import with this JAX. "
                 "Installing gradtx with the extra `gradtx[flax]` gives versions that work together."
             ) from error
         return getattr(importlib.import_module(_NEED_NNX[name]), name)
 
-    def __dir__() -> list[str]:
-        return __all__
+
+def __dir__() -> list[str]:
+    return [*globals()] if _error_of_importing_nnx() else [*globals(), *_NEED_NNX]
+
+
+def _error_of_importing_nnx() -> Exception | None:
+    try:
+        importlib.import_module("flax.nnx")
+    except (ImportError, AttributeError) as error:
+        return error
+    return None

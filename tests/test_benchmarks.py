@@ -162,6 +162,7 @@ def test_aims_are_reported_but_not_counted_as_bars(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ([], "name a benchmark.\nbenchmarks:\n  suite"),
         (["mlp"], "invalid choice: 'mlp'"),
         (["suite", "mpl"], "there is no part 'mpl'"),
         (["muon", "--rounds=0"], "must be at least 1, but is 0"),

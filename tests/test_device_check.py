@@ -25,11 +25,24 @@ ON_THE_HOST = {"from_config", "from_torch", "summary", "to_config", "upgrade_sta
 ALIASES = {"multi_transform"}
 
 
-def test_every_public_function_is_used_by_a_file_of_device_tests():
-    tables = [ROOT / "tests/cases.py", ROOT / "tests/features.py"]
-    text = " ".join(Path(file).read_text("utf-8") for file in [*running.test_files(), *tables])
+def names_in_device_tests(file):
+    """The names that a file's code uses, apart from its tests that are not marked."""
+    body = ast.parse(Path(file).read_text("utf-8")).body
+    marks = [x for x in body if ast.unparse(x).startswith("pytestmark")]
+    for statement in body:
+        if getattr(statement, "name", "").startswith("test_"):
+            # A mark may also stand in a table of cases, which a decorator then names.
+            decorators = " ".join(map(ast.unparse, [*marks, *statement.decorator_list]))
+            if not re.search("device|DEVICES|OPTIMIZERS", decorators):
+                continue
+        yield from re.findall(r"\w+", ast.unparse(statement))
+
+
+def test_every_public_function_is_used_by_a_device_test():
+    files = [*running.test_files(), ROOT / "tests/cases.py", ROOT / "tests/features.py"]
+    used = {name for file in files for name in names_in_device_tests(file)}
     public = {x for x in gradtx.__all__ if x.islower() and callable(getattr(gradtx, x))}
-    assert public - set(re.findall(r"\w+", text)) <= ON_THE_HOST | ALIASES
+    assert public - used <= ON_THE_HOST | ALIASES
 
 
 def test_only_tight_tolerances_are_widened_and_only_for_an_accelerator(monkeypatch):

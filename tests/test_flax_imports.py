@@ -9,13 +9,14 @@ import pytest
 import gradtx.flax
 
 WITHOUT_NNX = """
-import sys
+import inspect, sys
 sys.modules["flax.nnx"] = None  # Importing it now fails.
 import jax.numpy as jnp
 import gradtx, gradtx.flax
 
 state = gradtx.flax.TrainState.create(apply_fn=None, params=jnp.ones(()), tx=gradtx.sgd(0.25))
 print(state.apply_gradients(grads=jnp.ones(())).params)
+assert "TrainState" in dict(inspect.getmembers(gradtx.flax))  # As `help` does.
 from gradtx.flax import Optimizer
 """
 
@@ -31,5 +32,6 @@ def test_a_class_is_found_where_the_pickles_of_0_2_0_look(name):
     assert pickle.loads(f"cgradtx._flax.training\n{name}\n.".encode()) is getattr(gradtx.flax, name)
 
 
-def test_a_mistyped_name_is_no_attribute():
+def test_the_names_are_listed_and_a_mistyped_one_is_no_attribute():
+    assert set(gradtx.flax.__all__) <= set(dir(gradtx.flax))
     assert not hasattr(gradtx.flax, "Optimiser")

@@ -88,6 +88,7 @@ PARTS = [
     case("scale_by_amsgrad"),
     case("scale_by_belief"),
     case("scale_by_factored_rms", False, 0.5, decay_rate_fn=lambda i, r: r + 0.01 * i),
+    case("scale_by_learning_rate", RATE),
     case("scale_by_lion", mode="smooth", smooth_beta=2.0),
     case("scale_by_lion", 0.3, mode="refined"),
     case("scale_by_novograd", weight_decay=0.01),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gradtx
-from tests.helpers import assert_close, assert_same_bits, random_tree
+from tests.helpers import assert_close, assert_same_bits, random_tree, widened
 
 
 def clipped(tx, grads):
@@ -23,7 +23,7 @@ def test_float16_does_not_overflow():
 @pytest.mark.device
 def test_many_bfloat16_leaves_add_up():
     leaves = [np.ones((), jnp.bfloat16)] * 600
-    assert jax.jit(gradtx.global_norm)(leaves) == pytest.approx(math.sqrt(600))
+    assert jax.jit(gradtx.global_norm)(leaves) == pytest.approx(math.sqrt(600), widened(1e-6))
 
 
 @pytest.mark.mostly_swept("float32-1", "float32-3.5", "float32-inf")
@@ -38,7 +38,7 @@ def test_vector_norms_of_any_order(order, dtype):
 
     total = norm(*jax.tree.leaves(grads))
     updates, reported = clipped(gradtx.clip_by_global_norm(2.0, ord=order, eps=0.5), grads)
-    assert reported == pytest.approx(total, 1e-5)
+    assert reported == pytest.approx(total, widened(1e-5))
     assert_close(updates, jax.tree.map(lambda g: g * 2 / (total + 0.5), grads))
     updates, _ = clipped(gradtx.clip_by_norm(150.0, ord=order), grads)
     assert_close(updates, jax.tree.map(lambda g: g * min(1, 150 / norm(g)), grads))

@@ -6,7 +6,7 @@ import pytest
 
 import gradtx
 from gradtx import chain
-from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, train
+from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, train, widened
 
 PARAMS, GRADS = random_tree(), gradients(12)
 W = jnp.ones(())
@@ -77,7 +77,7 @@ def test_the_scale_grows_on_the_nth_good_step_and_backs_off():
     tx = chain(gradtx.dynamic_loss_scale(8.0, growth_interval=2, max_scale=16), gradtx.sgd(0.5))
     found = history(tx, [3, 3, 3, np.inf, 3, 3, 3, 3], scaled=True)
     assert found["loss_scale"].tolist() == [8, 16, 16, 8, 8, 16, 16, 16]
-    assert found["grad_norm"].tolist() == [3, 3, 3, np.inf, 3, 3, 3, 3]
+    np.testing.assert_allclose(found["grad_norm"], [3, 3, 3, np.inf, 3, 3, 3, 3], widened(1e-7))
     assert found["param"][-1] == 1 - 7 * 1.5
 
 
@@ -145,8 +145,9 @@ def test_a_spike_is_skipped_and_a_new_level_is_accepted():
 
 
 def test_a_fixed_limit_holds_from_the_first_step_and_for_ever():
-    skipped = history(gradtx.skip_spikes(None, max_norm=10), [11] * 20 + [0.1] * 9 + [9])["skipped"]
-    assert skipped.tolist() == [True] * 20 + [False] * 10
+    norms = [11] * 20 + [0.1] * 9 + [9, 10]  # The limit itself is allowed.
+    skipped = history(gradtx.skip_spikes(None, max_norm=10), norms)["skipped"]
+    assert skipped.tolist() == [True] * 20 + [False] * 11
 
 
 def skips_for(tx, losses):

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import gradtx
@@ -23,6 +22,7 @@ def test_bfloat16_trains_as_without_injection():
     assert_close(injected, train(gradtx.adam(rate), params, GRADS)[0], 2.0**-7)
 
 
+@pytest.mark.device
 def test_a_change_needs_no_new_compilation():
     tx = inject_hyperparams(gradtx.sgd)(0.1, weight_decay=0, mask=select("gain"))
     chex.clear_trace_counter()
@@ -119,6 +119,8 @@ INJECTED = inject_hyperparams(gradtx.adam)(0.1)
     ids=["adam", "muon", "schedule", "empty slots", "tuples"],
 )
 def test_the_result_goes_back_into_an_nnx_optimizer(tx, assign):
+    from flax import nnx
+
     model = nnx.Linear(2, 4, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.state(model)))
@@ -136,6 +138,8 @@ def test_the_result_goes_back_into_an_nnx_optimizer(tx, assign):
 
 
 def test_what_holds_a_state_is_read_through_or_refused_with_the_fix():
+    from flax import nnx
+
     tx, model = (
         gradtx.chain(gradtx.static_loss_scale(8.0), INJECTED),
         nnx.Linear(2, 2, rngs=nnx.Rngs(0)),

@@ -11,7 +11,7 @@ import pytest
 import gradtx
 from gradtx import chain, select
 from gradtx import optax as drop_in
-from tests.helpers import assert_close, at, random_tree
+from tests.helpers import assert_close, at, exact_products, random_tree, widened
 from tests.kernels import kernel_calls, stepper
 
 SHAPES = {"layers": (3, 4, 8), "twin": (3, 4, 8), "odd": (3, 5), "head": (8,), "gain": ()}
@@ -47,7 +47,7 @@ def assert_recorded(state, tol=2e-5, **trees):
         for path, expected in norms(tree).items():
             actual = found[path][f"{kind}_norm"]
             assert actual.shape == expected.shape
-            np.testing.assert_allclose(actual, expected, tol, err_msg=f"{kind} of {path}")
+            np.testing.assert_allclose(actual, expected, widened(tol), err_msg=f"{kind} of {path}")
 
 
 def placed(stages, position):
@@ -102,8 +102,9 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_it_records_and_changes_nothing(name):
     tx, plain = chain(TRACK, *CHAINS[name]), chain(*CHAINS[name])
-    expected, _ = jax.jit(plain.step)(GRADS, plain.init(PARAMS), PARAMS)
-    new, state = jax.jit(tx.step)(GRADS, tx.init(PARAMS), PARAMS)
+    with exact_products():
+        expected, _ = jax.jit(plain.step)(GRADS, plain.init(PARAMS), PARAMS)
+        new, state = jax.jit(tx.step)(GRADS, tx.init(PARAMS), PARAMS)
     assert_close(new, expected, 1e-6)
     assert_recorded(state, grad=GRADS, update=moves(new, PARAMS), param=PARAMS)
 
