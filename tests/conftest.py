@@ -28,10 +28,12 @@ if not ON_DEVICE:
 # Tracing makes many objects, and JAX's caches keep them, so frequent collections only cost time.
 gc.set_threshold(50_000, 20, 100)
 
-# Kernels are built afresh, and not into the user's cache. Workers inherit the folder.
-if "PYTEST_XDIST_WORKER" not in os.environ:
+# Kernels are built afresh, and not into the user's cache. Workers inherit the folder, and CI gives
+# all its runs the same one.
+if "GRADTX_TEST_KERNELS" not in os.environ:
     _CACHE = tempfile.TemporaryDirectory(prefix="gradtx-tests-")
-    os.environ["GRADTX_CACHE_DIR"] = _CACHE.name
+    os.environ["GRADTX_TEST_KERNELS"] = _CACHE.name
+os.environ["GRADTX_CACHE_DIR"] = os.environ["GRADTX_TEST_KERNELS"]
 
 
 @pytest.hookimpl(wrapper=True)

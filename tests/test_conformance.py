@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import gradtx
-from tests.cases import CASES, EXTRA, OPTIMIZERS, SHAPES, TRANSFORMS
+from tests.cases import CASES, EXTRA, OPTIMIZERS, SHAPES
 from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, types
 from tests.versions import enable_x64
 
@@ -146,7 +146,7 @@ def test_float64_stays_float64(name):
         assert_close(params, reference(name), 10 * tolerance(name))
 
 
-@pytest.mark.mostly_swept(*OPTIMIZERS, *TRANSFORMS)
+@pytest.mark.mostly_swept(*OPTIMIZERS)
 def test_the_update_has_finite_derivatives_at_a_zero_gradient(name):
     tx = CASES[name]
 

@@ -185,6 +185,7 @@ def test_the_loss_scale_is_applied_and_an_overflow_skips_every_layer():
     assert_steps_alike(linear, tx, params, steps=8, scaled=True)
 
 
+@pytest.mark.sweep
 def test_the_loss_and_keywords_reach_the_chain():
     tx = chain(gradtx.accumulate(2), gradtx.polyak_sgd())
     assert_steps_alike(scanned, tx, weights(), weight=jnp.float32(3))

@@ -36,6 +36,7 @@ def test_the_main_job_updates_in_place(front, dtype, use_step):
     assert temporaries(chain(front, MAIN), params, use_step=use_step) < 0.01 * nbytes(params)
 
 
+@pytest.mark.mostly_swept("tx0")
 @pytest.mark.parametrize("tx", [gradtx.sgd(0.1, 0.9), gradtx.rmsprop(0.1), gradtx.amsgrad(0.1)])
 def test_queueing_the_leaves_costs_no_copy(tx):
     params = abstract([(512, 512)] * 4)

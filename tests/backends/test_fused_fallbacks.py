@@ -29,6 +29,7 @@ def summed(function):
     return Summed()
 
 
+@pytest.mark.mostly_swept("tx[0135]-*")
 @pytest.mark.parametrize(
     ("tx", "dtype", "reason"),
     [

@@ -63,6 +63,7 @@ def test_a_kernel_sums_the_tracked_norms(interpreted, shape):
     assert kernels_on_tpu(stages, shape) == kernels_on_tpu(stages[1:], shape)
 
 
+@pytest.mark.sweep
 def test_each_member_of_a_stack_has_its_own_noise(interpreted):
     shapes = dict.fromkeys("abc", (8, 128))
     assert_same_bits(*fused_and_not([gradtx.packed(), STOCHASTIC, INT8, EXACT], shapes))
@@ -81,7 +82,7 @@ def test_adamw_agrees_with_the_unfused_chain(interpreted, stages):
         assert close.mean() > 0.995
 
 
-@pytest.mark.mostly_swept("stages0")
+@pytest.mark.sweep
 @pytest.mark.parametrize("stages", [[STOCHASTIC, INT8], [MASTER_24, INT8], [MASTER_32]])
 def test_a_skipped_step_changes_no_bit(interpreted, stages):
     tx = gradtx.chain(gradtx.fused(strict=True), gradtx.skip_nonfinite(), *stages, ADAMW)

@@ -67,6 +67,7 @@ class Halve(Wrapper):
         return [x.with_value(x.value / 2) if x.active else x for x in inner(flow)], state
 
 
+@pytest.mark.mostly_swept("*-True-*")
 @pytest.mark.parametrize("deferred", [False, True])
 @pytest.mark.parametrize("use_step", [False, True])
 @pytest.mark.parametrize(

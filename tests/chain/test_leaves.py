@@ -28,6 +28,7 @@ class Described(eqx.Module):
         return {}
 
 
+@pytest.mark.mostly_swept("True-*")
 @pytest.mark.parametrize(
     "params",
     [

@@ -51,6 +51,7 @@ def test_a_transform_written_with_optaxs_type_names():
     assert tx.update(W, tx.init(W))[0]["w"].tolist() == [-1.5, -2]
 
 
+@pytest.mark.mostly_swept("*-None")
 @pytest.mark.parametrize("state", [None, optax.EmptyState()])
 @pytest.mark.parametrize(
     "name", ["clip", "clip_by_global_norm", "clip_by_block_rms", "adaptive_grad_clip", "sgd"]

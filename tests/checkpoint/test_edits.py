@@ -213,6 +213,7 @@ WINDOWS = [
 ]
 
 
+@pytest.mark.mostly_swept("file")
 def test_an_open_window_follows_the_loss_scale(move):
     outside = chain(gradtx.dynamic_loss_scale(), accumulate(2), sgd(0.1)), 2**16
     for old, old_scale in *WINDOWS, outside:

@@ -105,6 +105,7 @@ def test_nnx_optimizer_resumes():
     assert_same_bits(twin.kernel[...], model.kernel[...])
 
 
+@pytest.mark.sweep
 def test_packing_changes_no_entry():
     params = random_tree(shapes={"a": (3, 8), "b": (3, 8), "c": (), "d": ()})
     loose = chain(gradtx.compress_state("int8"), ADAM)

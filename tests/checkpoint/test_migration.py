@@ -260,6 +260,7 @@ def test_copies_of_the_weights_are_padded_with_the_new_weights():
     assert gradtx.averaged_params(tx, state, grown).dtype == jnp.bfloat16
 
 
+@pytest.mark.mostly_swept("gradtx.optax")
 @pytest.mark.parametrize("library", [optax, gradtx.optax])
 def test_optax_chains_follow_a_new_name_and_grow(library):
     tx = library.chain(library.clip_by_global_norm(1.0), library.adam(0.01))

@@ -162,6 +162,7 @@ def test_two_replica_axes_and_foreign_state_that_differs():
         export_state(tx, run("batch", "host"), params)
 
 
+@pytest.mark.mostly_swept("*Explicit")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_state_lands_on_the_shardings_of_params_or_like(kind, tmp_path):
     tx, params = (

@@ -106,6 +106,9 @@ OTHERS = {
 CASES = USUAL | OTHERS
 
 
+@pytest.mark.mostly_swept(
+    "clip, adamw", "sgd", "guarded", "MultiSteps", "masked", "partition", "injected", "foreign part"
+)
 @pytest.mark.parametrize(
     "name",
     [
@@ -150,6 +153,7 @@ def test_a_run_changes_libraries_twice_through_orbax(name, tmp_path):
     assert_close((params, state), expected)
 
 
+@pytest.mark.sweep
 def test_optaxs_tools_read_and_edit_the_state():
     params = random_tree(0, SHAPES)
 
@@ -264,6 +268,7 @@ def test_injected_values_stay_wide_for_bfloat16():
     assert_close(*(tx.update(w, tx.init(w), w)[0] for tx in (injected, plain)), 0.01)
 
 
+@pytest.mark.mostly_swept("*-False")
 @pytest.mark.parametrize("with_params", [True, False])
 @pytest.mark.parametrize(
     "dtypes", [("bfloat16", "float32"), ("float32", "float16"), ("bfloat16",) * 2]

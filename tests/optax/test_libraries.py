@@ -112,6 +112,7 @@ def test_the_same_results(run, library):
     assert_close(run(library), with_optax(run), 1e-4)
 
 
+@pytest.mark.mostly_swept("gradtx")
 @pytest.mark.parametrize("library", [ours, gradtx, theirs], ids=["gradtx.optax", "gradtx", "optax"])
 def test_our_flax_classes_give_flaxs_results(library):
     assert_close(flax_linen(library, gradtx.flax.TrainState), with_optax(flax_linen))

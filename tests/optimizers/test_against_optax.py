@@ -28,6 +28,10 @@ def case(name, *args, shapes=SHAPES, dtype=jnp.float32, marks=pytest.mark.device
     return pytest.param(name, args, kwargs, shapes, dtype, id=name, marks=marks)
 
 
+def swept(case):
+    return pytest.param(*case.values, id=case.id, marks=[*case.marks, pytest.mark.sweep])
+
+
 def theirs(name):
     return getattr(optax, name, None) or getattr(optax.contrib, name)
 
@@ -132,8 +136,12 @@ COMPLEX = [
 ] + [case("adam", 0.1, dtype=jnp.complex64, shapes={"w": (5, 4)})]
 
 
+# An optimizer's case runs its `scale_by_*` part too, so the part's own can wait for the sweep.
 @pytest.mark.parametrize(
-    ("name", "args", "kwargs", "shapes", "dtype"), OPTIMIZERS + PARTS + COMPLEX
+    ("name", "args", "kwargs", "shapes", "dtype"),
+    OPTIMIZERS
+    + [swept(x) if x.id.startswith("scale_by") else x for x in PARTS]
+    + list(map(swept, COMPLEX)),
 )
 def test_every_update_equals_optax(name, args, kwargs, shapes, dtype):
     ours = getattr(gradtx, name)(*args, **kwargs)

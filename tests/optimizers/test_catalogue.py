@@ -82,6 +82,7 @@ def test_block_rms_of_rows_is_that_of_the_table():
         tx.update(rows, tx.init(table))
 
 
+@pytest.mark.mostly_swept("sm3")
 @pytest.mark.parametrize("name", ["adadelta", "prodigy", "sm3"])
 def test_a_complex_phase_turns_the_steps_and_keeps_their_size(name):
     tx, phase = getattr(gradtx, name)(1.0), np.complex64(0.6 + 0.8j)

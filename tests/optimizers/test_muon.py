@@ -38,6 +38,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.mostly_swept("default", "adam")
 @pytest.mark.device
 @pytest.mark.parametrize("name", SETTINGS)
 def test_equals_optax(name):
@@ -250,6 +251,7 @@ def test_bad_settings_are_named():
         gradtx.muon(0.1, "polar")
 
 
+@pytest.mark.mostly_swept("shape[01]")
 @pytest.mark.parametrize("shape", [(127, 256), (128, 256), (192, 128), (193, 128)])
 def test_both_sides_of_the_size_from_which_steps_share_a_gram_matrix(shape):
     w, grads = random_tree(0, shape), gradients(2, shape)
@@ -299,6 +301,7 @@ def test_a_tall_matrix_stays_accurate_when_its_singular_values_decay(ns_coeffs, 
     assert relative_error((1024, 256), 1 / np.arange(1, 257), ns_coeffs, 5) < tolerance
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [0.0, 1e-3, 1e20])
 def test_the_spectral_bound_equals_optax_at_any_magnitude(size):
     grad = size * random_tree(0, (4, 8))

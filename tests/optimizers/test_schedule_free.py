@@ -23,6 +23,7 @@ def expected():
         return jax.device_get(optax.contrib.schedule_free_eval_params(state, params))
 
 
+@pytest.mark.mostly_swept("alone", "foreign chain")
 @pytest.mark.device
 @pytest.mark.parametrize(
     "tx",

@@ -82,6 +82,7 @@ def test_the_loss_falls_with_the_devices_own_precision_of_products():
     assert losses[-1] < 0.75 * losses[0]  # With exact products, 0.72 is left.
 
 
+@pytest.mark.sweep
 def test_equals_the_reference_on_embeddings():
     grads, expected = (recorded(part, ("table", "long_table")) for part in ("grads", "weights"))
     with enable_x64():
@@ -121,6 +122,7 @@ def test_a_matrix_starts_at_its_own_first_gradient(packed):
     assert_close(updates["stack"], np.stack([updates["early"], updates["late"]], axis=1))
 
 
+@pytest.mark.sweep
 def test_a_first_gradient_after_none_enters_no_moment():
     tx, g = gradtx.scale_by_soap(eps=0.0), random_tree(0, {"early": (3, 3), "late": (3, 3)})
     state, _ = run(tx, {"early": gradients(3, (3, 3)), "late": np.zeros((3, 3, 3), np.float32)})
@@ -133,6 +135,7 @@ def test_a_first_gradient_after_none_enters_no_moment():
     assert_close(abs(own["left_basis"].T @ g["late"] @ own["right_basis"]), np.diag(singular))
 
 
+@pytest.mark.sweep
 def test_steps_stay_near_the_rate_on_gradients_of_low_rank():
     steps, shape = 40, (64, 16)
     rows, dense = few_rows(steps, shape, 2), np.asarray(gradients(steps, shape))

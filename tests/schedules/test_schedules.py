@@ -105,7 +105,9 @@ def test_every_optax_schedule_is_here_with_its_signature():
         assert parameters(getattr(S, name)) == parameters(function)
 
 
-@pytest.mark.parametrize("call", SHARED + CORNERS)
+@pytest.mark.parametrize(
+    "call", SHARED + [pytest.param(x, marks=pytest.mark.sweep) for x in CORNERS]
+)
 def test_matches_optax_in_float64(call):
     counts = COUNTS.astype(np.int64)  # Optax divides int32 counts in float32.
     with enable_x64():

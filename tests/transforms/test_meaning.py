@@ -45,6 +45,7 @@ def test_a_plateau_is_seen_at_either_sign(loss):
     assert gradtx.metrics(state)["plateau_scale"] == 0.25
 
 
+@pytest.mark.mostly_swept("0.5")
 @pytest.mark.parametrize("b1", [0.0, 0.5, 0.9])
 def test_adams_first_update_does_not_depend_on_b1(b1):
     def update(b1):

@@ -32,6 +32,7 @@ def test_equals_one_large_batch(k, use_step):
     assert nbytes(state["accumulate"]) // nbytes(PARAMS) == (k > 1)
 
 
+@pytest.mark.mostly_swept("True")
 @BOTH_PATHS
 def test_weights_and_a_window_without_any(use_step):
     weights = np.array([1, 5, 2, 0, 0, 0, 3, 0, 1, 4, 4, 9])

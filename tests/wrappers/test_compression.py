@@ -51,6 +51,7 @@ def test_follows_float32_on_any_shape(dtype, tol):
         assert np.linalg.norm(x - y) < tol * np.linalg.norm(y - origin)
 
 
+@pytest.mark.mostly_swept("100000000.0")
 @pytest.mark.parametrize("outlier", [1e2, 1e4, 1e8, 1e14])
 def test_an_outlier_does_not_launch_its_neighbours(outlier):
     tx = chain(compress_state("int8"), gradtx.scale_by_adam(eps=1e-30))

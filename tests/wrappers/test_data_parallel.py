@@ -118,6 +118,7 @@ def test_large_leaves_and_tall_stacks_under_shard_map(shard_state):
     assert_replicas_equal(params, train(lean, start, mean(grads))[0], 2**-7)
 
 
+@pytest.mark.mostly_swept("guard0-*")
 @pytest.mark.parametrize("position", range(3))
 @pytest.mark.parametrize("guard", [gradtx.skip_nonfinite(), gradtx.skip_spikes(None, 1e6)])
 def test_wherever_the_guard_stands_all_replicas_skip(guard, position):

@@ -23,6 +23,7 @@ def history(tx, grads, scaled=False):
     return jax.lax.scan(body, (W, tx.init(W)), jnp.array(grads, jnp.float32))[1]
 
 
+@pytest.mark.mostly_swept("1e+20")
 @pytest.mark.parametrize("bad", [jnp.nan, -jnp.inf, 1e20])
 def test_a_bad_step_is_as_if_it_never_was(bad):
     inner = chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(lambda t: 0.1 / (1 + t)))
@@ -164,6 +165,7 @@ BY_LOSS = gradtx.skip_spikes(loss_deviations=5, patience=2)
 CALM = [0.1, -0.1] * 4
 
 
+@pytest.mark.mostly_swept("-100.0")
 @pytest.mark.device
 @pytest.mark.parametrize("offset", [3.0, 0.0, -100.0])
 def test_a_loss_spike_is_skipped_at_any_level_until_it_lasts(offset):

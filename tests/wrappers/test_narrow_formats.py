@@ -67,6 +67,7 @@ def test_master_weights_say_that_they_do_not_serve_float8(dtype):
         jax.eval_shape(master_weights().init, {"w": jnp.ones(2, dtype)})
 
 
+@pytest.mark.mostly_swept("<lambda>0-*")
 @pytest.mark.parametrize("rounder", [master_weights(), gradtx.stochastic_rounding()])
 @pytest.mark.parametrize(
     "wrap",

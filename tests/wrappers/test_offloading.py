@@ -128,6 +128,7 @@ def test_on_a_mesh(axis_type):
             assert mu.sharding.memory_kind == "pinned_host"
 
 
+@pytest.mark.sweep
 def test_zero_under_shard_map():
     mesh, zero = mesh_of(AxisType.Auto), gradtx.data_parallel("i", shard_state=True)
     params = jax.device_put(random_tree(0, SHAPES, jnp.bfloat16), NamedSharding(mesh, jax.P()))

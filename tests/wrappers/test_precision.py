@@ -32,6 +32,7 @@ def test_trains_as_float32_for_1000_steps(bits, tol, dtype, use_step):
     assert nbytes(state["master_weights"]) == 217 * (4 if bits == 32 else 1) + 4
 
 
+@pytest.mark.mostly_swept("*-False")
 @pytest.mark.device
 @BOTH_PATHS
 @pytest.mark.parametrize("wrapper", [master_weights(), master_weights(24), stochastic_rounding()])
@@ -52,6 +53,7 @@ def test_float32_leaves_cost_nothing():
     assert nbytes(master_weights().init(random_tree())) == 4
 
 
+@pytest.mark.mostly_swept("24")
 @pytest.mark.parametrize("bits", [32, 24])
 def test_an_edit_is_not_undone(bits):
     tx, ones = chain(master_weights(bits), gradtx.sgd(1e-3)), jnp.ones((5, 3), jnp.bfloat16)

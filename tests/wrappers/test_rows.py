@@ -80,6 +80,7 @@ def test_with_other_stages_rows_equal_lazy_rows_and_idle_ones_keep_every_bit(
     assert_same_bits(idle((new, state)), idle((params, tx.init(params))))
 
 
+@pytest.mark.sweep
 def test_a_million_rows_through_train_state():
     table = jnp.ones((1_000_000, 2))
     state = TrainState.create(apply_fn=None, params={"t": table}, tx=gradtx.sgd(1.0, 0.9))
@@ -145,6 +146,7 @@ def test_replicas_exchange_rows():
     assert_close(at(jax.device_get(run(sparse)), 1), train(tx, params, halved)[0])
 
 
+@pytest.mark.mostly_swept("front1")
 @pytest.mark.parametrize("front", [gradtx.identity(), gradtx.packed()])
 def test_listed_rows_replace_the_nonzero_ones(front):
     tx = chain(
