@@ -14,8 +14,9 @@ sys.modules["flax.nnx"] = None  # Importing it now fails.
 import jax.numpy as jnp
 import gradtx, gradtx.flax
 
-state = gradtx.flax.TrainState.create(apply_fn=None, params=jnp.ones(()), tx=gradtx.sgd(0.25))
-print(state.apply_gradients(grads=jnp.ones(())).params)
+params = {"w": jnp.ones(())}
+state = gradtx.flax.TrainState.create(apply_fn=None, params=params, tx=gradtx.sgd(0.25))
+print(state.apply_gradients(grads=params).params["w"])
 assert "TrainState" in dict(inspect.getmembers(gradtx.flax))  # As `help` does.
 from gradtx.flax import Optimizer
 """
@@ -23,7 +24,7 @@ from gradtx.flax import Optimizer
 
 def test_train_state_works_where_nnx_does_not_import():
     done = subprocess.run([sys.executable, "-c", WITHOUT_NNX], capture_output=True, text=True)
-    assert done.stdout == "0.75\n"
+    assert done.stdout == "0.75\n", done.stderr
     assert "ImportError: gradtx.flax.Optimizer needs Flax NNX" in done.stderr
 
 
