@@ -28,7 +28,7 @@ def init(
     """The first state. `amend` may change the formats in its plan."""
     params = as_stages_need(program, params)
     tree = Tree(params)
-    plan = program.plan(blank_flow(program, tree))
+    plan = program.plan(blank_flow(program, tree), lambda node, seen: node.stage.check_start(seen))
     plan = amend(plan) if amend else plan
     mesh = mesh_of(tree.values)
 

@@ -144,6 +144,9 @@ class Stage(Transform):
     def check_beyond(self, later: Sequence[Node]) -> None:
         """The same for the stages that follow a wrapper's scope or group."""
 
+    def check_start(self, flow: Flow) -> None:
+        """Raises `Misuse` if a new run should not start on these leaves. Only `init` calls it."""
+
     def routes(self, tree: Tree) -> Sequence[Hashable] | None:
         """For each position in the tree, how it is treated, if not all alike."""
         return None
