@@ -17,8 +17,8 @@ from gradtx._chain.aliases import (
     TransformUpdateFn,
     Updates,
 )
+from gradtx._chain.applying import apply_updates
 from gradtx._chain.chain import chain, identity, named_chain
-from gradtx._chain.driver import apply_updates
 from gradtx._chain.foreign import GradientTransformation
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
@@ -123,7 +123,7 @@ from gradtx._wrappers.loss_scaling import dynamic_loss_scale, static_loss_scale
 from gradtx._wrappers.masking import freeze, masked
 from gradtx._wrappers.offloading import offload_state
 from gradtx._wrappers.packing import packed
-from gradtx._wrappers.precision import master_weights, stochastic_rounding
+from gradtx._wrappers.precision import master_weights, round_to_nearest, stochastic_rounding
 from gradtx._wrappers.tracking import track_norms
 
 _legacy.register_old_names()
@@ -236,6 +236,7 @@ __all__ = [
     "radam",
     "reduce_on_plateau",
     "rmsprop",
+    "round_to_nearest",
     "rprop",
     "save_state",
     "scale",

@@ -104,6 +104,34 @@ def by_precision_of_products(x: Any, exact: Callable[..., Any], rounded: Callabl
     return lax.platform_dependent(x, cpu=exact, default=rounded)
 
 
+def at_run_time(constants: Sequence[np.ndarray], always: jax.Array) -> list[jax.Array]:
+    """The same scalars, which XLA passes to kernels as arguments. `always` is true at run time.
+
+    Kernels that differ only in a constant are compiled one by one, where equal ones are shared.
+    """
+
+    def branch() -> list[jax.Array]:
+        return lax.cond(always, known, lambda: [np.zeros_like(x) for x in constants])
+
+    def known() -> list[Any]:
+        return list(constants)
+
+    # The CPU compiler sees through a barrier. On a GPU, a `cond` would make the host wait.
+    return lax.platform_dependent(cpu=branch, cuda=lambda: opaque(known()), default=known)
+
+
+def sum_both(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The sums of two integer arrays of one shape. For one, the CPU would store all its terms."""
+    if jax.typeof(a).sharding.mesh.explicit_axes or varying_axes(a):
+        return jnp.sum(a, dtype=a.dtype), jnp.sum(b, dtype=b.dtype)
+    zero = np.zeros((), a.dtype)
+    return lax.reduce((a, b), (zero, zero), _add_pairs, tuple(range(a.ndim)))
+
+
+def _add_pairs(x: tuple[Any, Any], y: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
+    return x[0] + y[0], x[1] + y[1]
+
+
 def gather_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
     """The given rows of a table, with zeros for those out of range."""
 

@@ -46,7 +46,7 @@ class Xla:
     def run(self, jobs: Iterable[Job]) -> Iterable[Result]:
         if not is_staging():
             return self._traces.run(jobs)
-        results, previous = {}, None
+        results, previous, jobs = {}, None, _with_salts_at_run_time(list(jobs))
         # The largest leaf goes last, whatever its name, which suits the TPU best.
         for i, job in sorted(enumerate(jobs), key=lambda pair: pair[1].arguments.value.size):
             if _is_queued(job):
@@ -72,6 +72,29 @@ class Xla:
             body = functools.partial(_in_phases, function) if in_phases else function
             self._jitted[key] = jitted(body)
         return self._jitted[key](*arrays)
+
+
+def _with_salts_at_run_time(jobs: list[Job]) -> list[Job]:
+    """Each leaf's noise has its own salt. As a constant, that would give it kernels of its own."""
+
+    def may_round(job: Job) -> bool:
+        arrays = jax.tree.leaves((job.arguments.param, job.arguments.stored))
+        return any(x.dtype.itemsize < 4 for x in arrays)
+
+    def is_salt(x: Any) -> bool:
+        return isinstance(x, np.ndarray) and x.dtype == np.uint32
+
+    rounding = [job.arguments for job in jobs if may_round(job)]
+    salts = {id(x): x for own in rounding for x in jax.tree.leaves(own.inputs) if is_salt(x)}
+    if len(rounding) < 2 or not salts or (always := _always(rounding[0])) is None:
+        return jobs
+    hidden = dict(zip(salts, hints.at_run_time(list(salts.values()), always), strict=True))
+
+    def with_hidden(arguments: Arguments) -> Arguments:
+        inputs = jax.tree.map(lambda x: hidden.get(id(x), x), arguments.inputs)
+        return arguments._replace(inputs=inputs)
+
+    return [job._replace(arguments=with_hidden(job.arguments)) for job in jobs]
 
 
 def _is_queued(job: Job) -> bool:

@@ -1,21 +1,27 @@
 """`init`, `update` and `step`: runs a program between the caller's trees."""
 
+import enum
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._backends.memory import beside, on_device, sharding_beside
-from gradtx._chain.entry import check_call, check_keywords, check_trainable, enter
+from gradtx._backends.memory import beside, in_host_memory, on_device, sharding_beside
+from gradtx._chain.applying import note_rounded
+from gradtx._chain.entry import check_call, check_keywords, enter
+from gradtx._chain.flow import Flow
+from gradtx._chain.lanes import Lane, lanes_of
 from gradtx._chain.meshes import mesh_of, plan_shardings, sharding_on, with_auto_axes
-from gradtx._chain.parameters import as_stages_need
+from gradtx._chain.order import check_order, check_steps
 from gradtx._chain.plans import blank_flow, blank_state, build_state, over_arrays
 from gradtx._chain.program import Program, States
+from gradtx._chain.roundings import roundings
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.errors import Misuse, blaming
+from gradtx._spec.compat import is_ref
+from gradtx._spec.errors import Misuse
 from gradtx._spec.rows import Rows
 from gradtx._spec.trees import Tree, dtype_of, is_array, is_hole, unbox
 from gradtx._storage.leaf import Holds, Leaf, compute
@@ -26,9 +32,11 @@ def init(
     program: Program, params: PyTree, amend: Callable[[States], States] | None = None
 ) -> States:
     """The first state. `amend` may change the formats in its plan."""
-    params = as_stages_need(program, params)
+    params = _as_arrays(params)
     tree = Tree(params)
-    plan = program.plan(blank_flow(program, tree), lambda node, seen: node.stage.check_start(seen))
+    flow = blank_flow(program, tree)
+    plan = program.plan(flow, lambda node, seen: node.stage.check_start(seen))
+    _checked_lanes(program, flow)
     plan = amend(plan) if amend else plan
     mesh = mesh_of(tree.values)
 
@@ -46,26 +54,72 @@ def init(
     return jax.jit(of_arrays, out_shardings=shardings)(arrays)
 
 
+def step(
+    program: Program,
+    grads: PyTree,
+    state: States,
+    params: PyTree,
+    extra: Mapping[str, Any],
+    scheduler: Any = None,
+) -> tuple[PyTree, States]:
+    """Returns the new parameters and the new state."""
+    ran = _run(program, grads, state, params, extra, _Wanted.PARAMS, scheduler)
+    pairs = zip(ran.results, ran.tree.values, strict=True)
+    return ran.tree.updated([x if new is None else beside(new, x) for new, x in pairs]), ran.state
+
+
 def update(
     program: Program,
     grads: PyTree,
     state: States,
     params: PyTree,
     extra: Mapping[str, Any],
-    apply: bool,
-    scheduler: Any = None,
+    is_part: bool = False,
 ) -> tuple[PyTree, States]:
-    """Returns the updates, or with `apply` the new parameters, and the new state."""
-    if (state is None or is_hole(state)) and not program.remembers:
-        result, _ = update(program, grads, blank_state(program), params, extra, apply, scheduler)
-        return result, state
+    """Returns the updates and the new state. Those of a part are never rounded to `params`."""
+    wanted = _Wanted.RAW_UPDATES if is_part else _Wanted.UPDATES
+    ran = _run(program, grads, state, params, extra, wanted, None)
+    for at in ran.rounded:
+        note_rounded(ran.tree.values[at], ran.results[at])
+    pairs = zip(ran.results, ran.tree.values, strict=True)
+    return ran.tree.like([_no_update(x) if new is None else new for new, x in pairs]), ran.state
+
+
+class _Wanted(enum.Enum):
+    PARAMS = enum.auto()
+    UPDATES = enum.auto()
+    RAW_UPDATES = enum.auto()
+
+
+class _Outcome(NamedTuple):
+    tree: Tree
+    """The caller's parameters, or gradients."""
+    results: list[Any]
+    """For each position the new parameter or the update, or `None` for no change."""
+    state: States
+    rounded: list[int]
+    """The positions whose results have been rounded to their narrow parameters."""
+
+
+def _run(
+    program: Program,
+    grads: PyTree,
+    given_state: States,
+    params: PyTree,
+    extra: Mapping[str, Any],
+    wanted: _Wanted,
+    scheduler: Any,
+) -> _Outcome:
+    keeps_state = not (given_state is None or is_hole(given_state)) or program.remembers
+    state, apply = given_state if keeps_state else blank_state(program), wanted is _Wanted.PARAMS
     check_call(program, grads, state, params)
     if apply and params is None:
         raise Misuse("`step` needs `params`.")
     check_keywords(program, extra)
     given = Tree(grads if params is None else params)
-    params = as_stages_need(program, params)
+    params = _as_arrays(params)
     tree = given if params is None or params is given.source else Tree(params)
+    rounded: list[int] = []
 
     def run_on_auto_axes(inside: tuple[Any, ...]) -> tuple[list[Any], States]:
         if scheduler:
@@ -75,13 +129,14 @@ def update(
     def run(args: tuple[Any, ...]) -> tuple[list[Any], States]:
         grads, state, params, extra = args
         flow = enter(program, grads, state, params, scheduler)
+        lanes = _checked_lanes(program, flow, apply)
         flow = flow.replace(extra=extra, may_apply=apply)
-        flow, state = program.run(flow, dict(state))
-        results = [None] * len(tree.values)
-        for leaf in compute(x.applied() if apply else x.narrowed() for x in flow.leaves):
-            at = leaf.members[0]
-            results[at] = _new_param(leaf, flow.tree.values[at]) if apply else _update(leaf)
-        return results, closed(state)
+        if wanted is not _Wanted.RAW_UPDATES:
+            found = roundings(flow, lanes, state if keeps_state else None, apply)
+            flow = flow.replace(roundings=found)
+            rounded.extend(found)
+        results, state = (_new_params if apply else _updates)(program, flow, dict(state))
+        return [results.get(at) for at in range(len(tree.values))], closed(state)
 
     args, mesh = (grads, state, params, extra), mesh_of(tree.values)
     if mesh is not None and mesh.explicit_axes:
@@ -94,57 +149,57 @@ def update(
         results, state = with_auto_axes(run_on_auto_axes, args, mesh, shardings)
     else:
         results, state = run(args)
-    if apply:
-        pairs = zip(results, given.values, strict=True)
-        return given.updated([x if new is None else beside(new, x) for new, x in pairs]), state
-    if tree is not given:  # The updates have the dtypes that the caller's parameters have.
-        pairs = zip(results, given.values, strict=True)
-        results = [u.astype(dtype_of(x)) if is_array(u) else u for u, x in pairs]
-    pairs = zip(results, given.values, strict=True)
-    return tree.like([_no_update(x) if update is None else update for update, x in pairs]), state
+    return _Outcome(given, results, state if keeps_state else given_state, rounded)
 
 
-def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
-    """Adds updates to parameters, which keep their dtypes.
+def _new_params(program: Program, flow: Flow, state: States) -> tuple[dict[int, Any], States]:
+    flow, state = program.run(flow, state)
+    leaves = {x.members[0]: x for x in compute(leaf.applied() for leaf in flow.leaves)}
+    return {at: _new_param(leaf, flow.tree.values[at]) for at, leaf in leaves.items()}, state
 
-    An update may be `Rows`, or `None` for no change. Integer, boolean and key leaves never change.
 
-    Examples:
-        >>> print(gradtx.apply_updates(jnp.ones(2), jnp.array([0.5, -0.5])))
-        [1.5 0.5]
-    """
-    tree = Tree(params)
+def _updates(program: Program, flow: Flow, state: States) -> tuple[dict[int, Any], States]:
+    dtypes = {leaf.members: _update_dtype(program, leaf) for leaf in flow.leaves}
+    flow, state = program.run(flow, state)
+    leaves = compute(_narrowed(flow, leaf, dtypes[leaf.members]) for leaf in flow.leaves)
+    return {leaf.members[0]: _update(leaf, dtypes[leaf.members]) for leaf in leaves}, state
 
-    def add(position: int, update: Any) -> Any:
-        param = tree.values[position]
-        if update is None or dtype_of(param) is None:
-            check_trainable(param, update, tree, position)
-            return param
-        return beside(add_to(on_device(param), update, position), param)
 
-    def add_to(param: Any, update: Any, position: int) -> Any:
-        dtype = dtype_of(param)
-        if isinstance(update, Rows):
-            return update.__radd__(param)
-        if np.shape(update) not in ((), np.shape(param)):
-            raise Misuse(
-                f"at {tree.paths[position]!r}, the update has shape {np.shape(update)}, but the "
-                f"parameter {np.shape(param)}."
-            )
-        common = dtype if getattr(update, "dtype", dtype) == dtype else numerics.wide(dtype)
-        return numerics.cast(numerics.cast(param, common) + numerics.cast(update, common), dtype)
+def _as_arrays(params: PyTree) -> PyTree:
+    """The parameters as arrays in device memory."""
+    if any(is_ref(x) or in_host_memory(x) for x in jax.tree.leaves(params)):
+        return jax.tree.map(lambda x: on_device(x[...] if is_ref(x) else x), params)
+    return params
 
-    with blaming("apply_updates"):
-        nodes = tree.split(updates, "the updates")
-        return tree.updated([add(i, unbox(node)) for i, node in enumerate(nodes)])
+
+def _checked_lanes(program: Program, flow: Flow, apply: bool = False) -> list[Lane]:
+    lanes = lanes_of(program, flow.tree, [leaf.members[0] for leaf in flow.leaves])
+    if not program.as_optax:
+        check_order(program, lanes, flow.tree)
+        if apply:
+            check_steps(lanes, flow)
+    return lanes
+
+
+def _update_dtype(program: Program, entered: Leaf) -> np.dtype:
+    """The parameter's. Optax keeps a wider gradient's, and its next transform may count on that."""
+    layout = entered.layout
+    is_dense = entered.active and entered.rows is None
+    has_wide_gradient = is_dense and entered.array.dtype.itemsize >= 4
+    return layout.wide if program.as_optax and has_wide_gradient else layout.dtype
+
+
+def _narrowed(flow: Flow, leaf: Leaf, dtype: np.dtype) -> Leaf:
+    return (
+        flow.rounded(leaf, dtype) if flow.roundings.get(leaf.members[0]) else leaf.narrowed(dtype)
+    )
 
 
 def _new_param(leaf: Leaf, param: jax.Array) -> Any:
     return None if leaf.holds is Holds.ABSENT else put(param, leaf.rows, leaf.array)
 
 
-def _update(leaf: Leaf) -> Any:
-    dtype = leaf.layout.dtype
+def _update(leaf: Leaf, dtype: np.dtype) -> Any:
     update = numerics.cast(leaf.array, dtype) if leaf.active else None
     if leaf.rows is None:
         return update

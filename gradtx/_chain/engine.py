@@ -192,7 +192,7 @@ class Sweep:
         groups = collections.defaultdict(list)
         for leaf in leaves:
             alone = not self._is_batched(leaf) or leaf.layout.stack or leaf.touched is not None
-            alike = None if alone else (leaf.layout, self._route(leaf), self._in_bfloat16(leaf))
+            alike = None if alone else (leaf.layout, self._operation(leaf, measuring=False))
             groups[alike or leaf.members].append(leaf)
         for group in groups.values():
             most = max(1, BUDGET // group[0].layout.size)

@@ -16,6 +16,7 @@ from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree, Scalar
 from gradtx._spec.errors import NO_PARAMS, Misuse, listing
 from gradtx._spec.trees import Tree, dtype_of, rebox
+from gradtx._storage.landing import Rounding
 from gradtx._storage.leaf import Leaf, compute
 from gradtx._storage.slots import Slot, SlotPlan
 from gradtx._storage.squares import Squares
@@ -47,8 +48,8 @@ class Flow:
     """The mapped axes over which the chain averages gradients."""
     unreduced_axes: tuple[Hashable, ...] = ()
     """Those of `replicas` that have not been averaged over yet."""
-    storage: str | None = None
-    """The name of the format in which slots are kept, if not the wide one."""
+    storage: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    """By position, the name of the format in which slots are kept, if not the wide one."""
     slots_on_host: bool = False
     """Whether slots are kept in host memory."""
     shared_over: tuple[Hashable, ...] = ()
@@ -57,6 +58,8 @@ class Flow:
     """Whether rules keep a step count for each leaf."""
     may_apply: bool = False
     """Whether a stage may return new parameters, because nothing else will read the updates."""
+    roundings: Mapping[int, Rounding | None] = dataclasses.field(default_factory=dict)
+    """By position, how a narrow parameter's new value is rounded, unless a stage does that."""
 
     # Only `plan` reads these.
     is_gradient: bool = True
@@ -105,6 +108,14 @@ class Flow:
         norm = None if self.norm is None else self.norm * factor
         return self.replace(leaves=tuple(map(scale, self.leaves)), norm=norm, squares=None)
 
+    def rounded(self, leaf: Leaf, update_dtype: np.dtype | None = None) -> Leaf:
+        """A narrow leaf with its new parameter, or with an update that leads there exactly."""
+        rounding = self.roundings.get(leaf.members[0])
+        if rounding is None or not leaf.active:
+            return leaf
+        salt = self.salt(leaf, "stochastic_rounding")
+        return rounding.defer(leaf, salt, self.take_step, update_dtype)
+
     def narrowed(self, chosen: Sequence[bool], extra_too: bool = False) -> "Flow":
         """The flow with only the leaves at the chosen positions."""
         flow = self.with_leaves(leaf for leaf in self.leaves if chosen[leaf.members[0]])
@@ -119,9 +130,12 @@ class Flow:
             return flow.replace(extra={name: narrow(x) for name, x in flow.extra.items()})
         return flow
 
+    def storage_of(self, leaf: Leaf) -> str | None:
+        return self.storage.get(leaf.members[0])
+
     def slot_plan(self, slot: Slot) -> SlotPlan:
         """The entry of a stage's plan for one slot of all these leaves."""
-        stores = [(leaf, slot.store(leaf.layout, self.storage)) for leaf in self.leaves]
+        stores = [(leaf, slot.store(leaf.layout, self.storage_of(leaf))) for leaf in self.leaves]
         kept = [(leaf, store) for leaf, store in stores if store]
         return SlotPlan(slot, kept, self.unreduced_axes, self.slots_on_host)
 

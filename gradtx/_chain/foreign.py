@@ -10,20 +10,21 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._backends import hints
-from gradtx._chain.driver import apply_updates
+from gradtx._chain.applying import apply_updates
 from gradtx._chain.flow import Flow
-from gradtx._chain.parameters import widened_for_foreign_code
+from gradtx._chain.order import Place
 from gradtx._chain.plans import Opaque, over_arrays
 from gradtx._chain.program import Link, States
 from gradtx._chain.traits import ANY_KEYWORD, Trait
-from gradtx._chain.transform import Stage, Transform, reshapes_update
+from gradtx._chain.transform import Stage, Transform
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import on_auto_mesh, vary
-from gradtx._spec.errors import Misuse
+from gradtx._spec.errors import Misuse, listing
 from gradtx._spec.trees import Tree, dtype_of, is_array, longest_prefix, parameter_of, unbox
 from gradtx._spec.values import Call
 from gradtx._storage.leaf import Leaf
+from gradtx._storage.residuals import RESIDUALS
 
 
 class Foreign(Stage):
@@ -60,14 +61,30 @@ class Foreign(Stage):
             return f"'{keyword}'" in str(error) or f"{keyword}=" in str(error)
         return False
 
+    def _state_shapes(self, flow: Flow) -> Tree:
+        return Tree(self.plan(flow).shapes(flow.tree))
+
     def _has_slots(self, flow: Flow) -> bool:
-        state = Tree(self.plan(flow).shapes(flow.tree))
+        state = self._state_shapes(flow)
         pairs = zip(parameter_of(state, flow.tree), state.values, strict=True)
         return any(at is not None and dtype_of(x) is not None for at, x in pairs)
 
-    def plan(self, flow: Flow) -> Any:
-        reshaped_by = next((x.title for x in flow.later if reshapes_update(x.stage)), None)
+    def _counts_for_slots(self, flow: Flow) -> bool:
+        """Whether it keeps a step count beside slots, which it may then correct by that."""
+        return _has_count_and_slots(self._state_shapes(flow), flow.tree)
 
+    def check_order(self, place: Place) -> None:
+        is_governed = any(node.has(Trait.ROUNDS_PARAMS) for node in place.before)
+        if is_governed or not any(leaf.layout.is_narrow for leaf in place.flow.leaves):
+            return
+        keys = {key for path in self._state_shapes(place.flow).keys for key in path}
+        if not keys.isdisjoint(RESIDUALS.values()):
+            raise Misuse(
+                "it is a foreign stage, which is given float32 parameters, so the master_weights "
+                "inside it would keep nothing. Move that to the outer `gradtx.chain`."
+            )
+
+    def plan(self, flow: Flow) -> Any:
         def init(tree: Tree) -> PyTree:
             param = functools.partial(_wide_param, tree)
 
@@ -78,8 +95,7 @@ class Foreign(Stage):
                 x = jnp.array(x, x.dtype) if is_array(x) else x
                 return x if at is None else vary(x, flow.unreduced_axes)
 
-            with widened_for_foreign_code(flow, reshaped_by):
-                state = Tree(self.init_fn(flow.replace(tree=tree).as_tree(param)))
+            state = Tree(self.init_fn(flow.replace(tree=tree).as_tree(param)))
             return state.like(list(map(settled, parameter_of(state, tree), state.values)))
 
         return Opaque(init)
@@ -88,10 +104,16 @@ class Foreign(Stage):
         flow.refuse_rows("a foreign stage takes only dense leaves")
         if not flow.has_params and _has_state_for_none(state, flow.tree):
             flow.require_params()  # Only they tell the shape of the zeros to pass instead.
+        resting = [x for x in flow.leaves if not x.active or x.present is not None]
+        if resting and _has_count_and_slots(Tree(state), flow.tree):
+            raise Misuse(
+                f"the gradient of {listing(map(flow.path, resting))} is `None`, but this foreign "
+                "stage has one step count for all leaves. Use gradtx's own optimizer after "
+                "`count_per_leaf()`, pass zeros, or `freeze` a leaf that is never trained."
+            )
         flow = flow.computed()
         grads, params = dense_trees(flow)
-        with widened_for_foreign_code(flow):
-            updates, new = call_update(self.update_fn, grads, state, params, flow.extra)
+        updates, new = call_update(self.update_fn, grads, state, params, flow.extra)
         values = [unbox(node) for node in flow.tree.split(updates, "its updates")]
         leaves = []
         for leaf in flow.leaves:
@@ -195,6 +217,13 @@ def call_update(
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             extra = {key: value for key, value in extra.items() if key in parameters}
     return update(grads, state, params, **extra)
+
+
+def _has_count_and_slots(state: Tree, params: Tree) -> bool:
+    arrays = zip(parameter_of(state, params), state.values, strict=True)
+    has_slots = any(at is not None and dtype_of(x) is not None for at, x in arrays)
+    integers = [x for x in state.values if is_array(x) and x.dtype == jnp.int32]
+    return has_slots and any(x.shape == () for x in integers)
 
 
 def _has_state_for_none(state: PyTree, grads: Tree) -> bool:

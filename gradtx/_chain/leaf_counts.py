@@ -1,7 +1,7 @@
 """A rule's step count for each leaf, and the scalars that follow from it."""
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
@@ -12,6 +12,8 @@ from jax import lax
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import States
 from gradtx._spec import numerics
+from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.trees import unbox
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import Slot, SlotTree
 
@@ -26,6 +28,27 @@ def leaf_slots(rule: Any) -> dict[str, Slot]:
 
     carried = {k: x for k, x in rule.carried().items() if k in rule._carried_by_leaf}
     return {COUNT: number(0, "int32")} | {f"leaf_{k}": number(x) for k, x in carried.items()}
+
+
+def resting_leaves(flow: Flow) -> list[int]:
+    """The positions whose gradient is `None`, or may have been so throughout a window."""
+    if not flow.has_params:  # Such a leaf is then not in the flow at all.
+        return [at for at, grad in enumerate(flow.tree.values) if grad is None]
+    resting = [leaf for leaf in flow.leaves if not leaf.active or leaf.present is not None]
+    return [leaf.members[0] for leaf in resting]
+
+
+def refuse_resting_leaves(flow: Flow, slots: Iterable[SlotTree], needs_one_count: bool) -> None:
+    """A leaf that rests falls behind a shared count, and later steps by a multiple of the rate."""
+    positions = resting_leaves(flow)
+    positions = [at for slot in slots for at in positions if unbox(slot.nodes[at]) is not None]
+    if positions:
+        fix = "Pass zeros" if needs_one_count else "Put `count_per_leaf()` before the optimizer"
+        raise Misuse(
+            f"the gradient of {listing(dict.fromkeys(flow.tree.paths[at] for at in positions))} is "
+            "`None`, but all leaves share one step count, so its bias correction would be wrong "
+            f"from here on. {fix}, or `freeze` a leaf that is never trained."
+        )
 
 
 class LeafCounts:

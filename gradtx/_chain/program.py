@@ -65,8 +65,12 @@ class Node(NamedTuple):
 
 
 class Program:
-    def __init__(self, nodes: Sequence[Node] = ()) -> None:
+    def __init__(self, nodes: Sequence[Node] = (), as_optax: bool = False) -> None:
         self.nodes = tuple(nodes)
+        self.as_optax = as_optax
+        """Whether it has to do what Optax does with the same stages, however odd that is."""
+        self.lanes_in_order = set[Hashable]()
+        """Those that have been checked."""
 
     @staticmethod
     def of(links: Sequence[Link]) -> "Program":
@@ -192,9 +196,12 @@ class Program:
                     stage = stage.at(count)
                 result, new = stage.execute(flow, state, inner)
             if count is not None:
-                new = new | {"count": flow.commit(numerics.increment(count), count)}
+                new = new | {"count": flow.commit(numerics.next_count(count), count)}
             states = inner.states if stage.stateless else inner.states | {node.name: new}
             flow = _flow_after(node, result)
+        if may_apply and flow.roundings:
+            # Here the leaves may still be stacks or shards, which then leave in the narrow dtype.
+            flow = flow.with_leaves(map(flow.rounded, flow.leaves))
         return flow, states
 
     def idle(self, states: States) -> States:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from gradtx._chain.engine import Scalars, Sweep
 from gradtx._chain.flow import Flow
-from gradtx._chain.leaf_counts import LeafCounts, leaf_slots
+from gradtx._chain.leaf_counts import LeafCounts, leaf_slots, refuse_resting_leaves
 from gradtx._chain.program import States
 from gradtx._chain.revision import revised
 from gradtx._chain.transform import Stage
@@ -25,6 +25,7 @@ from gradtx._storage.slots import Slot, closed
 _RESERVED = {
     *("slots", "carried", "scalars", "apply", "reaches", "routes", "groups", "divide", "arrange"),
     *("plan", "run", "execute", "at", "check", "check_beyond", "fields", "stacked_axes"),
+    *("check_order", "check_start"),
 }
 
 
@@ -49,6 +50,8 @@ class Rule(Stage):
             a rule that reads all of the parameter or must visit every row at every step.
         batched: The rule multiplies matrices. So it is applied to small parameters of one shape at
             once, and under `data_parallel` each matrix is worked on by one replica.
+        descends: `apply` returns the update to add, with its own learning rate and sign. `update`
+            then rounds for half-precision parameters, as it does after a learning rate.
 
     Examples:
         >>> class Momentum(gradtx.Rule):
@@ -146,6 +149,8 @@ class Rule(Stage):
         own = self._own_leaves(flow, routes)
         counts = LeafCounts(self, own, state, last) if self._counts_leaves(flow) else None
         sweep = Sweep(self, own, state, routes, counts)
+        if self._depends_on_count and not counts:
+            refuse_resting_leaves(own, sweep.trees.values(), self._measures)
         if self._measures and own.active:
             scalars = self.conclude(scalars, sweep.measure(scalars))
         done = {leaf.members: leaf for leaf in sweep.apply(scalars)}
@@ -164,7 +169,8 @@ class Rule(Stage):
     def _storage(self, flow: Flow, leaf: Leaf) -> str | None:
         """The format of its slots. Blocks of flat shards could not be put together to matrices."""
         is_regrouped = not self.elementwise and leaf.layout.shard_axis is not None
-        return "bfloat16" if flow.storage and is_regrouped else flow.storage
+        storage = flow.storage_of(leaf)
+        return "bfloat16" if storage and is_regrouped else storage
 
     @property
     def _is_costly(self) -> bool:
@@ -195,6 +201,16 @@ class Rule(Stage):
         """Whether it is asked to, and has slots whose meaning may depend on the count."""
         reads_count = type(self).scalars is not Rule.scalars
         return flow.counts_leaves and reads_count and bool(self.slots())
+
+    @property
+    def _depends_on_count(self) -> bool:
+        """Whether slots that have missed steps give wrong results, as Adam's do."""
+        reads_count = type(self).scalars is not Rule.scalars
+        return reads_count and bool(self.slots()) and getattr(self, "bias_correction", True)
+
+    @property
+    def _normalizes(self) -> bool:
+        return any(slot.nonnegative and not slot.exact for slot in self.slots().values())
 
     @property
     def _measures(self) -> bool:

@@ -16,7 +16,9 @@ class Trait(enum.Flag):
     CUTS_LEAVES = enum.auto()
     """It hands on a flat part of each leaf."""
     ROUNDS_PARAMS = enum.auto()
-    """It rounds parameters to their own dtypes, and so has to know those."""
+    """It decides how narrow parameters are rounded. It has a method `rounding`."""
+    IS_FACTOR = enum.auto()
+    """It multiplies by a number of the user's choice, which may serve as the learning rate."""
     DECAYS = enum.auto()
     """It moves the leaves that it reaches towards zero, whatever their gradients."""
     AFTER_STEP = enum.auto()
@@ -27,6 +29,8 @@ class Trait(enum.Flag):
     """It records each leaf's norms. It has the methods `by_layer` and `after_guard`."""
     IS_BYPASSED = enum.auto()
     """Some leaves go past the stages that it governs, and are still trained."""
+    FREEZES = enum.auto()
+    """Some leaves go no further, and never change."""
     FOREIGN = enum.auto()
     """Its code is someone else's, so nothing is known of what it does."""
 

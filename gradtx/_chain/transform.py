@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from gradtx._backends.eager import without_garbage_collection
 from gradtx._chain import driver
 from gradtx._chain.flow import Flow
+from gradtx._chain.order import Place
 from gradtx._chain.program import Inner, Link, Node, Program, States
 from gradtx._chain.traits import Trait
 from gradtx._spec.arguments import PyTree
@@ -19,6 +20,12 @@ from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.trees import Tree
 from gradtx._spec.values import Value
 from gradtx._storage.leaf import Leaf
+
+NOTHING_TO_CONTROL = (
+    "it controls the stages after it in the same `gradtx.chain`, but there is no optimizer among "
+    "them. Put it before the optimizer, inside any `masked` or group that holds that. In Optax's "
+    "own `chain` it cannot reach the others: use `gradtx.chain` or `gradtx.optax.chain`."
+)
 
 
 class Transform(Value):
@@ -33,10 +40,13 @@ class Transform(Value):
 
     _shows_stages = True
     """Whether users see its state as the engine has it."""
+    _is_part = False
+    """Whether more stages follow elsewhere, so that `update` must not round to the parameters."""
 
     def init(self, params: PyTree) -> Any:
         """The first state for `params`: a dict by stage name."""
-        return driver.init(self._program, params)
+        with blaming(f"{self._title}.init"):
+            return driver.init(self._program, params)
 
     def update(
         self, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
@@ -77,7 +87,9 @@ class Transform(Value):
         apply: bool,
         scheduler: Any = None,
     ) -> tuple[PyTree, Any]:
-        return driver.update(self._program, grads, state, params, extra, apply, scheduler)
+        if apply:
+            return driver.step(self._program, grads, state, params, extra, scheduler)
+        return driver.update(self._program, grads, state, params, extra, self._is_part)
 
     def _by_stage(self, state: Any) -> States:
         """Its state as the engine has it: a dict by stage name."""
@@ -144,6 +156,9 @@ class Stage(Transform):
     def check_beyond(self, later: Sequence[Node]) -> None:
         """The same for the stages that follow a wrapper's scope or group."""
 
+    def check_order(self, place: Place) -> None:
+        """Raises `Misuse` if it could run in this place, but not do what anyone means by it."""
+
     def check_start(self, flow: Flow) -> None:
         """Raises `Misuse` if a new run should not start on these leaves. Only `init` calls it."""
 
@@ -166,6 +181,17 @@ class Stage(Transform):
     @property
     def descends(self) -> bool:
         """Whether it turns a direction of ascent into the update to add."""
+        return False
+
+    @property
+    def _negates(self) -> bool | None:
+        """`descends`, or `None` where that cannot be told, as of someone else's code."""
+        is_ours = type(self).__module__.startswith("gradtx.") and Trait.FOREIGN not in self._traits
+        return self.descends or (False if is_ours else None)
+
+    @property
+    def _normalizes(self) -> bool:
+        """Whether it divides by the gradient's size, and so undoes any factor before it."""
         return False
 
     @property
@@ -217,6 +243,12 @@ class Wrapper(Stage):
     governs = True
     counted = False
     passes_gradient = True
+    _acts_alone = False
+    """Whether it does anything of use with no stage to govern."""
+
+    def check_order(self, place: Place) -> None:
+        if not (place.governed or self._acts_alone):
+            raise Misuse(NOTHING_TO_CONTROL)
 
     def plan_for(self, flow: Flow, inner: Program) -> States:
         """`plan`, for a stage whose state depends on those that it governs."""

@@ -20,9 +20,10 @@ from gradtx._spec.axes import is_bound
 from gradtx._spec.errors import Misuse, blaming, listing, warn
 from gradtx._spec.trees import Tree, dtype_of, is_array, rebox, unbox
 from gradtx._storage import rounding
+from gradtx._storage.residuals import RESIDUALS
 from gradtx._storage.slots import SlotPlan
 from gradtx._transforms.averaging import AverageParams
-from gradtx._wrappers.precision import RESIDUALS, MasterWeights
+from gradtx._wrappers.precision import MasterWeights
 
 
 class Holder:

@@ -15,7 +15,7 @@ from gradtx._chain.plans import blank_state, layout_of, over_arrays
 from gradtx._chain.program import Link, Program, States
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
-from gradtx._optax.precision import slots_as_in_optax, widened_for_updates
+from gradtx._optax.precision import rounded_updates, slots_as_in_optax
 from gradtx._optax.shapes import Shape, by_link, by_name
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import varying_axes
@@ -49,8 +49,18 @@ class Part:
 class Adapter(Transform):
     part: Part
     title: str
+    is_inner: bool = False
+    """Whether it stands in a chain that Optax joins, and that rounds the updates at its end."""
 
     _shows_stages = False
+
+    @property
+    def _is_part(self) -> bool:  # type: ignore[override]
+        return self.is_inner or self.part.tx._is_part
+
+    @functools.cached_property
+    def _program(self) -> Program:
+        return Program(self.part.tx._program.nodes, as_optax=not self.part.is_ours)
 
     def init(self, params: PyTree) -> Any:
         if not (self.part.uses_engine and (self.part.is_ours or _suits_engine(params))):
@@ -88,30 +98,35 @@ class Adapter(Transform):
     ) -> tuple[PyTree, Any]:
         part = self.part
         if part.is_ours:
-            self._warn_of_shards(grads if params is None else params)
+            self._refuse_shards(grads if params is None else params)
         if not part.uses_engine or not (part.is_ours or _suits_engine(params, grads, state)):
-            return self._fallback._advance(grads, state, params, extra, apply)
+            return self._by_optax(grads, state, params, extra, apply)
         try:
-            given, like = grads, params
-            if not (apply or part.is_ours):
-                given, like = widened_for_updates(grads, state, params)
             states = self._by_stage(state)
-            result, states = super()._advance(given, states, like, extra, apply, scheduler)
+            result, states = super()._advance(grads, states, params, extra, apply, scheduler)
             return result, self._as_shown(states, params, state)
         except (TypeError, ValueError) as error:
             if part.is_ours:
                 raise
-            results = self._fallback._advance(grads, state, params, extra, apply)
+            results = self._by_optax(grads, state, params, extra, apply)
             warn(f"{self.title}: Optax's own code runs this call, since gradtx cannot: {error}")
             return results
 
-    def _warn_of_shards(self, tree: PyTree) -> None:
+    def _by_optax(
+        self, grads: PyTree, state: Any, params: PyTree, extra: Mapping[str, Any], apply: bool
+    ) -> tuple[PyTree, Any]:
+        result, state = self._fallback._advance(grads, state, params, extra, apply)
+        if apply or self._is_part:
+            return result, state
+        return rounded_updates(self._program, result, params), state
+
+    def _refuse_shards(self, tree: PyTree) -> None:
         axes = _mapped_axes(jax.tree.leaves(tree)).difference(self._program.replica_axes)
         if axes:
-            warn(
-                f"{self.title}: with gradtx's own stages, a leaf that varies over {listing(axes)} "
-                "counts as one array cut into parts, so norms and guards span the devices. Optax's "
-                "do not. If that is meant, use `gradtx.chain`; if not, `check_vma=False`."
+            raise Misuse(
+                f"some leaves vary over {listing(axes)}. gradtx's own stages would take each for "
+                "one array cut into parts, whose norms span the devices, and Optax's for separate "
+                "arrays. For the first, use `gradtx.chain`; for the second, `check_vma=False`."
             )
 
     @functools.cached_property
@@ -169,6 +184,12 @@ class DropIn(optax.GradientTransformationExtraArgs):
 
 def drop_in(part: Part, title: str) -> DropIn:
     return DropIn(*Adapter(part, title))
+
+
+def as_inner(tx: Any) -> Any:
+    """The same transform, with updates that are not rounded to the parameters."""
+    adapter = getattr(tx, "_transform", None)
+    return DropIn(*adapter.replace(is_inner=True)) if isinstance(adapter, Adapter) else tx
 
 
 def with_step(original: Any) -> DropIn:

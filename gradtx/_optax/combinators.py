@@ -12,7 +12,7 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.foreign import GradientTransformation
 from gradtx._chain.program import Inner, Program, States
 from gradtx._chain.transform import Transform
-from gradtx._optax.adapter import Adapter, Part, drop_in, with_step
+from gradtx._optax.adapter import Adapter, Part, as_inner, drop_in, with_step
 from gradtx._optax.constructors import documented_as, on_engine
 from gradtx._optax.shapes import Groups, Native, Pending, Series, Shape, Unchanged, Wrapping
 from gradtx._optimizers.schedule_free import schedule_free as our_schedule_free
@@ -74,11 +74,14 @@ def _wrapped(
             raise
         return with_step(original)
     template = theirs(*(optax.GradientTransformation(part.template, None) for part in parts))
-    return drop_in(Part(tx, shape, template.init, original, is_ours), title)
+    fallback = theirs(*map(as_inner, inner))
+    return drop_in(Part(tx, shape, template.init, fallback, is_ours), title)
 
 
-def _series(title: str, original: Any, given: Sequence[Any], names: Sequence[str] = ()) -> Any:
-    parts = list(map(part_of, given))
+def _series(
+    title: str, theirs: Callable[..., Any], given: Sequence[Any], names: Sequence[str] = ()
+) -> Any:
+    original, parts = theirs(*given), list(map(part_of, given))
     is_ours = any(part.is_ours for part in parts)
     if all(isinstance(part.shape, Unchanged) for part in parts):
         return with_step(original)
@@ -103,18 +106,23 @@ def _series(title: str, original: Any, given: Sequence[Any], names: Sequence[str
 
     shape = Series(tuple(part.shape for part in parts), keys, named=bool(names))
     is_foreign = any(part.is_foreign for part in parts)
-    return drop_in(Part(tx, shape, template, original, is_ours, is_foreign), title)
+    fallback = theirs(*map(as_inner, given))
+    return drop_in(Part(tx, shape, template, fallback, is_ours, is_foreign), title)
 
 
 @documented_as(optax.chain)
 def chain(*args: Any) -> Any:
-    return _series("chain", optax.chain(*args), args)
+    return _series("chain", optax.chain, args)
 
 
 @documented_as(optax.named_chain)
 def named_chain(*args: tuple[str, Any]) -> Any:
     names, given = [name for name, _ in args], [tx for _, tx in args]
-    return _series("named_chain", optax.named_chain(*args), given, names)
+
+    def theirs(*txs: Any) -> Any:
+        return optax.named_chain(*zip(names, txs, strict=True))
+
+    return _series("named_chain", theirs, given, names)
 
 
 def _around(tx: Transform, part: Part, field: str) -> Built:
@@ -165,7 +173,7 @@ def partition(transforms: Any, param_labels: Any, **options: Any) -> Any:
 @documented_as(optax.contrib.schedule_free)
 def schedule_free(base_optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     def theirs(tx: Any) -> Any:
-        return optax.contrib.schedule_free(tx, *args, **kwargs)
+        return optax.contrib.schedule_free(as_inner(tx), *args, **kwargs)
 
     def build(part: Part) -> Built:
         tx = our_schedule_free(part.tx, *args, **kwargs)
@@ -191,8 +199,8 @@ class _Window(Accumulate):
             raise Misuse("Optax's state has no room for `weight=`. Use `gradtx.accumulate`.")
         return super().wrap(flow, state, inner)
 
-    def _passes_last_loss(self) -> None:
-        """So does Optax."""
+    def _check_state(self, state: States, inner: Program) -> None:
+        """As in Optax, later stages get the last micro-batch's loss."""
 
 
 class MultiSteps(optax.MultiSteps):

@@ -30,6 +30,7 @@ class Injected(Wrapper):
     build: Callable[[dict[str, Any]], Part]
 
     reads_updates = False
+    _acts_alone = True
 
     def plan(self, flow: Flow) -> Any:
         # Optax gives the values the parameters' dtype, and in bfloat16 0.999 is one.

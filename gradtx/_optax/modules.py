@@ -6,7 +6,7 @@ from typing import Any
 
 import optax
 
-from gradtx._optax import combinators
+from gradtx._optax import combinators, updates
 from gradtx._optax.constructors import constructors
 from gradtx._optax.injection import inject_hyperparams
 from gradtx._spec.errors import listing, warn
@@ -19,6 +19,8 @@ def replacements() -> dict[int, Any]:
     """Our functions, by the `id` of the ones that they replace."""
     # These two know nothing of what they join, and let gradtx's own stages govern it.
     found = {optax.chain: combinators.chain, optax.named_chain: combinators.named_chain}
+    found[optax.apply_updates] = updates.apply_updates
+    found[optax.incremental_update] = updates.incremental_update
     if optax.__version__ in KNOWN_VERSIONS:
         found |= constructors(without=KNOWN_VERSIONS[optax.__version__]) | {
             optax.MultiSteps: combinators.MultiSteps,

@@ -1,15 +1,19 @@
-"""The dtypes of slots and updates for half-precision parameters, where Optax's state is shown."""
+"""The slots and the updates of half-precision parameters, where Optax's state is shown."""
 
 from typing import Any
 
 import jax.numpy as jnp
 
+from gradtx._chain.applying import note_rounded
+from gradtx._chain.lanes import lanes_of
 from gradtx._chain.leaf_counts import COUNT
+from gradtx._chain.order import ends_in_step
 from gradtx._chain.program import Program, States
-from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse
-from gradtx._spec.trees import Tree, dtype_of, parameter_of, unbox
+from gradtx._spec.trees import Tree, dtype_of, is_narrow
+from gradtx._storage.landing import add_stochastically, update_towards
+from gradtx._storage.rounding import with_tangent
 from gradtx._storage.slots import SlotPlan
 from gradtx._wrappers.precision import MasterWeights
 
@@ -60,31 +64,28 @@ def slots_as_in_optax(program: Program, kept: States, plan: States) -> States:
     return amend(program, kept, plan)
 
 
-def widened_for_updates(grads: PyTree, state: Any, params: PyTree) -> tuple[PyTree, PyTree]:
-    """Gradients and parameters from which the engine makes updates as wide as Optax's.
-
-    Ours have the parameter's dtype. Optax's are as wide as the gradient and the slots too, and
-    the next transform in its chain may count on that.
-    """
-    tree = Tree(grads if params is None else params)
-    if not any(map(_is_narrow, tree.values)):
-        return grads, params
-    if params is None:
-        slots, others = Tree(state), [None] * len(tree.values)
-        for at, slot in zip(parameter_of(slots, tree), slots.values, strict=True):
-            if at is not None and dtype_of(slot) is not None and not _is_narrow(slot):
-                others[at] = slot
-    else:
-        others = list(map(unbox, tree.split(grads, "the gradients")))
-    widened = tree.like(list(map(_as_wide_as, tree.values, others)))
-    return (widened, None) if params is None else (grads, widened)
-
-
-def _is_narrow(x: Any) -> bool:
-    dtype = dtype_of(x)
-    return dtype is not None and dtype != numerics.wide(dtype)
+def rounded_updates(program: Program, updates: PyTree, params: PyTree) -> PyTree:
+    """The updates that Optax's code has made, changed so that plain addition loses no step."""
+    tree, given = Tree(params), Tree(updates)
+    if params is None or tree.structure != given.structure:
+        return updates
+    values = list(given.values)
+    narrow = [at for at, x in enumerate(tree.values) if is_narrow_pair(x, values[at])]
+    try:
+        lanes = lanes_of(program, tree, narrow)
+    except ValueError:  # Its masks need Optax's view of the tree, so no leaf's stages are known.
+        return updates
+    for at in (at for lane in lanes if ends_in_step(lane.nodes) for at in lane.positions):
+        param, update = jnp.asarray(tree.values[at]), values[at]
+        target, wide = add_stochastically(param, update), param.astype(jnp.float32)
+        towards = update_towards(target, wide, None, update.dtype)
+        values[at] = with_tangent(towards.astype(update.dtype), update)
+        note_rounded(param, values[at])
+    return given.like(values) if lanes else updates
 
 
-def _as_wide_as(x: Any, other: Any) -> Any:
-    is_wider = hasattr(other, "dtype") and dtype_of(other) is not None and not _is_narrow(other)
-    return x.astype(jnp.float32) if _is_narrow(x) and is_wider else x
+def is_narrow_pair(param: Any, update: Any) -> bool:
+    """Whether these are a narrow parameter, and a real update of its shape."""
+    dtype = dtype_of(update) if hasattr(update, "shape") else None
+    is_real = dtype is not None and dtype.kind != "c"
+    return is_narrow(param) and is_real and update.shape == param.shape

@@ -88,6 +88,15 @@ def increment(count: jax.Array) -> jax.Array:
     return jnp.minimum(count, jnp.iinfo(jnp.result_type(count)).max - 1) + 1
 
 
+def next_count(count: jax.Array) -> jax.Array:
+    """`count + 1`. From the largest value it falls back by 2**24, which is less than 1%.
+
+    Schedules so stay where they are, while noise that is drawn from the count keeps changing.
+    """
+    largest = jnp.iinfo(jnp.result_type(count)).max
+    return jnp.where(count == largest, largest - 2**24, count + 1)
+
+
 def select(keep: jax.Array | None, new: jax.Array, old: Any) -> jax.Array:
     """`new` where `keep` holds, else `old`. `None` stands for everywhere."""
     return new if keep is None else jnp.where(keep, new, old)

@@ -143,6 +143,12 @@ def dtype_of(x: Any) -> np.dtype | None:
     return None
 
 
+def is_narrow(x: Any) -> bool:
+    """Whether `x` is an array of floats with fewer bits than float32."""
+    dtype = dtype_of(x)
+    return dtype is not None and dtype.itemsize < 4
+
+
 @functools.cache
 def _is_inexact(dtype: Any) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, jnp.inexact))

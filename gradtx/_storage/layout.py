@@ -48,6 +48,11 @@ class Layout:
         return numerics.wide(self.dtype)
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether the parameter has fewer bits than arithmetic on it is done in."""
+        return self.dtype.itemsize < 4
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -7,6 +7,7 @@ value is really needed, `compute` hands all the leaf's operations to a back end 
 import collections
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
@@ -147,12 +148,12 @@ class Leaf(NamedTuple):
         """The leaf with its update added to its parameter."""
         return self.defer(_APPLY, holds=Holds.APPLIED) if self.active else self
 
-    def narrowed(self) -> "Leaf":
-        """The leaf with its update in the parameter's dtype."""
+    def narrowed(self, dtype: np.dtype) -> "Leaf":
+        """The leaf with its update in `dtype`."""
         is_ready = self.work is None and self.factor is None and self.active
-        if not self.active or (is_ready and self.array.dtype == self.layout.dtype):
+        if not self.active or (is_ready and self.array.dtype == dtype):
             return self
-        return self.defer(_NARROW)
+        return self.defer(_narrow(dtype))
 
     def unpadded(self) -> jax.Array | None:
         """Where the leaf holds real elements, not the padding of shards or rows."""
@@ -188,11 +189,13 @@ class _Apply(Operation):
 
 
 class _Narrow(Operation):
+    dtype: np.dtype
+
     def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
-        return numerics.cast(leaf.value, leaf.layout.dtype), {}
+        return numerics.cast(leaf.value, self.dtype), {}
 
 
-_APPLY, _NARROW = _Apply(), _Narrow()
+_APPLY, _narrow = _Apply(), functools.cache(_Narrow)
 
 
 class _Composition(NamedTuple):

@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from gradtx._backends import tiles
+from gradtx._backends import hints, tiles
 from gradtx._storage.leaf import Leaf
 
 _GOLDEN = np.uint32(0x9E3779B9)  # 2**32 divided by the golden ratio.
+_SMALL = 2**14
 
 
 def scramble(x: jax.Array) -> jax.Array:
@@ -33,6 +35,30 @@ def even_noise(leaf: Leaf, salt: Any, count: jax.Array) -> jax.Array:
     On a grid as coarse as a byte's the regularity biases it, so there `white_noise` is used.
     """
     return _element_bits(leaf, salt) + count.astype(jnp.uint32) * _GOLDEN
+
+
+def noise_from_values(leaf: Leaf, of_param: jax.Array, update: jax.Array) -> jax.Array:
+    """Uniform uint32 for each element, where no step is counted. `of_param` is a `checksum`.
+
+    An element's own values would not do: one that stays put under a steady update would draw the
+    same noise for ever. Here it draws afresh whenever any element of the parameter has moved. A
+    small parameter may well rest for a step, so there any change in the update counts too.
+    """
+    of_update = checksum(update) if leaf.layout.size <= _SMALL else _bits(update)
+    salt = np.zeros(leaf.layout.lead, np.uint32)
+    return white_noise(leaf, salt, of_param + _GOLDEN * of_update)
+
+
+def checksum(x: jax.Array) -> jax.Array:
+    """A uint32 that changes with any element. Being an integer, it is the same on any mesh."""
+    bits = _bits(x) ^ (_bits(x) >> 16)
+    places = tiles.gradtx_progression(jnp.zeros((), jnp.uint32), _GOLDEN, x.shape)
+    plain, by_place = hints.sum_both(bits, places * bits)
+    return plain + by_place
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
 
 
 def _element_bits(leaf: Leaf, salt: Any) -> jax.Array:

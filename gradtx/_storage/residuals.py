@@ -11,6 +11,9 @@ from gradtx._storage import rounding
 from gradtx._storage.layout import Layout
 from gradtx._storage.slots import Slot, Store
 
+# A slot for each dtype, so that the state records which one a remainder completes.
+RESIDUALS = {jnp.dtype(name): f"{name}_residual" for name in ("bfloat16", "float16")}
+
 
 class Residual(Value):
     slot: ClassVar[Slot]
@@ -43,7 +46,10 @@ class WideResidual(Residual):
     slot = Slot(exact=True)
 
     def __call__(self, stored: jax.Array, param: jax.Array) -> jax.Array:
-        return param.astype(jnp.float32) + stored
+        wide = param.astype(jnp.float32)
+        # More than two spacings belong to an earlier value, which the user has since replaced.
+        is_stale = jnp.abs(stored) > 512 * _unit(wide, param.dtype)
+        return wide + jnp.where(is_stale, 0, stored)
 
     def encode(self, master: jax.Array, reached: jax.Array, dtype: Any) -> jax.Array:
         return master - reached

@@ -23,6 +23,9 @@ def round_stochastically(x: jax.Array, dtype: Any, noise: jax.Array) -> jax.Arra
     info = jnp.finfo(dtype)
     if not np.isinf(np.array(np.inf).astype(dtype)):  # Beyond its largest value there is only NaN.
         x = jnp.where(jnp.isinf(x), x, jnp.clip(x, float(info.min), float(info.max)))
+    elif info.maxexp < np.finfo(np.float32).maxexp:  # Only what would overflow anyway may do so.
+        overflows = jnp.abs(x) >= (float(info.max) + 2.0**info.maxexp) / 2
+        x = jnp.where(overflows, x, jnp.clip(x, float(info.min), float(info.max)))
 
     def rounded(y: jax.Array) -> jax.Array:
         return lax.bitcast_convert_type(round_bits(y, info.nmant, noise), jnp.float32)
@@ -52,3 +55,12 @@ def nearest(x: jax.Array, dtype: Any) -> jax.Array:
         return rounded
     step = float(info.smallest_subnormal)  # `reduce_precision` flushes these to zero.
     return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / step) * step, rounded)
+
+
+@jax.custom_jvp
+def with_tangent(rounded: jax.Array, exact: jax.Array) -> jax.Array:
+    """The rounded value, which is differentiated as if it were the exact one."""
+    return rounded
+
+
+with_tangent.defjvp(lambda primals, tangents: (with_tangent(*primals), tangents[1]))

@@ -1,7 +1,7 @@
 """A factor for each leaf, or for each layer of a stacked one."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import jax
@@ -10,17 +10,19 @@ import numpy as np
 
 from gradtx._backends.jobs import PerLayer
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Node, States
-from gradtx._chain.rule import Rule
-from gradtx._chain.transform import Stage, Transform
+from gradtx._chain.order import Place
+from gradtx._chain.program import States
+from gradtx._chain.traits import Trait
+from gradtx._chain.transform import Stage, Transform, refuse
 from gradtx._spec import numerics
 from gradtx._spec.arguments import Hyper, Kind, Numbers, Real, wrong_type
-from gradtx._spec.errors import Misuse, listing, warn
+from gradtx._spec.errors import Misuse, listing
 from gradtx._spec.selectors import Selector, is_function, per_position, select
 from gradtx._spec.trees import Tree
 from gradtx._spec.values import constructor
 from gradtx._storage.broadcasts import aligned, arranged
 from gradtx._storage.leaf import Leaf
+from gradtx._transforms.scaling import UNDONE
 
 _FACTOR = Numbers()
 
@@ -30,6 +32,7 @@ class ScaleByPath(Stage):
     default: Hyper
 
     unscheduled = ("factors",)
+    _traits = Trait.IS_FACTOR
     _memoryless = True
 
     @property
@@ -37,15 +40,8 @@ class ScaleByPath(Stage):
         given = self.factors.values() if _is_table(self.factors) else [self.factors]
         return super().has_schedule or any(map(callable, jax.tree.leaves(list(given))))
 
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        for node in after:
-            slots = node.stage.slots().values() if isinstance(node.stage, Rule) else ()
-            if any(slot.nonnegative and not slot.exact for slot in slots):
-                warn(
-                    f"scale_by_path stands before {node.title}, which divides by the gradient's "
-                    "size and so undoes it. To change rates, put it after the optimizer."
-                )
-                return
+    def check_order(self, place: Place) -> None:
+        refuse(place.after, lambda stage: stage._normalizes, UNDONE)
 
     def plan(self, flow: Flow) -> States:
         self.at(np.int32(0))._by_position(flow, np.int32(0))

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._chain.engine import Scalars
+from gradtx._chain.order import Place
 from gradtx._chain.program import Node
 from gradtx._chain.rule import Rule
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform, refuse, reshapes_update
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import Function
-from gradtx._spec.errors import Misuse, warn
+from gradtx._spec.errors import Misuse
 from gradtx._spec.selectors import Mask, evaluate
 from gradtx._spec.trees import Tree
 from gradtx._spec.values import constructor
@@ -23,14 +24,15 @@ class AfterStep(Rule):
     """A rule that takes `param + g` for the new parameter."""
 
     _traits = Trait.AFTER_STEP
+    _depends_on_count = False
 
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         message = "it acts on the finished update, so it must come after {}."
         refuse(after, lambda stage: stage.descends, message)
-        for node in after:
-            if reshapes_update(node.stage) and not node.has(Trait.FOREIGN):
-                warn(f"{node.title} changes the update that {self.name} has taken to be final.")
-                return
+
+    def check_order(self, place: Place) -> None:
+        message = "it takes the update to be final, but {} changes it afterwards. Put it last."
+        refuse(place.after, reshapes_update, message)
 
 
 class Constrain(AfterStep):

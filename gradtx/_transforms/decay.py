@@ -5,21 +5,20 @@ from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from gradtx._chain.chain import recipe
 from gradtx._chain.engine import Scalars
-from gradtx._chain.program import Node
+from gradtx._chain.order import Place
 from gradtx._chain.rule import Rule
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import Hyper, OneOf, Real, Scalar, is_zero
-from gradtx._spec.errors import warn
+from gradtx._spec.errors import Misuse
 from gradtx._spec.selectors import Mask, evaluate
 from gradtx._spec.trees import Tree
 from gradtx._spec.values import constructor
-from gradtx._transforms.scaling import LearningRate
+from gradtx._transforms.scaling import LearningRate, known_values
 
 DecayMode = Annotated[str, OneOf("decoupled", "l2", "proximal", "cautious")]
 
@@ -49,24 +48,18 @@ class AddDecay(Decay):
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return g + self.weight_decay * leaf.param
 
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        flips = [node for node in before if node.stage.descends]
-        if flips and not any(node.stage.descends for node in after) and self._is_positive():
-            warn(
-                f"add_decayed_weights stands after {flips[-1].title}, which has already turned the "
-                "gradient into a step, so the weights will grow. Put it before the learning rate, "
-                "as in chain(scale_by_adam(), add_decayed_weights(wd), "
-                "scale_by_learning_rate(lr)), or pass `weight_decay=` to the optimizer."
+    def check_order(self, place: Place) -> None:
+        flips = [node for node in place.before if node.stage._negates]
+        if not flips or any(node.stage._negates is not False for node in place.after):
+            return
+        strengths = known_values(self.weight_decay)
+        if len(flips) % 2 and (strengths is None or (strengths > 0).any()):
+            raise Misuse(
+                f"it stands after {flips[-1].title}, which has already turned the gradient into a "
+                "step, so the weights would grow. Put it before the learning rate, as in "
+                "chain(scale_by_adam(), add_decayed_weights(wd), scale_by_learning_rate(lr)), or "
+                "pass `weight_decay=` to the optimizer."
             )
-
-    def _is_positive(self) -> bool:
-        """Whether the coefficient is known to be above zero, at one step or another."""
-        values = [self.weight_decay]
-        if callable(self.weight_decay):
-            with jax.ensure_compile_time_eval():
-                values = [self.weight_decay(jnp.int32(step)) for step in (0, 1, 100, 10_000)]
-                values = [x if isinstance(x, jax.core.Tracer) else np.max(x) for x in values]
-        return any(not isinstance(x, jax.core.Tracer) and x > 0 for x in values)
 
 
 class DecoupledDecay(Decay):

@@ -19,8 +19,9 @@ from gradtx._spec.arguments import (
 )
 from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.numerics import cast, mix, wide
-from gradtx._spec.trees import Tree, dtype_of, unbox
+from gradtx._spec.trees import Tree, dtype_of, is_narrow, unbox
 from gradtx._spec.values import Value, constructor
+from gradtx._storage.landing import add_stochastically
 
 
 class Stateless(Foreign):
@@ -66,8 +67,8 @@ def stateless_with_tree_map(f: Function) -> Transform:
 def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: Scalar) -> PyTree:
     """`step_size * new + (1 - step_size) * old` for each leaf, as for a target network.
 
-    It is computed in float32 or wider, and has the dtypes of `old_tensors`: keep those in float32,
-    or small steps are rounded away. Integer, boolean and key leaves are taken from `new_tensors`.
+    It is computed in float32 or wider, and has the dtypes of `old_tensors`, to which it is rounded
+    stochastically. Integer, boolean and key leaves are taken from `new_tensors`.
 
     Examples:
         >>> print(gradtx.incremental_update(jnp.array(4.0), jnp.array(0.0), 0.25))
@@ -77,16 +78,25 @@ def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: Scal
     tree = Tree(old_tensors)
 
     def blend(path: str, new: Any, old: Any) -> Any:
-        dtype = dtype_of(old)
-        if dtype is None or new is None:
+        if dtype_of(old) is None or new is None:
             return new
         if np.shape(new) != np.shape(old):
             raise Misuse(f"at {path!r}, the shapes {np.shape(new)} and {np.shape(old)} differ.")
-        return cast(mix(cast(new, wide(dtype)), cast(old, wide(dtype)), step_size), dtype)
+        return blended(new, old, step_size)
 
     with blaming("incremental_update"):
         news = map(unbox, tree.split(new_tensors, "`new_tensors`"))
         return tree.like(list(map(blend, tree.paths, news, tree.values)))
+
+
+def blended(new: Any, old: Any, step_size: Scalar) -> jax.Array:
+    dtype = wide(dtype_of(old))
+    exact = cast(mix(cast(new, dtype), cast(old, dtype), step_size), dtype)
+    if not is_narrow(old):
+        return exact
+    # A whole step must arrive exactly, however far below `old` it ends.
+    moved = add_stochastically(old, exact - cast(old, dtype))
+    return jnp.where(step_size == 1, exact.astype(old.dtype), moved)
 
 
 def periodic_update(

@@ -11,6 +11,7 @@ from gradtx._chain.engine import Scalars
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import Node, Program
 from gradtx._chain.rule import Rule
+from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Stage, Transform, refuse_spanning
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics
@@ -102,6 +103,7 @@ class Partition(Stage):
 
 class SetToZero(Rule):
     elementwise = True
+    _traits = Trait.IS_FACTOR
     _memoryless = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:

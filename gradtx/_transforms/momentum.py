@@ -26,6 +26,10 @@ class Trace(Rule):
     def slots(self) -> dict[str, Slot]:
         return {"trace": Slot(dtype=self.accumulator_dtype)}
 
+    @property
+    def _depends_on_count(self) -> bool:
+        return not is_zero(self.dampening)
+
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
         return (
             {} if is_zero(self.dampening) else {"gain": jnp.where(t > 1, 1 - self.dampening, 1.0)}
@@ -45,6 +49,10 @@ class Ema(Rule):
 
     def slots(self) -> dict[str, Slot]:
         return {"ema": Slot(dtype=self.accumulator_dtype)}
+
+    @property
+    def _depends_on_count(self) -> bool:
+        return self.debias
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
         return {"gain": debias(self.decay, t) if self.debias else 1.0}

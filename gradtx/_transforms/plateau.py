@@ -8,11 +8,13 @@ import numpy as np
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.losses import loss_value
+from gradtx._chain.order import Place
 from gradtx._chain.program import States
-from gradtx._chain.transform import Stage, Transform
+from gradtx._chain.transform import Stage, Transform, refuse
 from gradtx._spec import numerics
 from gradtx._spec.arguments import Count, CountOrZero, Fraction, Hyper, NonNegative, Number, is_zero
 from gradtx._spec.values import constructor
+from gradtx._transforms.scaling import UNDONE
 
 
 class ReduceOnPlateau(Stage):
@@ -25,6 +27,9 @@ class ReduceOnPlateau(Stage):
     min_scale: Hyper
 
     _keywords = frozenset({"value"})
+
+    def check_order(self, place: Place) -> None:
+        refuse(place.after, lambda stage: stage._normalizes, UNDONE)
 
     def plan(self, flow: Flow) -> States:
         reals = {"plateau_scale": 1.0, "best_value": math.inf, "value_sum": 0.0}

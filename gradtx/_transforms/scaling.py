@@ -1,5 +1,6 @@
 """Multiplying by a number, a schedule or the learning rate."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,19 +9,31 @@ import numpy as np
 
 from gradtx._chain.chain import identity
 from gradtx._chain.engine import Scalars
+from gradtx._chain.order import Place
 from gradtx._chain.rule import Rule
-from gradtx._chain.transform import Transform
+from gradtx._chain.traits import Trait
+from gradtx._chain.transform import Transform, refuse
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import Flag, Function, Hyper, Rate, Reals
 from gradtx._spec.values import constructor
 
+UNDONE = (
+    "it stands before {}, which divides by the gradient's size and so undoes it. To change the "
+    "size of the steps, put it after that."
+)
 
-class Scale(Rule):
+
+class _Factor(Rule):
+    elementwise = True
+    _traits = Trait.IS_FACTOR
+    _memoryless = True
+    _is_part = True  # Alone, it may as well stand first in another library's chain as last.
+
+
+class Scale(_Factor):
     step_size: Hyper
 
-    elementwise = True
     _broadcasts = ("step_size",)
-    _memoryless = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return self.step_size * g
@@ -29,15 +42,31 @@ class Scale(Rule):
     def descends(self) -> bool:
         return isinstance(self.step_size, float | np.ndarray) and bool(np.all(self.step_size < 0))
 
+    @functools.cached_property
+    def _negates(self) -> bool | None:  # type: ignore[override]
+        values = known_values(self.step_size)
+        if values is None or not values.any():
+            return None if callable(self.step_size) or values is None else False
+        return bool((values <= 0).all())
 
-class LearningRate(Rule):
+
+class LearningRate(_Factor):
     learning_rate: Hyper
     flip_sign: bool = True
 
-    elementwise = True
     passes_gradient = False
     _broadcasts = ("learning_rate",)
-    _memoryless = True
+
+    def check_order(self, place: Place) -> None:
+        refuse(place.after, lambda stage: stage._normalizes, UNDONE)
+        if self.flip_sign:
+            refuse(
+                place.after,
+                lambda stage: isinstance(stage, LearningRate) and stage.flip_sign,
+                "it turns the gradient into a step downhill, and {} turns that uphill again. For "
+                "a second factor, use `scale` or `scale_by_schedule`. For two optimizers, give "
+                "each its own leaves.",
+            )
 
     def carried(self) -> Scalars:
         first = self.at(jnp.int32(0))
@@ -52,6 +81,17 @@ class LearningRate(Rule):
     @property
     def descends(self) -> bool:
         return self.flip_sign
+
+
+def known_values(value: Hyper) -> np.ndarray | None:
+    """A hyperparameter's values, or a schedule's at a few steps. `None` if they are traced."""
+    values = [value]
+    if callable(value):
+        with jax.ensure_compile_time_eval():
+            values = [value(jnp.int32(step)) for step in (0, 1, 100, 10_000)]
+    if any(isinstance(x, jax.core.Tracer) for x in values):
+        return None
+    return np.concatenate([np.ravel(x) for x in values])
 
 
 def _largest(rate: Any) -> Any:

@@ -11,13 +11,14 @@ import numpy as np
 from gradtx._chain.chain import Chain, scoped
 from gradtx._chain.flow import Flow
 from gradtx._chain.foreign import dense_trees
+from gradtx._chain.order import Place, may_step
 from gradtx._chain.program import Inner, Program, States
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Transform, Wrapper
+from gradtx._chain.transform import NOTHING_TO_CONTROL, Transform, Wrapper
 from gradtx._spec import numerics
 from gradtx._spec.arguments import DType, Flag, Function, Hyper, Number
 from gradtx._spec.axes import mean_across, sum_across
-from gradtx._spec.errors import Misuse, warn
+from gradtx._spec.errors import Misuse
 from gradtx._spec.trees import unbox
 from gradtx._spec.values import constructor
 from gradtx._storage.leaf import Leaf, Operation, compute
@@ -50,6 +51,11 @@ class Accumulate(Wrapper):
     def _slot(self) -> Slot:
         return Slot(exact=True, dtype=self.dtype)
 
+    def check_order(self, place: Place) -> None:
+        inner = place.governed
+        if not (may_step(inner) or any(node.stage._has_slots(place.flow) for node in inner)):
+            raise Misuse(NOTHING_TO_CONTROL)
+
     def plan(self, flow: Flow) -> States:
         counts = {"windows": np.int32(0), "mini_step": np.int32(0)}
         if not self.holds_gradients:
@@ -81,6 +87,7 @@ class Accumulate(Wrapper):
             flow = flow.only_if(None if weight is None else jnp.greater(added, 0))
             return marked(leaf.masked(flow.take_step) for leaf in inner(flow)), new
         flow.refuse_rows("the sum over a window would be a dense table")
+        self._check_state(state, inner.program)
 
         new["sum"] = sums = SlotTree("sum", state, flow.tree)
         pairs = zip(flow.tree.values, sums.nodes, strict=True)
@@ -99,17 +106,16 @@ class Accumulate(Wrapper):
             if batch_loss(flow) is not None:
                 loss = jnp.where(new["value"] == jnp.inf, jnp.nan, share * new["value"])
                 window = window.replace(extra={**window.extra, "value": loss})
-        elif "value" in inner.program.keywords:
-            self._passes_last_loss()
         if self.mean:
             window = window.scaled(share)
         return marked(inner.when(numerics.both(due, flow.take_step), window)), new
 
-    def _passes_last_loss(self) -> None:
-        warn(
-            "accumulate: this state from gradtx 0.1.0 cannot hold the window's loss, so later "
-            "stages see the last micro-batch's. `upgrade_state` converts it."
-        )
+    def _check_state(self, state: States, inner: Program) -> None:
+        if "value" in inner.keywords and "value" not in state:
+            raise Misuse(
+                "its state has no room for the window's loss, which a later stage reads. Convert "
+                "a state from gradtx 0.1.0 with `upgrade_state`."
+            )
 
     def _skips(self, flow: Flow, windows: jax.Array) -> jax.Array:
         assert self.should_skip

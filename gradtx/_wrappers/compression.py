@@ -1,25 +1,50 @@
 """Keeping the slots of later rules in fewer bytes."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import jax.numpy as jnp
 
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Program
+from gradtx._chain.order import Place
+from gradtx._chain.program import Node, Program
+from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform, Wrapper
 from gradtx._spec.arguments import OneOf
+from gradtx._spec.errors import Misuse
+from gradtx._spec.selectors import Mask, evaluate
+from gradtx._spec.trees import Tree
 from gradtx._spec.values import constructor
 from gradtx._storage.formats import FORMATS
 
 
 class CompressState(Wrapper):
     storage: str
+    mask: Any = None
 
     stateless = True
     reads_updates = False
 
+    def routes(self, tree: Tree) -> Sequence[bool] | None:
+        return None if self.mask is None else evaluate(self.mask, tree)
+
+    def check_order(self, place: Place) -> None:
+        if not any(map(_has_slots_to_compress, place.governed)):
+            for node in filter(_has_slots_to_compress, [*place.before, *place.after]):
+                raise Misuse(
+                    f"it compresses the stages after it, and so not the slots of {node.title}. Put "
+                    "it directly before the optimizer. To compress some leaves, pass `mask=`."
+                )
+        super().check_order(place)
+
     def arrange(self, flow: Flow, inner: Program) -> Flow:
-        return flow.replace(storage=self.storage)
+        chosen = [at for at, x in enumerate(evaluate(self.mask, flow.tree)) if x]
+        return flow.replace(storage={**flow.storage, **dict.fromkeys(chosen, self.storage)})
+
+
+def _has_slots_to_compress(node: Node) -> bool:
+    slots = node.stage.slots().values() if isinstance(node.stage, Rule) else ()
+    return any(not slot.exact for slot in slots)
 
 
 class FormatName(OneOf):
@@ -35,7 +60,7 @@ class FormatName(OneOf):
 
 
 @constructor
-def compress_state(dtype: Annotated[Any, FormatName()]) -> Transform:
+def compress_state(dtype: Annotated[Any, FormatName()], mask: Mask | None = None) -> Transform:
     """Stores the slots of the rules after it in two bytes or in one. Arithmetic stays float32.
 
     Rounding is stochastic, so that slow averages keep decaying. "int8" adds one byte for every 32
@@ -43,9 +68,12 @@ def compress_state(dtype: Annotated[Any, FormatName()]) -> Transform:
     shaped like their parameter, copies of the weights and foreign state stay uncompressed.
     `summary` shows what each leaf got.
 
+    Args:
+        mask: The leaves whose slots to compress; all by default.
+
     Examples:
         >>> tx = gradtx.chain(gradtx.compress_state("bfloat16"), gradtx.adam(1e-3))
         >>> print(tx.init(jnp.ones(8))["adam"]["nu"].dtype)
         bfloat16
     """
-    return CompressState(dtype)
+    return CompressState(dtype, mask)

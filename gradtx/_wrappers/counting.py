@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Node, Program, States
+from gradtx._chain.order import Place
+from gradtx._chain.program import Node, Program
 from gradtx._chain.rule import Rule
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform, Wrapper
-from gradtx._spec.errors import Misuse, warn
+from gradtx._spec.errors import Misuse
 from gradtx._spec.values import constructor
 
 
@@ -18,21 +19,21 @@ class CountPerLeaf(Wrapper):
     def arrange(self, flow: Flow, inner: Program) -> Flow:
         return flow.replace(counts_leaves=True)
 
-    def plan_for(self, flow: Flow, inner: Program) -> States:
-        if not inner.nodes:
-            warn("count_per_leaf has no stage after it. Put it before the optimizer, in one chain.")
-        return {}
+    def check_order(self, place: Place) -> None:
+        super().check_order(place)
+        for node in place.after:
+            is_foreign = node.has(Trait.FOREIGN) and node in place.governed
+            if is_foreign and node.stage._counts_for_slots(place.flow):
+                raise Misuse(
+                    f"it cannot reach the count of {node.title}, which is a foreign stage. Use "
+                    "gradtx's own optimizer of that name."
+                )
 
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         for node in after:
             if isinstance(node.stage, Rule) and node.stage.slots() and node.stage._measures:
                 raise Misuse(
                     f"{node.title} takes one step size from all leaves, and needs one count."
-                )
-            if node.has(Trait.FOREIGN) and not node.stage.stateless:
-                warn(
-                    f"count_per_leaf does not reach {node.title}, which is a foreign stage. If "
-                    "that has a count, all its leaves still share it."
                 )
 
 

@@ -35,6 +35,10 @@ class DataParallel(Wrapper):
         return Trait.SPANS_TREE | (Trait.CUTS_LEAVES if self.shard_state else Trait.NONE)
 
     @property
+    def _acts_alone(self) -> bool:  # type: ignore[override]
+        return not self.shard_state
+
+    @property
     def averages_over(self) -> tuple[Hashable, ...]:
         return self.axis_name if isinstance(self.axis_name, tuple) else (self.axis_name,)
 

@@ -32,6 +32,7 @@ class InjectHyperparams(Wrapper):
     counted = True
     reads_updates = False
     unscheduled = ("factory",)
+    _acts_alone = True
 
     def plan(self, flow: Flow) -> States:
         dtype = flow.scalar_dtype if self.dtype is None else numerics.wide(self.dtype)

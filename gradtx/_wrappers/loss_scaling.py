@@ -9,16 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._chain.flow import Flow
+from gradtx._chain.order import Place
 from gradtx._chain.program import Inner, Node, States
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Transform, refuse_trait
+from gradtx._chain.transform import Transform, refuse, refuse_trait
 from gradtx._spec.arguments import Count, Number, Scalar
-from gradtx._spec.errors import warn
 from gradtx._spec.values import constructor
 from gradtx._storage.leaf import Leaf
 from gradtx._wrappers.shared.guard import Guard
 
 Scale = Annotated[Scalar, Number(0, 2.0**127, "(]", schedulable=False)]
+
+_FLOAT16_MAX, _RECOVERY_INTERVAL = 65504.0, 10
 
 
 class LossScale(Guard):
@@ -44,13 +46,14 @@ class LossScale(Guard):
             "it must be the first guard, but {} stands before it. That guard would judge scaled "
             "gradients and hide overflows. The loss scale itself skips non-finite steps.",
         )
-        for node in before:
-            if not (node.stage.governs or node.stage.groups()):
-                warn(
-                    f"{node.title} stands before {self.name}, so it sees scaled gradients. Move it "
-                    "after the loss scale. To average over devices first, use `data_parallel`."
-                )
-                return
+
+    def check_order(self, place: Place) -> None:
+        refuse(
+            place.before,
+            lambda stage: not (stage.governs or stage.groups()),
+            "{} stands before it, and so would see scaled gradients. Put the loss scale first. To "
+            "average over devices before it, use `data_parallel`.",
+        )
 
 
 class StaticLossScale(LossScale):
@@ -71,7 +74,11 @@ class DynamicLossScale(LossScale):
     def judge(self, norm: jax.Array, state: States, flow: Flow) -> tuple[jax.Array, States]:
         ok = jnp.isfinite(norm)
         streak = jnp.where(ok, state["good_steps"] + 1, 0)
-        grow = streak >= self.growth_interval
+        # A run of NaNs takes the scale far below one, where small gradients are lost. It comes
+        # back quickly, unless the gradient itself is what keeps it there.
+        has_room = norm * state["loss_scale"] * self.growth_factor < _FLOAT16_MAX
+        recovers = (state["loss_scale"] < 1) & has_room & (streak >= _RECOVERY_INTERVAL)
+        grow = (streak >= self.growth_interval) | recovers
         change = jnp.where(ok, jnp.where(grow, self.growth_factor, 1.0), self.backoff_factor)
         scale = jnp.clip(state["loss_scale"] * change, self.min_scale, self.max_scale)
         return ok, {"loss_scale": scale, "good_steps": jnp.where(grow, 0, streak)}
@@ -83,14 +90,15 @@ def dynamic_loss_scale(
     growth_factor: Annotated[Scalar, Number(1, math.inf, "[)", schedulable=False)] = 2,
     backoff_factor: Annotated[Scalar, Number(0, 1, "(]", schedulable=False)] = 0.5,
     growth_interval: Count = 2000,
-    min_scale: Scale = 1,
+    min_scale: Scale = 2**-14,
     max_scale: Scale = 2**32,
 ) -> Transform:
     """Unscales gradients in float32, skips the steps that overflowed, and adapts the scale.
 
     Differentiate `scale_loss(loss, state)`. An overflow multiplies the scale by `backoff_factor`,
-    and the `growth_interval`-th good step in a row by `growth_factor`. The metrics are `loss_scale`
-    and those of `skip_nonfinite`. Micikevicius et al., 2018, "Mixed Precision Training".
+    and the `growth_interval`-th good step in a row by `growth_factor`. Below one, every tenth does,
+    if the gradient would still fit float16. The metrics are `loss_scale` and those of
+    `skip_nonfinite`. Micikevicius et al., 2018, "Mixed Precision Training".
 
     Examples:
         >>> tx, w = gradtx.chain(gradtx.dynamic_loss_scale(), gradtx.sgd(0.25)), jnp.array(1.0)

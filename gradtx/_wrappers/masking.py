@@ -5,11 +5,11 @@ from typing import Any
 
 from gradtx._chain.chain import Chain, scoped
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Inner, Node, Program, States
+from gradtx._chain.program import Inner, Node, Program
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform, Wrapper, refuse_spanning
 from gradtx._spec.arguments import Flag
-from gradtx._spec.errors import warn
+from gradtx._spec.errors import Misuse
 from gradtx._spec.selectors import Mask, Selector, evaluate
 from gradtx._spec.trees import Tree, dtype_of
 from gradtx._spec.values import constructor
@@ -25,6 +25,7 @@ class Masked(Wrapper):
     stateless = True
     reads_updates = False
     _traits = Trait.IS_BYPASSED
+    _acts_alone = True
 
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)
@@ -44,7 +45,7 @@ class Masked(Wrapper):
 
 
 class Freeze(Masked):
-    _traits = Trait.NONE
+    _traits = Trait.FREEZES
 
     def routes(self, tree: Tree) -> Sequence[bool]:
         return [not frozen for frozen in evaluate(self.mask, tree)]
@@ -52,12 +53,14 @@ class Freeze(Masked):
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         """Any stage may follow, since the hidden leaves go nowhere."""
 
-    def plan(self, flow: Flow) -> States:
+    def check_start(self, flow: Flow) -> None:
         free = zip(self.routes(flow.tree), flow.tree.values, strict=True)
         nothing_trains = not any(trains and dtype_of(x) is not None for trains, x in free)
         if flow.leaves and nothing_trains and isinstance(self.mask, Selector):
-            warn(f"freeze: {self.mask!r} selects every parameter, so nothing will be trained.")
-        return {}
+            raise Misuse(
+                f"{self.mask!r} selects every parameter, so nothing would be trained. It takes the "
+                "leaves to freeze, and `~` gives the others. To freeze all, write `freeze(True)`."
+            )
 
     def hidden(self, leaf: Leaf) -> Leaf:
         return leaf.with_value(None)

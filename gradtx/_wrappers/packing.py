@@ -50,7 +50,9 @@ class Packed(Wrapper):
         for leaf in flow.leaves:
             small = leaf.layout.size <= self.max_size and not leaf.layout.stack
             route = tuple(found[leaf.members[0]] for found in routes)
-            groups[(leaf.layout, route) if small else leaf.members].append(leaf)
+            groups[(leaf.layout, route, flow.storage_of(leaf)) if small else leaf.members].append(
+                leaf
+            )
         for group in groups.values():
             for leaf in group:
                 if len(group) > 1 and leaf.rows is not None:

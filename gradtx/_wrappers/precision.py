@@ -3,51 +3,75 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
 from gradtx._backends import hints
 from gradtx._chain.flow import Flow
+from gradtx._chain.order import Place, may_step
 from gradtx._chain.program import Inner, Node, States
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Transform, Wrapper, refuse, refuse_trait, reshapes_update
+from gradtx._chain.transform import (
+    NOTHING_TO_CONTROL,
+    Transform,
+    Wrapper,
+    refuse,
+    refuse_trait,
+    reshapes_update,
+)
 from gradtx._spec import numerics
 from gradtx._spec.arguments import CountOrZero, OneOf
-from gradtx._spec.errors import called_from, warn
+from gradtx._spec.errors import Misuse
 from gradtx._spec.values import constructor
 from gradtx._storage import rounding
+from gradtx._storage.landing import Rounding, update_towards
 from gradtx._storage.leaf import Holds, Leaf, Operation, still_outside
-from gradtx._storage.noise import even_noise, scramble, white_noise
-from gradtx._storage.residuals import ByteResidual, Residual, WideResidual
+from gradtx._storage.noise import even_noise, scramble
+from gradtx._storage.residuals import RESIDUALS, ByteResidual, Residual, WideResidual
 from gradtx._storage.slots import SlotTree, put, take
 
-# A slot for each dtype, so that the state records which one a remainder completes.
-RESIDUALS = {jnp.dtype(name): f"{name}_residual" for name in ("bfloat16", "float16")}
+_TWO_ROUNDERS = "it decides how parameters are rounded, and so does {}. Keep one of them."
 
 
 class Rounder(Wrapper):
-    """Takes over the rounding of narrow parameters from `apply_updates`."""
+    """Changes how narrow parameters are rounded after a step."""
 
-    counted = True
     _traits = Trait.ROUNDS_PARAMS
 
+    def rounding(self, dtype: np.dtype, state: Any, default: Rounding) -> Rounding | None:
+        """What the engine is to do for a parameter of `dtype`. `None` if this stage does it."""
+        raise NotImplementedError
+
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        message = "it decides how parameters are rounded, and so does {}. Keep one of them."
-        refuse_trait(after, Trait.ROUNDS_PARAMS, message)
+        refuse_trait(after, Trait.ROUNDS_PARAMS, _TWO_ROUNDERS)
 
-    def check_beyond(self, later: Sequence[Node]) -> None:
-        message = "{} would change the update after it is rounded. Put this stage before the group."
-        refuse(later, reshapes_update, message)
+    def check_order(self, place: Place) -> None:
+        refuse_trait(place.after, Trait.ROUNDS_PARAMS, _TWO_ROUNDERS)
+        if not may_step([*place.before, *place.after]):
+            raise Misuse(NOTHING_TO_CONTROL)
 
-    def _check_call(self, flow: Flow, inner: Inner) -> None:
+    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         flow.require_params()
-        if not inner.program.nodes and called_from("optax") and any(map(_is_narrow, flow.leaves)):
-            warn(
-                f"{flow.title} stands alone in an Optax chain, where it cannot control the other "
-                "stages, and works only if it comes last. Put it before the optimizer in a "
-                "`gradtx.chain`."
-            )
+        return inner(flow), state
+
+
+class RoundToNearest(Rounder):
+    stateless = True
+    reads_updates = False
+
+    def rounding(self, dtype: np.dtype, state: Any, default: Rounding) -> Rounding | None:
+        return Rounding()
+
+
+class StochasticRounding(Rounder):
+    seed: Any
+
+    counted = True
+    reads_updates = False
+
+    def rounding(self, dtype: np.dtype, state: Any, default: Rounding) -> Rounding | None:
+        return Rounding(scramble(jnp.uint32(self.seed)), jnp.asarray(state["count"]))
 
 
 class MasterWeights(Rounder):
@@ -55,18 +79,20 @@ class MasterWeights(Rounder):
 
     bits: int
 
+    counted = True
+
     @property
     def residual(self) -> Residual:
         return WideResidual() if self.bits == 32 else ByteResidual()
 
+    def rounding(self, dtype: np.dtype, state: Any, default: Rounding) -> Rounding | None:
+        return None if dtype in RESIDUALS else default
+
+    def check_beyond(self, later: Sequence[Node]) -> None:
+        message = "{} would change the update after it is rounded. Put this stage before the group."
+        refuse(later, reshapes_update, message)
+
     def plan(self, flow: Flow) -> States:
-        narrower = [x for x in flow.leaves if _is_narrow(x) and x.layout.dtype not in RESIDUALS]
-        if narrower:
-            warn(
-                f"master_weights serves float16 and bfloat16, but {flow.path(narrower[0])!r} is "
-                f"{narrower[0].layout.dtype}, so its small steps will be rounded away. Train it "
-                "with stochastic_rounding, or `freeze` it."
-            )
         plans, flow = {}, flow.replace(unreduced_axes=())
         for dtype, name in RESIDUALS.items():
             own = flow.with_leaves(leaf for leaf in flow.leaves if leaf.layout.dtype == dtype)
@@ -74,9 +100,9 @@ class MasterWeights(Rounder):
         return plans
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
-        self._check_call(flow, inner)
+        flow.require_params()
         trees = {dtype: SlotTree(name, state, flow.tree) for dtype, name in RESIDUALS.items()}
-        residual, holds = self.residual, _holds(flow)
+        residual, holds = self.residual, Holds.APPLIED if flow.may_apply else Holds.UPDATE
 
         def stored(leaf: Leaf) -> Any:
             return trees[leaf.layout.dtype].get(leaf, residual.store(leaf.layout))
@@ -116,57 +142,16 @@ class _Settle(Operation):
             still_outside(master, numerics.both(take_step, update != 0))
         )
         moves = (master != 0) | ~jnp.signbit(master)
-        target = self.residual.parameter(master, leaf.layout.dtype)
-        output, reached = _land(leaf, target, moves, self.applies)
-        new = self.residual.encode(master, reached, leaf.layout.dtype).astype(old.dtype)
+        dtype, param = leaf.layout.dtype, leaf.wide_param
+        reached = self.residual.parameter(master, dtype)
+        if self.applies:
+            output = jnp.where(moves, reached.astype(dtype), leaf.param)
+        else:
+            # The caller adds in half precision, and misses if the difference had to be rounded.
+            towards = update_towards(reached, param, moves, dtype)
+            output, reached = towards.astype(dtype), rounding.nearest(param + towards, dtype)
+        new = self.residual.encode(master, reached, dtype).astype(old.dtype)
         return output, {name: put(whole, leaf.rows, numerics.select(moves, new, old))}
-
-
-class StochasticRounding(Rounder):
-    seed: Any
-
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
-        self._check_call(flow, inner)
-        leaves, operation = [], _RoundAtRandom(flow.may_apply)
-        shared = scramble(jnp.uint32(self.seed)), state["count"], flow.take_step
-        for leaf in inner(flow):
-            if leaf.active and _is_narrow(leaf):
-                inputs = flow.salt(leaf, self.name), *shared
-                leaf = leaf.defer(operation, inputs, holds=_holds(flow))
-            leaves.append(leaf)
-        return leaves, state
-
-
-class _RoundAtRandom(Operation):
-    applies: bool
-
-    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
-        salt, seed, count, take_step = inputs
-        noise = white_noise(leaf, salt ^ seed, count)
-        target = rounding.round_stochastically(
-            leaf.wide_param + leaf.value, leaf.layout.dtype, noise
-        )
-        return _land(leaf, target, take_step, self.applies)[0], {}
-
-
-def _is_narrow(leaf: Leaf) -> bool:
-    return leaf.layout.dtype != leaf.layout.wide
-
-
-def _holds(flow: Flow) -> Holds:
-    return Holds.APPLIED if flow.may_apply else Holds.UPDATE
-
-
-def _land(leaf: Leaf, target: jax.Array, moves: Any, applies: bool) -> tuple[jax.Array, jax.Array]:
-    """The new parameter, or the update that leads towards `target`, and the value it reaches."""
-    dtype, param = leaf.layout.dtype, leaf.wide_param
-    if applies:
-        return numerics.select(moves, target.astype(dtype), leaf.param), target
-    target = target.astype(param.dtype)
-    # The caller adds in half precision, and misses the target if the difference had to be rounded.
-    update = rounding.nearest(target - param, dtype)
-    output = still_outside(update, numerics.both(moves, target != param)).astype(dtype)
-    return output, rounding.nearest(param + update, dtype)
 
 
 @constructor
@@ -174,7 +159,7 @@ def master_weights(bits: Annotated[int, OneOf(32, 24)] = 32) -> Transform:
     """Trains float16 and bfloat16 parameters as if they were float32 ones.
 
     The state holds what rounding took from each of them, and `master_params` reads the sum.
-    Float32 leaves cost nothing.
+    Float32 leaves cost nothing, and float8 ones are rounded stochastically as without it.
 
     Args:
         bits: 32 keeps the remainder as a float32. 24 keeps it in one byte.
@@ -191,9 +176,26 @@ def master_weights(bits: Annotated[int, OneOf(32, 24)] = 32) -> Transform:
 
 @constructor
 def stochastic_rounding(seed: CountOrZero = 0) -> Transform:
-    """Rounds new 16-bit and 8-bit parameters up or down at random, so as to be right on average.
+    """Chooses the seed by which new half-precision parameters are rounded up or down at random.
 
-    It keeps no state but a count. The noise is a function of `seed`, that count and the element's
-    place, so a resumed run repeats it and all replicas agree.
+    They are rounded so by default, with the seed 0. The noise is a function of the seed, the step
+    and the element's place, so a resumed run repeats it and all replicas agree. With this stage,
+    `update` also rounds for an optimizer of another library, which it cannot tell from a part.
     """
     return StochasticRounding(seed)
+
+
+@constructor
+def round_to_nearest() -> Transform:
+    """Turns the stochastic rounding of half-precision parameters off.
+
+    As under Optax, a step of less than half the distance to the next value is then lost. `update`
+    needs the parameters, and returns updates that lead exactly to the nearest values.
+
+    Examples:
+        >>> tx = gradtx.chain(gradtx.round_to_nearest(), gradtx.sgd(1e-3))
+        >>> w = jnp.ones(100, jnp.bfloat16)
+        >>> print(tx.step(w, tx.init(w), w)[0].min())
+        1
+    """
+    return RoundToNearest()

@@ -13,11 +13,19 @@ import numpy as np
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.norms import with_squares_deferred
+from gradtx._chain.order import Place
 from gradtx._chain.program import Inner, Node, Program, States
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Stage, Transform, Wrapper, reshapes_update
+from gradtx._chain.transform import (
+    NOTHING_TO_CONTROL,
+    Stage,
+    Transform,
+    Wrapper,
+    refuse,
+    reshapes_update,
+)
 from gradtx._spec import numerics
-from gradtx._spec.errors import Misuse, blaming, called_from, warn
+from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.selectors import Mask, evaluate
 from gradtx._spec.trees import Tree, rebox, unbox
 from gradtx._spec.values import constructor
@@ -84,15 +92,20 @@ class _Tracker(Stage):
 class TrackNorms(_Tracker, Wrapper):
     reads_updates = False
 
+    def check_order(self, place: Place) -> None:
+        if all(node.stage.governs for node in (*place.before, *place.after)):
+            raise Misuse(NOTHING_TO_CONTROL)
+        refuse(
+            [node for node in place.after if node not in place.governed],
+            reshapes_update,
+            "it would record the update at the end of its group, but {} changes it after that. "
+            "Put it at the front of the whole chain.",
+        )
+
     def plan_for(self, flow: Flow, inner: Program) -> States:
         self._check_leaves(flow)
-        if later := [node.title for node in flow.later if reshapes_update(node.stage)]:
-            warn(
-                f"track_norms records the update at the end of its group, but {later[0]} may "
-                "change it after that. For the final one, put it at the front of the whole chain."
-            )
         while inner.nodes and (last := inner.nodes[-1]).only_arranges:
-            if last.stage.routes(flow.tree):  # It may leave some leaves out, as `freeze` does.
+            if last.has(Trait.FREEZES):
                 flow = last.stage.arrange(flow, Program())
             inner = last.inner
         by_layer, stores = self.by_layer(flow.tree), list[Any]()
@@ -106,11 +119,6 @@ class TrackNorms(_Tracker, Wrapper):
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         flow.require_params()
         self._check_leaves(flow)
-        if not inner.program.nodes and flow.gradient is None and called_from("optax"):
-            warn(
-                f"{flow.title} stands alone in an Optax chain, so it takes what it is given for "
-                "both the gradient and the update. Use `gradtx.chain` or `gradtx.optax.chain`."
-            )
         record = inner.node._replace(stage=_Record(self.stacked), inner=Program())
         inner.program = _ending_with(inner.program, record)
         leaves = inner(flow)

@@ -10,10 +10,12 @@ import numpy as np
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.norms import with_norm
+from gradtx._chain.order import Place
 from gradtx._chain.program import Inner, Program, States
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Wrapper
 from gradtx._spec import numerics
+from gradtx._spec.errors import Misuse
 from gradtx._storage.leaf import Leaf
 
 
@@ -30,6 +32,16 @@ class Guard(Wrapper):
     def judge(self, norm: jax.Array, state: States, flow: Flow) -> tuple[jax.Array, States]:
         """Whether to take the step, and the entries of the state that change."""
         return jnp.isfinite(norm), {}
+
+    def check_order(self, place: Place) -> None:
+        for node in place.before:
+            if node.has(Trait.SKIPS_STEPS):
+                return
+            if not node.stage.passes_gradient and node.stage._has_slots(place.flow):
+                raise Misuse(
+                    f"it stands after {node.title}, whose slots would keep a NaN for good, so "
+                    "that every later step would be skipped. Put it before the optimizer."
+                )
 
     def plan(self, flow: Flow) -> States:
         counts = dict.fromkeys(("accepted", "consecutive_skips", "total_skips"), np.int32(0))

@@ -1,0 +1,79 @@
+"""Refusing to train with stages in an order that cannot be meant.
+
+These checks run in `init` and in each step, and not when a chain is built. Only the parameters tell
+which stages meet the same leaf, and a stored chain has to open so that its state can be moved.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradtx._chain.flow import Flow
+from gradtx._chain.lanes import Lane
+from gradtx._chain.plans import blank_flow
+from gradtx._chain.program import Node, Program
+from gradtx._chain.traits import Trait
+from gradtx._spec.errors import Misuse, blaming, listing
+from gradtx._spec.trees import Tree
+
+
+class Place(NamedTuple):
+    """Where a stage stands on a lane."""
+
+    before: Sequence[Node]
+    after: Sequence[Node]
+    """The later stages, whether it governs them or not."""
+    governed: Sequence[Node]
+    """All that it governs, on any lane."""
+    flow: Flow
+    """The tree's leaves, without values."""
+
+
+def check_order(program: Program, lanes: Sequence[Lane], tree: Tree) -> None:
+    for lane in lanes:
+        if lane.addresses in program.lanes_in_order:
+            continue
+        flow, paths = blank_flow(program, tree), listing(tree.paths[i] for i in lane.positions)
+        for i, node in enumerate(lane.nodes):
+            place = Place(lane.nodes[:i], lane.nodes[i + 1 :], list(node.inner.everything()), flow)
+            with blaming(f"{node.title}, for {paths}" if len(lanes) > 1 else node.title):
+                node.stage.check_order(place)
+        program.lanes_in_order.add(lane.addresses)
+
+
+def check_steps(lanes: Sequence[Lane], flow: Flow) -> None:
+    """Refuses to add to a parameter what is still a gradient or a direction of ascent."""
+    for lane in lanes:
+        if may_step(lane.nodes) and not _is_only_rescaled(lane, lanes):
+            continue
+        if moving := [flow.path(x) for x in flow.active if x.members[0] in lane.positions]:
+            raise Misuse(
+                f"no learning rate reaches {listing(moving)}, so a step would climb the "
+                "gradient. Give every leaf an optimizer, such as `adam(1e-3)`, or end the chain "
+                "with `scale_by_learning_rate`. To keep leaves still, `freeze` them."
+            )
+
+
+def may_step(nodes: Sequence[Node]) -> bool:
+    """Whether these stages may turn a gradient into the update to add, downhill or uphill."""
+    if any(node.stage._negates is not False for node in nodes):
+        return True
+    # A factor is the rate only if no later rule divides it out again.
+    deciding = [x for x in nodes if x.has(Trait.IS_FACTOR) or x.stage._normalizes]
+    return bool(deciding) and deciding[-1].has(Trait.IS_FACTOR)
+
+
+def ends_in_step(nodes: Sequence[Node]) -> bool:
+    """Whether these stages are known to make up a whole optimizer."""
+    for node in reversed(nodes):
+        if node.stage._negates or node.stage._normalizes:
+            return bool(node.stage._negates)
+    return False
+
+
+def _is_only_rescaled(lane: Lane, lanes: Sequence[Lane]) -> bool:
+    """Whether its last stage is one that other leaves pass on their way to an optimizer."""
+    if any(node.stage._negates is not False for node in lane.nodes):
+        return False
+    depth = len(lane.addresses)
+    longer = [x for x in lanes if x.addresses[:depth] == lane.addresses]
+    return any(node.stage._negates for x in longer for node in x.nodes[depth:])

@@ -1,0 +1,81 @@
+"""Adding an update to a narrow parameter, so that a step smaller than its spacing is not lost."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx._spec import numerics
+from gradtx._storage import rounding
+from gradtx._storage.layout import Layout
+from gradtx._storage.leaf import Holds, Leaf, Operation, still_outside
+from gradtx._storage.noise import checksum, noise_from_values, white_noise
+
+
+class Rounding(NamedTuple):
+    """How a parameter's new value is rounded to its dtype."""
+
+    seed: Any = None
+    """A uint32. `None` rounds to the nearest."""
+    count: jax.Array | None = None
+    """It differs from step to step. Without one, the noise comes from the values themselves."""
+
+    def defer(self, leaf: Leaf, salt: Any, take_step: Any, update_dtype: Any = None) -> Leaf:
+        """The leaf with its new parameter, or with an update of that dtype which leads there."""
+        if self.seed is None:
+            source = {}
+        elif self.count is None:
+            source = {"checksum": checksum(leaf.param)}
+        else:
+            source = {"salt": salt, "seed": self.seed, "count": self.count}
+        holds = Holds.APPLIED if update_dtype is None else Holds.UPDATE
+        return leaf.defer(_Round(update_dtype), (source, take_step), holds=holds)
+
+
+class _Round(Operation):
+    update_dtype: Any
+
+    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+        source, take_step = inputs
+        param, update = leaf.wide_param, still_outside(leaf.value, take_step)
+        exact, dtype = param + update, leaf.layout.dtype
+        if "count" in source:
+            noise = white_noise(leaf, source["salt"] ^ source["seed"], source["count"])
+            target = rounding.round_stochastically(exact, dtype, noise)
+        elif "checksum" in source:
+            noise = noise_from_values(leaf, source["checksum"], update)
+            target = rounding.round_stochastically(exact, dtype, noise)
+        else:
+            target = rounding.nearest(exact, dtype)
+        if self.update_dtype is None:
+            new = jnp.where(update == 0, leaf.param, target.astype(dtype))
+            return rounding.with_tangent(new, exact.astype(dtype)), {}
+        towards = update_towards(target, param, update != 0, self.update_dtype)
+        return rounding.with_tangent(towards, update).astype(self.update_dtype), {}
+
+
+def update_towards(target: jax.Array, param: jax.Array, moves: Any, dtype: Any) -> jax.Array:
+    """The update, of `dtype` but still wide, with which plain addition takes `param` to `target`.
+
+    The difference is exact if it is less than half of the parameter. A larger one may be rounded.
+    """
+    target = target.astype(param.dtype)
+    update = target - param if dtype == param.dtype else rounding.nearest(target - param, dtype)
+    return still_outside(update, numerics.both(moves, target != param))
+
+
+@jax.jit
+def add_stochastically(param: jax.Array, update: jax.Array) -> jax.Array:
+    """`param + update` in the parameter's narrow dtype, with no step count to draw noise from."""
+    wide = param.astype(jnp.float32)
+    update = jnp.broadcast_to(update.astype(jnp.float32), param.shape)
+    exact, leaf = wide + update, Leaf((), Layout(param.shape, np.dtype(param.dtype)))
+    noise = noise_from_values(leaf, checksum(param), update)
+    # A large step loses little by rounding to the nearest, and `master_weights` counts on that for
+    # the differences that `update_towards` has had to round.
+    is_small = 2 * jnp.abs(update) < jnp.abs(wide)
+    at_random = rounding.round_stochastically(exact, param.dtype, noise)
+    nearest = exact.astype(param.dtype)
+    new = jnp.where(update == 0, param, jnp.where(is_small, at_random, nearest))
+    return rounding.with_tangent(new, nearest)
