@@ -132,7 +132,7 @@ def _run(
         lanes = _checked_lanes(program, flow, apply)
         flow = flow.replace(extra=extra, may_apply=apply)
         if wanted is not _Wanted.RAW_UPDATES:
-            found = roundings(flow, lanes, state if keeps_state else None, apply)
+            found = roundings(program, flow, lanes, state if keeps_state else None, apply)
             flow = flow.replace(roundings=found)
             rounded.extend(found)
         results, state = (_new_params if apply else _updates)(program, flow, dict(state))
@@ -190,9 +190,8 @@ def _update_dtype(program: Program, entered: Leaf) -> np.dtype:
 
 
 def _narrowed(flow: Flow, leaf: Leaf, dtype: np.dtype) -> Leaf:
-    return (
-        flow.rounded(leaf, dtype) if flow.roundings.get(leaf.members[0]) else leaf.narrowed(dtype)
-    )
+    is_rounded = flow.roundings.get(leaf.members[0]) is not None
+    return flow.rounded(leaf, dtype) if is_rounded else leaf.narrowed(dtype)
 
 
 def _new_param(leaf: Leaf, param: jax.Array) -> Any:

@@ -69,6 +69,11 @@ class Foreign(Stage):
         pairs = zip(parameter_of(state, flow.tree), state.values, strict=True)
         return any(at is not None and dtype_of(x) is not None for at, x in pairs)
 
+    def _completes_step(self, flow: Flow) -> bool:
+        """Its code cannot be read, so its state has to show that it is an optimizer."""
+        has_rate = any("learning_rate" in keys for keys in self._state_shapes(flow).keys)
+        return has_rate or self._has_slots(flow)
+
     def _counts_for_slots(self, flow: Flow) -> bool:
         """Whether it keeps a step count beside slots, which it may then correct by that."""
         return _has_count_and_slots(self._state_shapes(flow), flow.tree)

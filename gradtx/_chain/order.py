@@ -62,12 +62,21 @@ def may_step(nodes: Sequence[Node]) -> bool:
     return bool(deciding) and deciding[-1].has(Trait.IS_FACTOR)
 
 
-def ends_in_step(nodes: Sequence[Node]) -> bool:
-    """Whether these stages are known to make up a whole optimizer."""
-    for node in reversed(nodes):
-        if node.stage._negates or node.stage._normalizes:
-            return bool(node.stage._negates)
-    return False
+def ends_in_step(program: Program, lane: Lane, tree: Tree) -> bool:
+    """Whether the lane's stages are known to make up a whole optimizer."""
+
+    def find() -> bool:
+        flow = blank_flow(program, tree)
+        for node in reversed(lane.nodes):
+            if node.stage._completes_step(flow):
+                return True
+            if node.stage._normalizes:
+                return False
+        return False
+
+    if lane.addresses not in program.lanes_with_step:
+        program.lanes_with_step[lane.addresses] = find()
+    return program.lanes_with_step[lane.addresses]
 
 
 def _is_only_rescaled(lane: Lane, lanes: Sequence[Lane]) -> bool:

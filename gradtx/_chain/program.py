@@ -70,7 +70,8 @@ class Program:
         self.as_optax = as_optax
         """Whether it has to do what Optax does with the same stages, however odd that is."""
         self.lanes_in_order = set[Hashable]()
-        """Those that have been checked."""
+        self.lanes_with_step = dict[Hashable, bool]()
+        """What `order.py` has found out, which outside `jit` it would otherwise do at each call."""
 
     @staticmethod
     def of(links: Sequence[Link]) -> "Program":

@@ -11,7 +11,7 @@ import numpy as np
 from gradtx._chain.flow import Flow
 from gradtx._chain.lanes import Lane
 from gradtx._chain.order import ends_in_step
-from gradtx._chain.program import States
+from gradtx._chain.program import Program, States
 from gradtx._chain.traits import Trait
 from gradtx._storage.landing import Rounding
 
@@ -19,7 +19,7 @@ _SEED = np.zeros((), np.uint32)
 
 
 def roundings(
-    flow: Flow, lanes: Sequence[Lane], states: States | None, is_applied: bool
+    program: Program, flow: Flow, lanes: Sequence[Lane], states: States | None, is_applied: bool
 ) -> dict[int, Rounding | None]:
     """By position, for the leaves that are rounded at all. `None` where a stage does it itself.
 
@@ -32,7 +32,7 @@ def roundings(
     found: dict[int, Rounding | None] = {}
     for lane in lanes if narrow and flow.has_params else ():
         has_rounder = any(node.has(Trait.ROUNDS_PARAMS) for node in lane.nodes)
-        if not (is_applied or has_rounder or ends_in_step(lane.nodes)):
+        if not (is_applied or has_rounder or ends_in_step(program, lane, flow.tree)):
             continue
         default = Rounding(_SEED, None if states is None else _count(lane, states))
         for dtype in {narrow[at] for at in lane.positions if at in narrow}:

@@ -189,6 +189,10 @@ class Stage(Transform):
         is_ours = type(self).__module__.startswith("gradtx.") and Trait.FOREIGN not in self._traits
         return self.descends or (False if is_ours else None)
 
+    def _completes_step(self, flow: Flow) -> bool:
+        """Whether what it returns is taken for the update to add."""
+        return bool(self._negates)
+
     @property
     def _normalizes(self) -> bool:
         """Whether it divides by the gradient's size, and so undoes any factor before it."""

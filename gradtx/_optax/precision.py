@@ -75,7 +75,8 @@ def rounded_updates(program: Program, updates: PyTree, params: PyTree) -> PyTree
         lanes = lanes_of(program, tree, narrow)
     except ValueError:  # Its masks need Optax's view of the tree, so no leaf's stages are known.
         return updates
-    for at in (at for lane in lanes if ends_in_step(lane.nodes) for at in lane.positions):
+    lanes = [lane for lane in lanes if ends_in_step(program, lane, tree)]
+    for at in (at for lane in lanes for at in lane.positions):
         param, update = jnp.asarray(tree.values[at]), values[at]
         target, wide = add_stochastically(param, update), param.astype(jnp.float32)
         towards = update_towards(target, wide, None, update.dtype)

@@ -180,7 +180,7 @@ def stochastic_rounding(seed: CountOrZero = 0) -> Transform:
 
     They are rounded so by default, with the seed 0. The noise is a function of the seed, the step
     and the element's place, so a resumed run repeats it and all replicas agree. With this stage,
-    `update` also rounds for an optimizer of another library, which it cannot tell from a part.
+    `update` also rounds for a foreign optimizer without slots, which it cannot tell from a clip.
     """
     return StochasticRounding(seed)
 
