@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
-from gradtx._autodiff.loops import Loop, is_stacked_output
+from gradtx._autodiff.loops import Conversion, Loop, is_stacked_output
 from gradtx._backends import hints
 from gradtx._backends.by_layer import has_effects
 from gradtx._backends.listing import Instruction, Listing
@@ -17,7 +17,7 @@ from gradtx._spec import jaxprs
 # Ordering the work on a smaller leaf would cost more time than its gradient takes memory.
 _LARGE = 2**16
 # After these, a stacked gradient is still its loop's output, layer for layer.
-_KEEPS_LAYERS = {"convert_element_type", "copy", "sharding_constraint"}
+_KEEPS_LAYERS = {"conj", "convert_element_type", "copy", "sharding_constraint"}
 # XLA may do these anew inside each reader, which so reads the parameter itself.
 _VIEWS = _KEEPS_LAYERS | {"transpose", "reshape", "broadcast_in_dim", "squeeze", "slice", "pvary"}
 
@@ -127,16 +127,18 @@ class BackwardPass:
                 last_read[x.inputs[0]] = max(last_read.get(x.inputs[0], 0), last_read[x.outputs[0]])
         loops, due = dict[int, Loop](), collections.defaultdict(list)
         for at, consumer in consumers.items():
-            number, casts = self._numbers[at], list[Any]()
+            number, conversions = self._numbers[at], list[Conversion]()
             while number in maker and instructions[maker[number]].name in _KEEPS_LAYERS:
-                casts.insert(0, self._listing.types[number].dtype)
+                conversions.insert(0, self._conversion(instructions[maker[number]]))
                 number = instructions[maker[number]].inputs[0]
             n = maker.get(number)
             if n is not None and is_stacked_output(instructions[n], number):
                 reason = consumer.why_not_by_layer()
                 notes[at] = f"kept until its loop ends: {reason}" if reason else _BY_LAYER
                 if reason is None:
-                    loops.setdefault(n, Loop(instructions[n])).add(at, consumer, number, casts)
+                    loops.setdefault(n, Loop(instructions[n])).add(
+                        at, consumer, number, conversions
+                    )
                     continue
             elif number not in self._seeded:
                 notes[at] = "unused: the loss does not depend on it"
@@ -148,6 +150,11 @@ class BackwardPass:
             is_large = self._listing.types[self._numbers[at]].size >= _LARGE
             due[ready if is_large else len(instructions)].append(at)
         return loops, due
+
+    def _conversion(self, instruction: Instruction) -> Conversion:
+        """What one of `_KEEPS_LAYERS` does to a layer's values."""
+        dtype = self._listing.types[instruction.outputs[0]].dtype
+        return jnp.conj if instruction.name == "conj" else lambda x: x.astype(dtype)
 
     def _cotangent(self, instruction: Instruction) -> int | None:
         """The smallest floating-point input that belongs to the backward pass."""

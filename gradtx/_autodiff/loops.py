@@ -1,7 +1,6 @@
 """Running a backward `scan` with the work on each layer's gradient inside it."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +12,8 @@ from gradtx._backends.listing import Instruction
 from gradtx._backends.memory import with_layer
 from gradtx._spec import jaxprs
 from gradtx._spec.axes import vary, varying_axes
+
+Conversion = Callable[[jax.Array], jax.Array]
 
 
 def is_stacked_output(instruction: Instruction, number: int) -> bool:
@@ -34,6 +35,10 @@ def _are_stacked(outside: Sequence[Any], inside: Sequence[Any]) -> list[bool]:
     return [x.aval.ndim > y.aval.ndim for x, y in zip(outside, inside, strict=True)]
 
 
+def _is_key(x: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key))
+
+
 class Loop:
     """A `scan`, whose inputs are constants, then carries, then stacked arrays."""
 
@@ -42,12 +47,12 @@ class Loop:
         self._carries = _are_stacked(equation.outvars, body.outvars).count(False)
         self._constants = _are_stacked(equation.invars, body.invars).count(False) - self._carries
         self._consumers: dict[int, Any] = {}
-        self._sources: dict[int, tuple[int, list[Any]]] = {}
+        self._sources: dict[int, tuple[int, list[Conversion]]] = {}
 
-    def add(self, position: int, consumer: Any, number: int, casts: list[Any]) -> None:
-        """Hands `consumer` the output `number`, converted to each of `casts` in turn."""
+    def add(self, position: int, consumer: Any, number: int, conversions: list[Conversion]) -> None:
+        """Hands `consumer` the output `number`, after each of `conversions` in turn."""
         self._consumers[position] = consumer
-        self._sources[position] = self._instruction.outputs.index(number), casts
+        self._sources[position] = self._instruction.outputs.index(number), conversions
 
     def run(self, values: dict[int, Any], unmarked: dict[int, int]) -> dict[int, Any]:
         """Puts the loop's outputs into `values`, and returns each consumer's result.
@@ -89,8 +94,10 @@ class Loop:
 
     def _consume(self, outputs: list[Any], arrays: dict[int, Any], index: jax.Array) -> Any:
         gradients = {}
-        for at, (output, casts) in self._sources.items():
-            gradients[at] = functools.reduce(jnp.astype, casts, jnp.asarray(outputs[output]))
+        for at, (output, conversions) in self._sources.items():
+            gradients[at] = jnp.asarray(outputs[output])
+            for convert in conversions:
+                gradients[at] = convert(gradients[at])
 
         def consume() -> dict[int, Any]:
             return {
@@ -98,7 +105,8 @@ class Loop:
                 for at, consumer in self._consumers.items()
             }
 
-        earlier = [*outputs[: self._carries], *gradients.values()]
+        carries = [x for x in outputs[: self._carries] if not _is_key(x)]
+        earlier = [*carries, *gradients.values()]
         done = hints.computed_apart(earlier, consume) if any(arrays.values()) else consume()
         updated = {at: list(own) for at, own in arrays.items()}
         for at, (layers, _) in done.items():

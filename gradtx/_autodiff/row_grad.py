@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gradtx._autodiff.trained import trained_leaves
 from gradtx._spec import jaxprs, numerics
 from gradtx._spec.arguments import Flag, PyTree, check_argument
 from gradtx._spec.axes import vary, varying_axes
 from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.rows import Rows
 from gradtx._spec.selectors import Mask, evaluate
-from gradtx._spec.trees import Tree, dtype_of
+from gradtx._spec.trees import Tree
 
 # The primitives after which a table is still the same table.
 _KEEPS_ROWS = {"copy", "sharding_constraint", "reshard", "pvary"}
@@ -84,7 +85,7 @@ def value_and_row_grad(
 
 
 def _value_and_grad(fun: Callable[[PyTree], Any], tree: Tree, tables: Any, has_aux: bool) -> Any:
-    arrays = {i: x for i, x in enumerate(tree.values) if dtype_of(x) is not None}
+    arrays = trained_leaves(tree)
     chosen = evaluate(tables, tree)
     dense = {i: x for i, x in arrays.items() if not chosen[i]}
 

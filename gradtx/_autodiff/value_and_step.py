@@ -1,6 +1,7 @@
 """Differentiating and stepping in one call, so that the gradient never exists all at once."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -9,15 +10,18 @@ import numpy as np
 
 from gradtx._autodiff.backward import BackwardPass
 from gradtx._autodiff.scheduler import Scheduler
+from gradtx._autodiff.trained import trained_leaves
 from gradtx._backends.jobs import is_staging
 from gradtx._backends.listing import Listing
 from gradtx._chain.chain import as_transform
 from gradtx._chain.plans import over_arrays
+from gradtx._chain.program import Program
+from gradtx._chain.traits import ANY_KEYWORD
 from gradtx._chain.transform import Transform
 from gradtx._inspect.metrics import loss_scales, scale_loss
 from gradtx._spec.arguments import Flag, Function, PyTree, check_argument
 from gradtx._spec.axes import tracks_variation, vary, varying_axes
-from gradtx._spec.errors import blaming, listing, warn
+from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.trees import Tree, dtype_of, is_array
 
 
@@ -64,7 +68,9 @@ class TrainStep:
     ) -> tuple[tuple[Any, PyTree, Any], dict[int, Any], dict[int, str]]:
         """The results, the gradients by their positions, and what became of each."""
         tree, tx = Tree(params), self._tx
-        arrays, replica_axes = _trained(tree), tx._program.replica_axes
+        with blaming("value_and_step"):
+            _check_keywords(self._loss_fn, 1 + len(args), tx._program, extra)
+            arrays, replica_axes = trained_leaves(tree), tx._program.replica_axes
         one = jnp.ones((), jnp.float32)
         scale = scale_loss(one, state) if loss_scales(state) else one
 
@@ -80,7 +86,9 @@ class TrainStep:
             loss, pull_back, value = jax.vjp(loss_of, arrays, has_aux=True)
             _check_is_per_replica(loss, replica_axes)
             seed = vary(scale.astype(loss.dtype), tuple(varying_axes(loss)))
-            return value, pull_back(seed)[0]
+            # For a complex parameter, JAX gives the conjugate of the direction of ascent.
+            gradients = pull_back(seed)[0].items()
+            return value, {i: jnp.conj(g) if jnp.iscomplexobj(g) else g for i, g in gradients}
 
         # Outside `jit` every array is computed, and so nothing could be saved.
         if is_staging():
@@ -111,21 +119,37 @@ class TrainStep:
         return jnp.asarray(loss)
 
 
-def _trained(tree: Tree) -> dict[int, Any]:
-    """The leaves to differentiate, by their positions."""
-    found = {i: x for i, x in enumerate(tree.values) if dtype_of(x) is not None}
-    arrays = {i: x for i, x in found.items() if is_array(x)}
-    numbers = [tree.paths[i] for i in found if i not in arrays]
-    if not (arrays and numbers):
-        return found
-    # `jit` would have traced a Python number too. So beside traced arrays, something like
-    # Equinox's `filter_jit` has held it back as a setting, such as a dropout rate.
-    are_settings = any(isinstance(x, jax.core.Tracer) for x in arrays.values())
-    warn(
-        f"value_and_step: it {'does not train' if are_settings else 'trains'} the Python numbers "
-        f"{listing(numbers)}. Make a parameter an array, and leave a setting out of `params`."
-    )
-    return arrays if are_settings else found
+def _check_keywords(
+    loss_fn: Callable[..., Any], positional: int, program: Program, names: Iterable[str]
+) -> None:
+    """Keywords go to the optimizer, so this refuses any that may be meant for the loss."""
+    for name in names:
+        free = _free_keywords(loss_fn, positional)
+        is_read = name == "value" or name in program.keywords
+        if name in free or (ANY_KEYWORD in free and not is_read):
+            reason = f"the loss takes `{name}=` and would not get it"
+        elif not is_read and ANY_KEYWORD not in program.keywords:
+            reason = f"no stage reads `{name}=`"
+        else:
+            continue
+        raise Misuse(
+            f"keywords go to the optimizer, but {reason}. Pass the loss's arguments by position, "
+            "or wrap it in a function that sets them."
+        )
+
+
+def _free_keywords(function: Callable[..., Any], positional: int) -> set[str]:
+    """The keywords that a function takes after so many positional arguments."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # Some built-in callables have none.
+        return set()
+    return {
+        ANY_KEYWORD if p.kind is p.VAR_KEYWORD else p.name
+        for i, p in enumerate(parameters)
+        if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD)
+        or (p.kind is p.POSITIONAL_OR_KEYWORD and i >= positional)
+    }
 
 
 def _check_is_per_replica(loss: jax.Array, replica_axes: tuple[Any, ...]) -> None:
@@ -144,7 +168,8 @@ def value_and_step(loss_fn: Callable[..., Any], tx: Transform, has_aux: bool = F
     The results and the state are those of the two calls, for any model and any chain. Under `jit`,
     with the parameters and the state donated, layers that are stacked under `lax.scan` are updated
     one at a time inside the backward loop, and other leaves as their gradients arrive. A global
-    clip or a guard needs the norm first, and so costs a second backward pass.
+    clip or a guard needs the norm first, and so costs a second backward pass. The gradients of
+    complex parameters are conjugated, so that they descend.
 
     Args:
         loss_fn: Takes `(params, *args)`, and returns the loss without any loss scale. The chain's
@@ -153,8 +178,9 @@ def value_and_step(loss_fn: Callable[..., Any], tx: Transform, has_aux: bool = F
 
     Returns:
         A function `f(params, state, *args, **extra)` that returns `(value, params, state)`. `value`
-        is what `loss_fn` returns. `extra` goes to `tx`, which also gets the loss as `value=`. With
-        the same arguments, `f.explain` says for each leaf when its gradient is released.
+        is what `loss_fn` returns. `args` go to the loss, and `extra` to `tx`, which also gets the
+        loss as `value=`. With the same arguments, `f.explain` says for each leaf when its gradient
+        is released.
 
     Examples:
         >>> tx, w = gradtx.sgd(0.25), jnp.array(3.0)

@@ -75,7 +75,18 @@ def computed_apart(earlier: Sequence[jax.Array], function: Callable[[], Any]) ->
     def zeros() -> PyTree:
         return jax.tree.map(jnp.zeros_like, run())
 
-    return lax.platform_dependent(cpu=lambda: lax.cond(_never(earlier), zeros, run), default=run)
+    return lax.platform_dependent(
+        cpu=lambda: lax.cond(_for_any(_never(earlier)), zeros, run), default=run
+    )
+
+
+@jax.custom_batching.custom_vmap
+def _for_any(flag: jax.Array) -> jax.Array:
+    """`flag`, or under `vmap` one flag for the whole batch, so that a `cond` stays a branch."""
+    return flag
+
+
+_for_any.def_vmap(lambda size, is_batched, flags: (_for_any(jnp.any(flags)), False))
 
 
 def _never(arrays: Sequence[jax.Array]) -> jax.Array:

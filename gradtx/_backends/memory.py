@@ -1,5 +1,7 @@
 """Moving arrays, and single layers of them, between the host's memory and the device's."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -49,11 +51,44 @@ def sharding_beside(sharding: Any, x: Any) -> Any:
 
 def layer_of(array: jax.Array, index: Any) -> jax.Array:
     """`array[index : index + 1]`, on the device. Of an array on the host, only that is fetched."""
-    # The compilers make one transfer of a slice and a move, if nothing stands between the two.
-    return on_device(lax.dynamic_slice_in_dim(array, index, 1, allow_negative_indices=False))
+
+    def fetch(axis: int, index: Any, array: jax.Array) -> jax.Array:
+        # The compilers make one transfer of a slice and a move, if nothing stands between the two.
+        layer = lax.dynamic_slice_in_dim(array, index, 1, axis, allow_negative_indices=False)
+        return on_device(layer)
+
+    return _along(fetch, 0, index, array)
 
 
 def with_layer(array: jax.Array, layer: jax.Array, index: Any) -> jax.Array:
     """The inverse of `layer_of`. The result is in the kind of memory that `array` is in."""
-    layer = beside(on_device(layer), array)
-    return lax.dynamic_update_slice_in_dim(array, layer, index, 0, allow_negative_indices=False)
+
+    def store(axis: int, index: Any, array: jax.Array, layer: jax.Array) -> jax.Array:
+        layer = beside(on_device(layer), array)
+        return lax.dynamic_update_slice_in_dim(
+            array, layer, index, axis, allow_negative_indices=False
+        )
+
+    return _along(store, 0, index, array, layer)
+
+
+def _along(f: Callable[..., jax.Array], axis: int, index: Any, *arrays: jax.Array) -> jax.Array:
+    """`f(axis, index, *arrays)`, which under `vmap` works along the next axis.
+
+    JAX would turn a slice into a gather, which cannot take an array in host memory.
+    """
+    plain = functools.partial(f, axis)
+    if not in_host_memory(arrays[0]):
+        return plain(index, *arrays)
+
+    def batched(size: int, is_batched: list[bool], index: Any, *arrays: jax.Array) -> Any:
+        stacked = [
+            x if has_axis else beside(lax.broadcast(on_device(x), (size,)), x)
+            for x, has_axis in zip(arrays, is_batched[1:], strict=True)
+        ]
+        return _along(f, axis + 1, index, *stacked), True
+
+    mappable = jax.custom_batching.custom_vmap(plain)
+    mappable.def_vmap(batched)
+    result: jax.Array = mappable(index, *arrays)
+    return result

@@ -20,10 +20,9 @@ from gradtx._chain.program import Program, States
 from gradtx._chain.roundings import roundings
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.compat import is_ref
 from gradtx._spec.errors import Misuse
 from gradtx._spec.rows import Rows
-from gradtx._spec.trees import Tree, dtype_of, is_array, is_hole, unbox
+from gradtx._spec.trees import Tree, dtype_of, is_array, is_hole, is_mutable, unbox
 from gradtx._storage.leaf import Holds, Leaf, compute
 from gradtx._storage.slots import closed, put
 
@@ -115,7 +114,7 @@ def _run(
     check_call(program, grads, state, params)
     if apply and params is None:
         raise Misuse("`step` needs `params`.")
-    check_keywords(program, extra)
+    check_keywords(program, extra, apply)
     given = Tree(grads if params is None else params)
     params = _as_arrays(params)
     tree = given if params is None or params is given.source else Tree(params)
@@ -167,8 +166,8 @@ def _updates(program: Program, flow: Flow, state: States) -> tuple[dict[int, Any
 
 def _as_arrays(params: PyTree) -> PyTree:
     """The parameters as arrays in device memory."""
-    if any(is_ref(x) or in_host_memory(x) for x in jax.tree.leaves(params)):
-        return jax.tree.map(lambda x: on_device(x[...] if is_ref(x) else x), params)
+    if any(is_mutable(x) or in_host_memory(x) for x in jax.tree.leaves(params)):
+        return jax.tree.map(lambda x: on_device(x[...] if is_mutable(x) else x), params)
     return params
 
 

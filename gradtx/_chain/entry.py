@@ -11,11 +11,12 @@ from gradtx._backends.xla import Xla
 from gradtx._chain.flow import Flow
 from gradtx._chain.plans import layout_of
 from gradtx._chain.program import Program
+from gradtx._chain.replicas import check_own_parameters, copied_over
 from gradtx._chain.traits import ANY_KEYWORD, READERS
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import gather, is_bound
-from gradtx._spec.errors import OVERWRITTEN, Misuse, called_from, listing, warn
+from gradtx._spec.errors import OVERWRITTEN, Misuse, listing
 from gradtx._spec.rows import UNKNOWN_HEIGHT, Rows
 from gradtx._spec.trees import Tree, dtype_of, is_array, unbox
 from gradtx._storage.leaf import Leaf
@@ -61,26 +62,40 @@ def check_stage_states(program: Program, state: Any) -> None:
                 check_stage_states(group, own[label])
 
 
-def check_keywords(program: Program, extra: Mapping[str, Any]) -> None:
-    """Warns of those keywords, with a meaning of gradtx's own, that no stage reads."""
+def check_keywords(program: Program, extra: Mapping[str, Any], apply: bool) -> None:
+    """Refuses those keywords, with a meaning of gradtx's own, that could be lost or used twice.
+
+    Optax's wrappers hand every keyword to the `update` of each of their parts. So in `update`, a
+    keyword that no stage reads may be another part's, and one that is read may be read again.
+    """
     for name, readers in READERS.items():
-        # Optax's wrappers hand every keyword to each of their parts.
-        unused = extra.get(name) is not None and not {name, ANY_KEYWORD} & program.keywords
-        if unused and not called_from("optax"):
-            warn(f"`{name}=` has no effect, because the chain has no {readers}.")
+        if extra.get(name) is None:
+            continue
+        if apply and not {name, ANY_KEYWORD} & program.keywords:
+            raise Misuse(
+                f"`{name}=` would have no effect, because the chain has no {readers}. Add the "
+                "stage, or leave the keyword out."
+            )
+        for last in list(program.walk())[-1:]:
+            if not apply and last.stage.governs and name in last.stage._keywords:
+                raise Misuse(
+                    f"{last.title} reads `{name}=`, but has no stage after it, so whatever follows "
+                    "could apply it again. Put the optimizer after it, in one `gradtx.chain`."
+                )
 
 
 def check_trainable(param: Any, change: Any, tree: Tree, position: int) -> None:
-    """Speaks up if a gradient or an update is for a leaf that is not known to be constant."""
+    """Refuses a gradient or an update for a leaf that cannot take it."""
     if is_array(param) or not (isinstance(change, Rows) or dtype_of(change) is not None):
         return
     if param is None or isinstance(param, int | str) or callable(param):
-        warn(f"The parameter {tree.paths[position]!r} is {param!r}, so it is not trained.")
+        found, fix = repr(param), "Make it one"
     else:
-        raise Misuse(
-            f"the parameter {tree.paths[position]!r} should be an array, but is a "
-            f"{type(param).__name__}. Register that as a pytree, or pass `None` as its gradient."
-        )
+        found, fix = f"a {type(param).__name__}", "Register that as a pytree"
+    raise Misuse(
+        f"the parameter {tree.paths[position]!r} should be an array, but is {found}. {fix}, or "
+        "pass `None` as its gradient."
+    )
 
 
 def enter(
@@ -90,21 +105,23 @@ def enter(
     tree = Tree(params if has_params else grads)
     gradients = map(unbox, tree.split(grads, "the gradients")) if has_params else tree.values
     leaves, backend = [], Xla(program.traces)
+    copies = copied_over(axes, tree, state, has_params)
     for i, (param, grad) in enumerate(zip(tree.values, gradients, strict=True)):
         if isinstance(param, Rows):
             shape = (_height(state, tree, i), *param.row_shape)
             param = jax.ShapeDtypeStruct(shape, param.values.dtype)
-        layout = layout_of(param, axes)
+        layout = layout_of(param, copies[i])
         if layout is None:
             check_trainable(param, grad, tree, i)
             continue
         param = _as_array(param) if has_params else None
         leaf = Leaf((i,), layout, param=param, backend=backend, scheduler=scheduler)
         try:
-            leaves.append(_with_gradient(leaf, grad, axes))
+            leaves.append(_with_gradient(leaf, grad, copies[i]))
         except Misuse as error:
             raise Misuse(f"at {tree.paths[i]!r}, {error}") from None
     flow = Flow(tree, tuple(leaves), has_params=has_params, replicas=axes, unreduced_axes=axes)
+    check_own_parameters(program, flow)
     return flow.replace(by_layer=program.by_layer(tree))
 
 

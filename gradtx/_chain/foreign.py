@@ -19,7 +19,7 @@ from gradtx._chain.traits import ANY_KEYWORD, Trait
 from gradtx._chain.transform import Stage, Transform
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.axes import on_auto_mesh, vary
+from gradtx._spec.axes import on_auto_mesh, vary, varying_axes
 from gradtx._spec.errors import Misuse, listing
 from gradtx._spec.trees import Tree, dtype_of, is_array, longest_prefix, parameter_of, unbox
 from gradtx._spec.values import Call
@@ -98,7 +98,11 @@ class Foreign(Stage):
                     return hints.sharded_like(tree.values[at], x)
                 # A copy has no weak type, and shares no buffer with a parameter or another entry.
                 x = jnp.array(x, x.dtype) if is_array(x) else x
-                return x if at is None else vary(x, flow.unreduced_axes)
+                if at is None:
+                    return x
+                # `data_parallel` reads off a slot whether its parameter is each device's own.
+                own = varying_axes(tree.values[at]) if x.ndim else ()
+                return vary(vary(x, flow.unreduced_axes), tuple(own))
 
             state = Tree(self.init_fn(flow.replace(tree=tree).as_tree(param)))
             return state.like(list(map(settled, parameter_of(state, tree), state.values)))

@@ -12,7 +12,7 @@ from gradtx._backends.shards import remembering_shardings
 from gradtx._chain.plans import Opaque, map_plan, over_arrays
 from gradtx._chain.program import States
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.errors import Misuse
+from gradtx._spec.errors import Misuse, listing
 from gradtx._spec.trees import Tree, is_array, parameter_of
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import SlotPlan, Store
@@ -83,6 +83,12 @@ def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = N
         mapped = entry.per_replica + (layout.axes if store.mirrors else ())
         if not mapped:
             return jax.tree.map(lambda x: fit(lead + spec, x.shape), shapes)
+        if cut := [axis for part in spec for axis in axes_of(part) if axis in mapped]:
+            raise Misuse(
+                f"{tree.paths[leaf.members[0]]!r} is sharded over {listing(cut)}, so its state "
+                "cannot also be divided among the replicas. Put data_parallel first in the chain, "
+                "and leave `shard_state` off."
+            )
         if store.shape == layout.lead:
             raise Misuse(
                 f"the state of the scalar {tree.paths[leaf.members[0]]!r} differs between "

@@ -14,6 +14,7 @@ import numpy as np
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import Program, States
+from gradtx._chain.replicas import check_own_parameters
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import varying_axes
 from gradtx._spec.trees import Tree, dtype_of, is_array
@@ -35,17 +36,22 @@ class Opaque(NamedTuple):
 def blank_flow(program: Program, tree: Tree, replicas: int | None = None) -> Flow:
     """A leaf without a value for each trainable array in `tree`."""
     axes = program.replica_axes
-    layouts = [layout_of(value, axes) for value in tree.values]
+    layouts = [layout_of(value, ()) for value in tree.values]
     leaves = tuple(Leaf((i,), layout) for i, layout in enumerate(layouts) if layout)
-    return Flow(tree, leaves, replicas=axes, unreduced_axes=axes, assumed_replicas=replicas)
+    flow = Flow(tree, leaves, replicas=axes, unreduced_axes=axes, assumed_replicas=replicas)
+    check_own_parameters(program, flow)
+    return flow
 
 
-def layout_of(x: Any, replica_axes: tuple[Any, ...]) -> Layout | None:
-    """The layout in which a parameter enters a chain. `None` if it has nothing to train."""
+def layout_of(x: Any, copied_over: tuple[Any, ...]) -> Layout | None:
+    """The layout in which a parameter enters a chain. `None` if it has nothing to train.
+
+    Along the axes `copied_over`, it is known to be replicated even if it is marked as varying.
+    """
     dtype, shape = dtype_of(x), getattr(x, "shape", ())
     if dtype is None or 0 in shape:
         return None
-    user_axes = sorted(varying_axes(x).difference(replica_axes), key=str)
+    user_axes = sorted(varying_axes(x).difference(copied_over), key=str)
     return _layout(tuple(shape), dtype, tuple(user_axes))
 
 
@@ -83,9 +89,12 @@ def blank_state(program: Program) -> States:
 def over_arrays(f: Callable[[Any], Any], tree: PyTree) -> tuple[Callable[[Any], Any], list[Any]]:
     """`f` as a function of the arrays in `tree` alone, which JAX can trace, and those arrays."""
     leaves, structure = jax.tree.flatten(tree)
+    # The function must not hold the arrays, which may be tracers that it outlives.
+    count, others = len(leaves), {i: x for i, x in enumerate(leaves) if not is_array(x)}
 
     def of_arrays(arrays: list[Any]) -> Any:
         given = iter(arrays)
-        return f(jax.tree.unflatten(structure, [next(given) if is_array(x) else x for x in leaves]))
+        joined = [others[i] if i in others else next(given) for i in range(count)]
+        return f(jax.tree.unflatten(structure, joined))
 
     return of_arrays, [x for x in leaves if is_array(x)]

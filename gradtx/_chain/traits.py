@@ -43,6 +43,6 @@ READERS: dict[str, str] = {}
 
 
 def own_keyword(name: str, readers: str) -> str:
-    """Declares a keyword of `update`, so that passing it in vain is warned of."""
+    """Declares a keyword of `update`, so that passing it in vain is refused."""
     READERS[name] = readers
     return name

@@ -69,10 +69,10 @@ class Tree:
         )
 
     def updated(self, values: Sequence[Any]) -> PyTree:
-        """`like`, except that a `jax.Ref` stays in its place and is assigned its new value."""
+        """`like`, except that a mutable leaf stays in its place and is assigned its new value."""
         nodes = []
         for node, value in zip(self.nodes, values, strict=True):
-            refs = [x for x in jax.tree.leaves(node) if is_ref(x)]
+            refs = [x for x in jax.tree.leaves(node) if is_mutable(x)]
             if refs:
                 refs[0][...] = value
             nodes.append(node if refs else rebox(node, value))
@@ -98,8 +98,15 @@ def parameter_of(state: Tree, params: Tree) -> list[int | None]:
     ]
 
 
+def is_mutable(x: Any) -> bool:
+    """Whether `x` is a `jax.Ref`, or an NNX variable that is a leaf like one, as under hijax."""
+    if is_ref(x):
+        return True
+    return not is_array(x) and hasattr(x, "get_metadata") and jax.tree_util.all_leaves([x])
+
+
 def unbox(node: Any) -> Any:
-    if is_ref(node):
+    if is_mutable(node):
         return node[...]
     if isinstance(node, jax.Array):
         return node

@@ -15,7 +15,7 @@ from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform, Wrapper, refuse
 from gradtx._spec import compat, numerics
 from gradtx._spec.arguments import Flag, wrong_type
-from gradtx._spec.axes import is_bound, tracks_variation, vary, varying_axes
+from gradtx._spec.axes import is_bound, sum_across, tracks_variation, vary, varying_axes
 from gradtx._spec.errors import Misuse, listing
 from gradtx._spec.values import constructor
 from gradtx._storage.leaf import Leaf, Operation, compute
@@ -74,6 +74,7 @@ class DataParallel(Wrapper):
 
     def _run(self, flow: Flow, inner: Inner) -> list[Leaf]:
         axes, weight = self.averages_over, batch_weight(flow, inner)
+        self._refuse_unequal(weight, flow)
         replicas, governed = lax.axis_size(axes), self._averaged(flow)
         total = replicas if weight is None else lax.psum(weight, axes)
         moves = None
@@ -102,7 +103,9 @@ class DataParallel(Wrapper):
         if not leaf.active:
             return leaf
         if not self.shard_state:
-            return leaf.defer(_Sum(self.averages_over), weight)
+            # The gradient of a device's own parameter is already that of the sum of all losses.
+            copied_over = tuple(a for a in self.averages_over if a not in leaf.layout.user_axes)
+            return leaf.defer(_Sum(copied_over), weight)
         shards = leaf.layout.to_shards(weighed(whole.value, weight))
         return leaf.with_value(lax.psum_scatter(shards, self.axis_name))
 
@@ -124,6 +127,16 @@ class DataParallel(Wrapper):
         param = None if leaf.param is None else layout.own_shard(leaf.exact_param)
         return leaf._replace(layout=layout, param=param, refine=None)
 
+    def _refuse_unequal(self, weight: jax.Array | None, flow: Flow) -> None:
+        for axis in varying_axes(weight).intersection(self.averages_over):
+            if own := [flow.path(x) for x in flow.active if axis in x.layout.user_axes]:
+                raise Misuse(
+                    f"`weight=` differs between replicas, but {listing(own)} is sharded over "
+                    f"{axis!r}, so its gradient already mixes their losses. Multiply each loss by "
+                    f"`weight / mean`, where `mean = jax.lax.pmean(weight, {axis!r})`, and pass "
+                    "`weight=mean`."
+                )
+
     def _refuse_reduced(self, flow: Flow) -> None:
         for axis in filter(tracks_variation, self.averages_over):
             reduced = [flow.path(x) for x in flow.active if axis not in varying_axes(x.array)]
@@ -140,7 +153,7 @@ class _Sum(Operation):
     axes: tuple[Hashable, ...]
 
     def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
-        return lax.psum(weighed(leaf.value, inputs), self.axes), {}
+        return sum_across(weighed(leaf.value, inputs), self.axes), {}
 
 
 def _packer(inner: Program) -> Any:
@@ -161,7 +174,8 @@ def data_parallel(axis_name: Any, shard_state: Flag = False) -> Transform:
 
     Wherever a guard stands in the chain, all replicas take the same decision. `update(...,
     weight=w)` weights each replica's gradient. Later stages get the same mean of `value=`.
-    `Rows` are exchanged as rows.
+    `Rows` are exchanged as rows. In `shard_map`, a parameter that is sharded over the axis, as
+    experts are, is not averaged: each part gets its own gradient of the mean loss.
 
     Args:
         axis_name: The mapped axis, or a tuple of them.

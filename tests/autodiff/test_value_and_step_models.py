@@ -207,19 +207,6 @@ def test_an_equinox_model_with_functions_among_its_leaves():
     assert [x.startswith(BY_LAYER) for x in notes.values()] == [True] * 4
 
 
-def test_a_python_number_that_jit_holds_back_is_not_trained():
-    import equinox as eqx
-
-    tx, model = gradtx.sgd(0.25, weight_decay=0.1), {"w": jnp.ones(2), "temperature": 2.0}
-    step = gradtx.value_and_step(lambda m: jnp.sum(m["w"]) / m["temperature"], tx)
-    with pytest.warns(UserWarning, match="does not train the Python numbers 'temperature'"):
-        new = eqx.filter_jit(step)(model, tx.init(model))[1]
-    assert new["temperature"] == 2 and np.allclose(new["w"], 0.85)
-    assert jax.jit(step)(model, tx.init(model))[1]["temperature"] != 2
-    with pytest.warns(UserWarning, match="trains the Python numbers 'temperature'"):
-        step(model, tx.init(model))
-
-
 @pytest.mark.mostly_swept("True")
 @pytest.mark.parametrize("shard_state", [False, True])
 def test_data_parallel_under_shard_map_needs_no_marking(shard_state):

@@ -1,4 +1,4 @@
-"""`weight=`, `value=` and `rows=` reach every stage that reads them, or something is said."""
+"""`weight=`, `value=` and `rows=` reach every stage that reads them, or are refused."""
 
 import copy
 import dataclasses
@@ -28,7 +28,7 @@ def test_each_scope_gets_the_weight(front):
 
 
 def test_a_weight_that_only_some_leaves_have_had_is_refused():
-    tx = chain(masked(MultiSteps(SGD, 2), select("a")), accumulate(2))
+    tx = chain(masked(MultiSteps(gradtx.identity(), 2), select("a")), accumulate(2), SGD)
     with pytest.raises(ValueError, match="accumulate.*`weight=` to 'a', but not"):
         train(tx, PAIR, PAIR_GRADS, weight=WEIGHTS)
 
@@ -83,10 +83,9 @@ def test_the_loss_is_weighted_across_replicas(order):
 
 
 @pytest.mark.parametrize(("name", "reader"), [("weight", "accumulate"), ("rows", "lazy_rows")])
-def test_a_keyword_that_no_stage_reads_is_said(name, reader):
-    with pytest.warns(UserWarning, match=f"`{name}=` has no effect.*{reader}") as seen:
-        SGD.update(ONES, SGD.init(ONES), **{name: 2})
-    assert seen[0].filename == __file__
+def test_a_keyword_that_no_stage_reads_is_refused(name, reader):
+    with pytest.raises(ValueError, match=f"sgd.step: `{name}=` would have no effect.*{reader}"):
+        SGD.step(ONES, SGD.init(ONES), ONES, **{name: 2})
 
 
 def test_other_libraries_do_not_take_a_transform_for_a_tuple():
@@ -107,7 +106,7 @@ def test_a_nan_loss_early_in_a_window_is_not_forgotten():
     assert np.isnan(train(tx, ZERO, ONES, value=jnp.array([np.nan, 5]))[0])
 
 
-def test_a_weight_that_an_optax_chain_would_apply_twice_is_said():
-    tx = optax.chain(accumulate(2), MultiSteps(SGD, 2))
-    with pytest.warns(UserWarning, match="accumulate stands alone in an Optax chain"):
-        train(tx, ZERO, GRADS, weight=WEIGHTS)
+def test_a_weight_that_an_optax_chain_could_apply_twice_is_refused():
+    tx = optax.chain(data_parallel("i"), MultiSteps(SGD, 2))
+    with pytest.raises(ValueError, match="data_parallel reads `weight=`.*one `gradtx.chain`"):
+        jax.vmap(lambda g: tx.update(g, tx.init(g), weight=g), axis_name="i")(GRADS)

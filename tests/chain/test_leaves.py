@@ -71,7 +71,7 @@ def test_a_gradient_is_never_dropped_unsaid():
     with pytest.raises(ValueError, match="apply_updates.*'w' should be an array"):
         gradtx.apply_updates({"w": object()}, grads)
     for param in None, 1:
-        with pytest.warns(UserWarning, match=f"'w' is {param}, so it is not trained"):
+        with pytest.raises(ValueError, match=f"'w' should be an array, but is {param}"):
             tx.update(grads, tx.init(grads), {"w": param})
 
 

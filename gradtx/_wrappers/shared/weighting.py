@@ -13,7 +13,7 @@ from gradtx._chain.program import Inner
 from gradtx._chain.traits import own_keyword
 from gradtx._spec import numerics
 from gradtx._spec.arguments import Number
-from gradtx._spec.errors import Misuse, called_from, listing, warn
+from gradtx._spec.errors import Misuse, listing
 from gradtx._spec.trees import is_array
 from gradtx._storage.leaf import Leaf
 
@@ -31,11 +31,6 @@ def batch_weight(flow: Flow, inner: Inner) -> jax.Array | None:
         raise Misuse(
             f"an earlier stage has applied `weight=` to {listing(map(flow.path, done))}, but not "
             "to the other leaves. Put this stage first, or give each group its own."
-        )
-    if not inner.program.nodes and called_from("optax"):
-        warn(
-            f"{flow.title} stands alone in an Optax chain, so it cannot tell later stages that it "
-            "has applied `weight=`. If one of them reads that too, use `gradtx.chain`."
         )
     return numerics.cast(_WEIGHT.check(weight, "`weight`"), flow.scalar_dtype)
 

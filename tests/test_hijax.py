@@ -1,0 +1,68 @@
+"""NNX's variables under `var_defaults(hijax=True)`, which are leaves and not boxes."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import gradtx
+import gradtx.flax
+import gradtx.optax
+from tests.helpers import assert_close
+
+nnx = pytest.importorskip("flax.nnx")
+pytestmark = pytest.mark.skipif(not hasattr(nnx, "with_vars"), reason="This Flax is too old.")
+
+
+def recipe(library):
+    def kernels(params):
+        return jax.tree.map(lambda x: x.ndim > 1, params)
+
+    return library.chain(library.clip_by_global_norm(1.0), library.adamw(0.1, mask=kernels))
+
+
+def trained(holder, tx, jit):
+    @jit
+    def step(model, optimizer):
+        graph, params = nnx.split(model)
+        grad = jax.grad(lambda params: jnp.sum(nnx.merge(graph, params)(jnp.ones(2)) ** 2))
+        optimizer.update(model, grad(nnx.with_vars(params, hijax=False)))
+
+    with nnx.var_defaults(hijax=True):
+        model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+        optimizer = holder(model, tx, wrt=nnx.Param)
+        for _ in range(2):
+            step(model, optimizer)
+    return (model.kernel[...], model.bias[...]), optimizer, model
+
+
+@pytest.mark.mostly_swept("flax-gradtx-jit", "ours-gradtx.optax-jit")
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.parametrize("library", [gradtx, gradtx.optax])
+@pytest.mark.parametrize("holder", ["flax", "ours"])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_it_trains_as_with_optax(holder, library, jit):
+    holder = nnx.Optimizer if holder == "flax" else gradtx.flax.Optimizer
+    wanted = trained(nnx.Optimizer, recipe(optax), jit)[0]
+    assert_close(trained(holder, recipe(library), jit)[0], wanted)
+
+
+def test_step_assigns_to_the_variables():
+    with nnx.var_defaults(hijax=True):
+        params = {"w": nnx.Param(jnp.ones(2))}
+    tx = gradtx.sgd(0.25, 0.9)
+    step = gradtx.value_and_step(lambda params: jnp.sum(params["w"][...]), tx)
+    jax.jit(lambda params: step(params, tx.init(params))[0])(params)
+    assert params["w"][...].tolist() == [0.75, 0.75]
+
+
+@pytest.mark.sweep
+def test_the_optimizer_is_inspected_saved_and_resumed(tmp_path):
+    _, optimizer, model = trained(gradtx.flax.Optimizer, recipe(gradtx), jax.jit)
+    with nnx.var_defaults(hijax=True):
+        assert "adam" in str(gradtx.summary(optimizer.tx, nnx.state(model)))
+        gradtx.flax.save_optimizer(tmp_path / "saved", optimizer, model)
+        resumed = gradtx.flax.Optimizer(model, optimizer.tx, wrt=nnx.Param)
+        gradtx.flax.load_optimizer(tmp_path / "saved", resumed, model)
+    assert gradtx.metrics(resumed)["step"] == 2
+    assert_close(nnx.as_pure(resumed.opt_state), nnx.as_pure(optimizer.opt_state))
