@@ -8,12 +8,20 @@ from jax import lax
 
 from gradtx._chain.engine import Scalars, Sweep
 from gradtx._chain.flow import Flow
+from gradtx._chain.leaf_counts import LeafCounts
 from gradtx._chain.program import States
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import closed
 
 
-def revised(rule: Any, due: jax.Array, flow: Flow, state: States, scalars: Scalars) -> States:
+def revised(
+    rule: Any,
+    due: jax.Array,
+    flow: Flow,
+    state: States,
+    scalars: Scalars,
+    counts: LeafCounts | None,
+) -> States:
     """The state after `rule`, if that is due. On a GPU, the host waits for every branch."""
 
     def without_gradient(leaf: Leaf) -> Leaf:
@@ -22,7 +30,7 @@ def revised(rule: Any, due: jax.Array, flow: Flow, state: States, scalars: Scala
 
     def revise(slots: States) -> States:
         own = flow.with_leaves(map(without_gradient, flow.active))
-        sweep = Sweep(rule, own, state | slots, rule.routes(flow.tree), None)
+        sweep = Sweep(rule, own, state | slots, rule.routes(flow.tree), counts)
         sweep.apply(scalars)
         return closed(sweep.trees)
 

@@ -17,6 +17,7 @@ from gradtx._chain.revision import revised
 from gradtx._chain.transform import Stage
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics
+from gradtx._spec.arguments import check_not_flushed
 from gradtx._spec.errors import Misuse, blaming
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import Slot, closed
@@ -125,6 +126,15 @@ class Rule(Stage):
         """
         return 0
 
+    def check_start(self, flow: Flow) -> None:
+        super().check_start(flow)
+        # With 64 bits enabled, a constructor cannot know that some leaves have only 32.
+        narrow = [x for x in flow.leaves if numerics.real(x.layout.dtype) == jnp.float32]
+        for name, value in self.fields().items():
+            if narrow and isinstance(value, float):
+                where = f"{self.name}: for {flow.path(narrow[0])!r}, `{name}`"
+                check_not_flushed(value, jnp.float32, where)
+
     def plan(self, flow: Flow) -> States:
         _check_entries([*self.slots(), *self.carried()])
         routes = self.routes(flow.tree)
@@ -159,7 +169,7 @@ class Rule(Stage):
         state = state | carried | sweep.trees | (counts.trees if counts else {})
         revises = type(self)._revision is not Rule._revision
         if revises and (revision := self._revision(scalars, sweep.totals())):
-            state = revised(*revision, own, closed(state), scalars)
+            state = revised(*revision, own, closed(state), scalars, counts)
         return flow.with_leaves(leaves), state
 
     def _slots_for(self, route: Hashable) -> dict[str, Slot]:

@@ -118,6 +118,11 @@ class Slots:
         self._encoded[name] = encoded
         self._values[name] = _with_tangent(store.decode(encoded), value) if lossy else value
 
+    def _rounding_error(self, name: str) -> float:
+        """The largest relative error of a slot that is stored in a narrow float, or else zero."""
+        format = self._stores[name].format
+        return float(jnp.finfo(format.exact_dtype).eps) / 2 if format.lossy else 0.0
+
     def _written(self) -> dict[str, Any]:
         leaf, stored = self._view._leaf, self._stored
         return {n: self._stores[n].write(stored[n], leaf, x) for n, x in self._encoded.items()}

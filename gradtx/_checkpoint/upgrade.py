@@ -10,6 +10,7 @@ from gradtx._chain.transform import Transform
 from gradtx._checkpoint.index import plain
 from gradtx._checkpoint.names import is_nested_residual
 from gradtx._checkpoint.view import StateView, placed_like
+from gradtx._checkpoint.widening import with_bytes_widened
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse, blaming, listing
 from gradtx._spec.trees import Tree, is_array
@@ -28,7 +29,8 @@ def upgrade_state(tx: Transform, stored: PyTree, params: PyTree, like: PyTree = 
     - `accumulate` before a stage that uses `value=`;
     - 8-bit slots of a Flax parameter with sharding annotations;
     - a global clip or a guard after a stage that hands the gradient on, such as `scale`;
-    - `master_weights` inside a foreign stage.
+    - `master_weights` inside a foreign stage;
+    - some 8-bit slots of `adabelief`, `adadelta`, `amsgrad`, `rprop` and centered `rmsprop`.
 
     Arrays are matched by their paths, whatever boxes and containers hold them. Files of
     `save_state` need no upgrade.
@@ -59,9 +61,10 @@ def upgrade_state(tx: Transform, stored: PyTree, params: PyTree, like: PyTree = 
             "it with `flax.serialization.msgpack_restore`, or Orbax's `restore` without a target."
         )
     with blaming("upgrade_state"):
-        target = StateView.like(tx, params, like).tree
-        wanted = _arrays(target)
-        found = _without_box_keys(_arrays(Tree(stored)), wanted)
+        view = StateView.like(tx, params, like)
+        target, wanted = view.tree, _arrays(view.tree)
+        found = with_bytes_widened(_arrays(Tree(stored)), view.index.sites)
+        found = _without_box_keys(found, wanted)
         found = added_since_release(wanted, found) | with_norms_renamed(found, wanted)
         _check_fit(found, wanted)
     values = []

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from gradtx._backends.memory import on_device
 from gradtx._chain.transform import Transform
 from gradtx._inspect.containers import state_in
-from gradtx._inspect.weights import chosen_names, find_holders, warn_if_ambiguous
+from gradtx._inspect.weights import check_unambiguous, chosen_names, find_holders
 from gradtx._optimizers.schedule_free import ScheduleFree
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse, blaming
@@ -51,7 +51,7 @@ def schedule_free_eval_params(
         if not found:
             raise Misuse("the state has no schedule_free stage. The order is (state, params).")
         copies = [(name, dict(found[name][1])) for name in chosen_names(list(found), stage)]
-    warn_if_ambiguous("schedule_free_eval_params", copies, tree, "one is applied after the other")
+        check_unambiguous(copies, tree)
     for name, iterates in copies:
         for at, z in iterates.items():
             dtype = dtype_of(values[at])

@@ -1,6 +1,7 @@
 """Reading and setting scalars in a state, without the optimizer that made it."""
 
 import functools
+import math
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,11 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx._chain.foreign import Foreign
+from gradtx._chain.transform import Stage
 from gradtx._inspect.containers import for_nnx_update, state_in
 from gradtx._inspect.optax_table import INJECTIONS, INNER, PARTITIONS, TABLE, kind_of, own_fields
+from gradtx._inspect.ranges import check_range
 from gradtx._spec import numerics
-from gradtx._spec.arguments import Number
-from gradtx._spec.errors import OVERWRITTEN, listing, nearest, warn
+from gradtx._spec.arguments import check_not_flushed, wrong_type
+from gradtx._spec.errors import OVERWRITTEN, listing, nearest
 from gradtx._spec.trees import dtype_of, is_array, rebox, unbox
 
 # How the values of several stages in one chain combine. By default the first by name counts.
@@ -59,23 +63,38 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     """
     state = state_in(state)
     found = _metrics(state)
-    _warn_if_overwritten(state)
-    is_empty_state = isinstance(state, Mapping | tuple) and not jax.tree.leaves(state)
-    if not found and not is_empty_state:
-        warn(
-            f"metrics: this {type(state).__name__} holds the state of no gradtx stage, so there is "
-            "nothing to report. Pass the state that `init`, `update` or `step` returned."
+    is_empty = isinstance(state, Mapping | tuple) and not jax.tree.leaves(state)
+    if not (found or is_empty or _is_a_state(state)):
+        raise ValueError(
+            f"metrics: this {type(state).__name__} holds the state of no gradtx stage. Pass the "
+            "state that `init`, `update` or `step` returned."
         )
     return found
 
 
-def _warn_if_overwritten(state: Any) -> None:
+def _is_a_state(state: Any) -> bool:
+    """Whether it has one of our stages or a named tuple, as Optax's are. It may report nothing."""
+    if isinstance(state, Mapping):
+        dicts = {name for name in state if isinstance(state[name], Mapping)}
+        has_stage = Foreign.name in state or bool(dicts & _stage_names())
+        return has_stage or any(_is_a_state(state[name]) for name in state)
+    return isinstance(state, tuple) and bool(kind_of(state) or any(map(_is_a_state, state)))
+
+
+def _stage_names(kind: type[Stage] = Stage) -> set[str]:
+    return {name for cls in kind.__subclasses__() for name in (cls.name, *_stage_names(cls))}
+
+
+def _check_not_overwritten(state: Any) -> None:
     if isinstance(state, Mapping) and any(isinstance(state[name], Mapping) for name in state):
         for name in (name for name in state if dtype_of(state[name]) is not None):
-            warn(f"metrics: {name!r} should be a stage's dict. {OVERWRITTEN.format(name)}")
+            if name in _stage_names() - {Foreign.name}:  # Foreign state may be one array.
+                hint = OVERWRITTEN.format(name)
+                raise ValueError(f"metrics: {name!r} should be a stage's dict. {hint}")
 
 
 def _metrics(state: Any) -> dict[str, jax.Array]:
+    _check_not_overwritten(state)
     stages, found, of_groups = [], {}, dict[str, jax.Array]()
     for stage in _stages(state):
         if _holds_groups(stage):
@@ -128,8 +147,8 @@ def scale_loss(loss: jax.Array, state: Any) -> jax.Array:
 def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
     """A copy of the state in which hyperparameters from `inject_hyperparams` have new values.
 
-    Shapes, dtypes and shardings stay as they are, so the step is not compiled again. The state
-    does not know the values' ranges, so only a NaN is refused.
+    Shapes, dtypes and shardings stay as they are, so the step is not compiled again. A value
+    that the optimizer's constructor would refuse is refused here too, unless it is traced.
 
     Args:
         group: The label of a group of `partition`, or a path of labels such as "outer/inner".
@@ -142,7 +161,7 @@ def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
             "result back, as in `nnx.update(x.opt_state, set_hyperparams(x.opt_state, ...))` or "
             "`x.replace(opt_state=set_hyperparams(x.opt_state, ...))`."
         )
-    values = {name: _checked(name, value) for name, value in values.items()}
+    numbers = {name: _numbers_in(name, value) for name, value in values.items()}
     known, labels = set[str](), list[str]()
 
     def visit(node: Any, path: str) -> Any:
@@ -150,7 +169,7 @@ def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
             return node._replace(inner_states=visit_groups(node.inner_states, path))
         if kind_of(node) in INJECTIONS:
             scheduled = getattr(node, "hyperparams_states", ())
-            own = visit_stage(own_fields(node) | {"scheduled": scheduled}, path)
+            own = visit_stage(own_fields(node) | {"scheduled": scheduled}, path, None)
             inner = visit(node.inner_state, path)
             return node._replace(hyperparams=own["hyperparams"], inner_state=inner)
         if isinstance(node, tuple | list):
@@ -159,13 +178,14 @@ def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
             return OrderedDict((name, visit(x, path)) for name, x in node.items())
         if not isinstance(node, Mapping):
             return node
-        return _with_parts(node, {name: visit_stage(node[name], path) for name in node})
+        return _with_parts(node, {name: visit_stage(node[name], path, node) for name in node})
 
     def visit_groups(groups: Any, path: str) -> Any:
         labels.extend(f"{path}{label}" for label in groups)
         return _with_parts(groups, {k: visit(x, f"{path}{k}/") for k, x in groups.items()})
 
-    def visit_stage(stage: Any, path: str) -> Any:
+    def visit_stage(stage: Any, path: str, chain: Any) -> Any:
+        """`chain` is the dict that holds the stage. Optax's has none, and takes any number."""
         if isinstance(stage, tuple | list):  # A foreign stage, which may hold a gradtx one.
             return visit(stage, path)
         if _holds_groups(stage):
@@ -178,6 +198,9 @@ def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
         if scheduled := [name for name in values if name in stage.get("scheduled", ())]:
             raise ValueError(f"set_hyperparams: {listing(scheduled)} follows a schedule.")
         new = {name: _like(name, old[name], x) for name, x in values.items() if name in old}
+        for name in new if chain is not None else ():
+            for number in numbers[name]:
+                check_range(name, _as_stored(name, number, old[name]), list(old), list(chain))
         return {**stage, "hyperparams": {**old, **new}}
 
     result = visit(state, "")
@@ -192,15 +215,26 @@ def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
     return for_nnx_update(result)
 
 
-def _checked(name: str, value: Any) -> Any:
-    """A number or an array of numbers, none of which is NaN."""
+def _numbers_in(name: str, value: Any) -> list[float]:
+    """The elements of a new value that are not traced. None of them may be NaN."""
     if isinstance(value, list | tuple):
-        return jnp.asarray([_checked(name, x) for x in value])
-    is_concrete_array = is_array(value) and not isinstance(value, jax.core.Tracer)
-    if is_concrete_array or not np.shape(value):
-        for x in np.ravel(value) if is_concrete_array else [value]:
-            Number(ends="[]", schedulable=False).check(x, f"set_hyperparams: `{name}`")
-    return value
+        return [number for x in value for number in _numbers_in(name, x)]
+    if isinstance(value, jax.core.Tracer):
+        return []
+    if is_array(value):
+        return _numbers_in(name, np.asarray(value).tolist())
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise wrong_type(f"set_hyperparams: `{name}`", "a number", value)
+    if math.isnan(value):
+        raise ValueError(f"set_hyperparams: `{name}` must be a number, but is nan.")
+    return [value]
+
+
+def _as_stored(name: str, number: float, node: Any) -> float:
+    """The number as the state will hold it. In float32, 1 - 1e-9 is 1."""
+    dtype = numerics.wide(jnp.result_type(unbox(node)))
+    check_not_flushed(number, dtype, f"set_hyperparams: `{name}`")
+    return float(dtype.type(number))
 
 
 def _with_parts(node: Any, parts: dict[Any, Any]) -> Any:
@@ -213,7 +247,7 @@ def _with_parts(node: Any, parts: dict[Any, Any]) -> Any:
 
 
 def _like(name: str, node: Any, value: Any) -> Any:
-    old = unbox(node)
+    old, value = unbox(node), jnp.asarray(value) if isinstance(value, list | tuple) else value
     if np.shape(value) not in ((), np.shape(old)):
         raise ValueError(
             f"set_hyperparams: `{name}` has shape {np.shape(value)}, but the state's has shape "

@@ -17,7 +17,7 @@ from gradtx._chain.transform import Stage, Transform
 from gradtx._inspect.containers import state_in
 from gradtx._spec.arguments import DType, PyTree, check_argument
 from gradtx._spec.axes import is_bound
-from gradtx._spec.errors import Misuse, blaming, listing, warn
+from gradtx._spec.errors import Misuse, blaming, listing
 from gradtx._spec.trees import Tree, dtype_of, is_array, rebox, unbox
 from gradtx._storage import rounding
 from gradtx._storage.residuals import RESIDUALS
@@ -122,17 +122,16 @@ def chosen_names(names: list[str], stage: str | None) -> list[str]:
     return chosen
 
 
-def warn_if_ambiguous(caller: str, copies: Iterable[Copy], tree: Tree, outcome: str) -> None:
+def check_unambiguous(copies: Iterable[Copy], tree: Tree) -> None:
     """Stages in different groups complement each other. Two for the same leaf do not."""
     owners: dict[int, str] = {}
     for name, arrays in copies:
         for at in arrays:
             if at in owners:
-                warn(
-                    f"{caller}: both {owners[at]!r} and {name!r} average {tree.paths[at]!r}, and "
-                    f"{outcome}. Choose one, as in `stage={name!r}`."
+                raise Misuse(
+                    f"both {owners[at]!r} and {name!r} average {tree.paths[at]!r}. Choose one, as "
+                    f"in `stage={name!r}`."
                 )
-                return
             owners[at] = name
 
 
@@ -251,7 +250,7 @@ def averaged_params(
         holders = find_holders(AverageParams, tx, state_in(state), tree)[0]
         names = chosen_names([holder.name for holder in holders], stage)
         copies = [(x.name, dict(x.read("average"))) for x in holders if x.name in names]
-    warn_if_ambiguous("averaged_params", copies, tree, "the last is returned")
+        check_unambiguous(copies, tree)
     for _, averages in copies:
         for at, average in averages.items():
             values[at] = jnp.array(average, dtypes[at])

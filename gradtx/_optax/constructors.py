@@ -11,6 +11,7 @@ from gradtx._chain.chain import Chain
 from gradtx._chain.transform import Transform
 from gradtx._optax.adapter import Part, drop_in, with_step
 from gradtx._optax.shapes import ByClass
+from gradtx._optimizers.matrices import TWO_AXES
 from gradtx._spec.values import CONSTRUCTORS
 from gradtx._transforms.decay import AddDecay, DecoupledDecay
 from gradtx._transforms.scaling import LearningRate
@@ -53,8 +54,11 @@ def on_engine(theirs: Callable[..., Any], name: str) -> Callable[..., Any]:
         original = theirs(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
+        arguments = dict(bound.arguments)
+        if name == "muon" and arguments.get("muon_weight_dimension_numbers") is None:
+            arguments["muon_mask"] = TWO_AXES  # Optax's choice, which ours must be asked for.
         try:
-            tx = _with_two_counts(CONSTRUCTORS[name](**bound.arguments))
+            tx = _with_two_counts(CONSTRUCTORS[name](**arguments))
         except (TypeError, ValueError):  # Optax accepts more, such as a negative rate.
             return with_step(original)
         return drop_in(Part(tx, ByClass(tx), original.init, original), name)

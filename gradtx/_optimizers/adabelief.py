@@ -6,6 +6,7 @@ from gradtx._chain.engine import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import Slots
 from gradtx._optimizers.adam import Adam
+from gradtx._optimizers.fine_slots import FineSlot
 from gradtx._spec.arguments import (
     Beta,
     Flag,
@@ -16,6 +17,7 @@ from gradtx._spec.arguments import (
 from gradtx._spec.numerics import abs_sq, mix
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
+from gradtx._storage.slots import Slot
 from gradtx._transforms.decay import (
     DecayMode,
     optimizer,
@@ -24,6 +26,10 @@ from gradtx._transforms.decay import (
 
 class Adabelief(Adam):
     nu_increment: Hyper = 0.0
+
+    def slots(self) -> dict[str, Slot]:
+        # Noise in the mean would count as spread of the gradient.
+        return super().slots() | {"mu": FineSlot(dtype=self.mu_dtype)}
 
     def second_moment(self, g: jax.Array, slots: Slots, scalars: Scalars) -> jax.Array:
         slots["nu"] = mix(slots["nu"], abs_sq(g - slots["mu"]), self.b2) + self.nu_increment

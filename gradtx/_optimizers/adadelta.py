@@ -6,6 +6,7 @@ from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
+from gradtx._optimizers.fine_slots import FineSlot
 from gradtx._spec.arguments import (
     Fraction,
     Hyper,
@@ -29,7 +30,8 @@ class Adadelta(Rule):
     elementwise = True
 
     def slots(self) -> dict[str, Slot]:
-        return {"e_g": Slot(nonnegative=True), "e_x": Slot(nonnegative=True)}
+        # Each step multiplies `e_x` by a factor that `e_g` decides, so their errors never fade.
+        return {"e_g": FineSlot(nonnegative=True), "e_x": FineSlot(nonnegative=True)}
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         slots["e_g"] = mix(slots["e_g"], abs_sq(g), self.rho)

@@ -7,6 +7,7 @@ from gradtx._chain.engine import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import Slots
 from gradtx._optimizers.adam import Adam
+from gradtx._optimizers.fine_slots import FineSlot
 from gradtx._spec.arguments import Beta, DType, Flag, NonNegative, Rate
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
@@ -20,7 +21,11 @@ class Amsgrad(Adam):
     max_raw: bool = False
 
     def slots(self) -> dict[str, Slot]:
-        return super().slots() | {"nu_max": Slot(nonnegative=True)}
+        # The maximum would keep the peaks of the noise in `nu`.
+        return super().slots() | {
+            "nu": FineSlot(nonnegative=True),
+            "nu_max": Slot(nonnegative=True),
+        }
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
         corrected = {"mu_gain": self.bias_correction_mu, "nu_gain": self.bias_correction_nu}

@@ -17,7 +17,6 @@ from gradtx._chain.views import LeafView, Slots
 from gradtx._optimizers.matrices import LAST_TWO, MatrixAxes, MatrixRule
 from gradtx._optimizers.orthogonal import frobenius, safe_scale
 from gradtx._spec.arguments import Hyper, NonNegative
-from gradtx._spec.errors import warn
 from gradtx._spec.numerics import ratio
 from gradtx._spec.values import constructor
 from gradtx._storage.formats import Shape
@@ -99,20 +98,20 @@ def _radius_shapes(axes: MatrixAxes, shape: Shape) -> list[Shape]:
 
 
 def _first_radius(axes: MatrixAxes, path: str, param: jax.Array) -> jax.Array:
-    """Zeros, which the first step replaces. Only `init` comes here, so it is the place to warn."""
+    """Zeros, which the first step replaces. Only `init` comes here, so it is the place to check."""
 
-    def report(norms: jax.Array) -> None:
+    def check(norms: jax.Array) -> None:
         if not np.asarray(norms).all():
-            warn(
-                f"hyperball keeps each matrix's norm, so a matrix of zeros in {path!r} will never "
-                "move. Start it elsewhere, or give it another optimizer."
+            raise ValueError(
+                f"hyperball: it keeps each matrix's norm, so a matrix of zeros in {path!r} would "
+                "never move. Start it elsewhere, or give it another optimizer with `partition`."
             )
 
     norms = axes.to_slot(param.shape, list(map(frobenius, axes.split(param))))
     if isinstance(norms, jax.core.Tracer):
-        jax.debug.callback(report, norms)
+        jax.debug.callback(check, norms)
     else:
-        report(norms)
+        check(norms)
     return jnp.zeros_like(norms)
 
 
@@ -124,7 +123,7 @@ def hyperball(
 
     It stands after any direction, in place of both the rate and weight decay. Norms are Frobenius
     norms, one for each matrix of a stack and each block. A matrix of zeros could never move, so
-    `init` warns of one. Hyperball is from arXiv 2606.16899.
+    `init` refuses one. Hyperball is from arXiv 2606.16899.
 
     Args:
         learning_rate: The relative size of a step, such as 0.02.

@@ -1,7 +1,7 @@
 """Saying which axes of a leaf form a matrix, for all rules that work on matrices."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any
 
 import jax
@@ -116,6 +116,7 @@ class MatrixAxes(Value):
 
 
 LAST_TWO = MatrixAxes((-2,), (-1,))
+TWO_AXES = select(min_ndim=2) & ~select(min_ndim=3)
 
 
 class BlocksKind(Kind):
@@ -160,15 +161,19 @@ class MatrixFinder(Selector):
     def find(self, tree: Tree) -> list[MatrixAxes | None]:
         raise NotImplementedError
 
+    def check(self, tree: Tree, positions: Collection[int]) -> None:
+        """Raises `Misuse` if `find` is not certain of these leaves."""
+        raise NotImplementedError
+
     def matches(self, tree: Tree) -> list[bool]:
+        self.check(tree, range(len(tree.values)))
         return [axes is not None for axes in self.find(tree)]
 
 
 def matrix_axes(matrices: Any, tree: Tree) -> list[MatrixAxes | None]:
     """For each position its axes, or `None` if it is no matrix."""
     if matrices is None:
-        is_matrix = (select(min_ndim=2) & ~select(min_ndim=3)).matches(tree)
-        return [LAST_TWO if yes else None for yes in is_matrix]
+        return [LAST_TWO if yes else None for yes in TWO_AXES.matches(tree)]
 
     def settings(params: PyTree) -> PyTree:
         given = matrices(params) if is_function(matrices) else matrices
@@ -206,6 +211,11 @@ class MatrixRule(Rule):
 
     def routes(self, tree: Tree) -> Sequence[MatrixAxes | None]:
         return matrix_axes(self.fields()["matrices"], tree)
+
+    def check_start(self, flow: Flow) -> None:
+        super().check_start(flow)
+        if isinstance(finder := self.fields()["matrices"], MatrixFinder):
+            finder.check(flow.tree, [i for leaf in flow.leaves for i in leaf.members])
 
     def stacked_axes(self, route: Any, shape: Shape) -> int:
         if route is None:

@@ -228,7 +228,7 @@ def muon(
         bias_correction: Correct the momentum for its start at zero. PyTorch does not.
         matrices: `transformer_matrices()`. Or a `matrix`, or a tree of them with `None` for AdamW's
             leaves, or a function that makes one. The default takes all leaves with two axes, as
-            (inputs, outputs), and warns if that misses stacked layers or attention.
+            (inputs, outputs), and is refused if `muon_mask` lets in a leaf with more.
         ns_dtype: "bfloat16" keeps the iteration's matrices in that type, as PyTorch does.
         shard_over: An axis of the mesh, or a tuple of them. Each matrix is then worked on by one
             of its devices. See `shard_matrices`.

@@ -9,6 +9,7 @@ from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
+from gradtx._optimizers.fine_slots import FineSlot
 from gradtx._spec.arguments import Beta, Flag, Fraction, Hyper, NonNegative, Rate, Start
 from gradtx._spec.numerics import abs_sq, debias, mix, sqrt
 from gradtx._spec.selectors import Mask
@@ -29,8 +30,9 @@ class Rmsprop(Rule):
     elementwise = True
 
     def slots(self) -> dict[str, Slot]:
-        mean = {"mu": Slot()} if self.centered else {}
-        return mean | {"nu": Slot(self.initial_scale, nonnegative=True)}
+        if self.centered:  # The variance is a difference of the two.
+            return {"mu": FineSlot(), "nu": FineSlot(self.initial_scale, nonnegative=True)}
+        return {"nu": Slot(self.initial_scale, nonnegative=True)}
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
         return {"gain": debias(self.decay, t) if self.bias_correction else 1.0}
@@ -40,10 +42,12 @@ class Rmsprop(Rule):
         spread = scalars["gain"] * slots["nu"]
         if self.centered:
             slots["mu"] = mix(slots["mu"], g, self.decay)
+            error = slots._rounding_error("nu")
+            least = error * spread if error else 0.0
             spread -= abs_sq(scalars["gain"] * slots["mu"])
-            # Rounding takes the variance below zero when the gradient is constant. That error is
-            # removed from the value alone, because it is no part of the derivative.
-            spread -= lax.stop_gradient(jnp.minimum(spread, 0))
+            # A variance below the slots' rounding error is noise, and may be zero or negative. It
+            # is raised in the value alone, because that error is no part of the derivative.
+            spread -= lax.stop_gradient(jnp.minimum(spread - least, 0))
         return g / (sqrt(spread + self.eps) if self.eps_in_sqrt else sqrt(spread) + self.eps)
 
 

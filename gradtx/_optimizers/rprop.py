@@ -10,6 +10,7 @@ from gradtx._chain.program import States
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
+from gradtx._optimizers.fine_slots import FineSlot
 from gradtx._spec.arguments import (
     Fraction,
     Hyper,
@@ -39,7 +40,9 @@ class Rprop(Rule):
     elementwise = True
 
     def slots(self) -> dict[str, Slot]:
-        return {"step_sizes": Slot(self.first_step_size, nonnegative=True), "prev_updates": Slot()}
+        # A size is a running product, and the sizes in a row span more binades than a byte does.
+        sizes = FineSlot(self.first_step_size, nonnegative=True)
+        return {"step_sizes": sizes, "prev_updates": FineSlot()}
 
     def plan(self, flow: Flow) -> States:
         for leaf in flow.leaves:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradtx._chain.engine import Scalars
+from gradtx._chain.flow import Flow
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
@@ -38,6 +39,7 @@ from gradtx._spec.arguments import (
     Rate,
     Size,
 )
+from gradtx._spec.errors import Misuse, listing
 from gradtx._spec.numerics import abs_sq, mix, ratio, sqrt
 from gradtx._spec.selectors import Mask, select
 from gradtx._spec.trees import Tree
@@ -60,6 +62,8 @@ class Soap(Adam, MatrixRule):
     max_precond_dim: int = 10_000
     matrices: Any = None
     kl: bool = False
+    counts_leaves: bool = False
+    """Whether `scalars` gets each leaf's own count. `run` sets it."""
 
     elementwise = False
 
@@ -67,6 +71,20 @@ class Soap(Adam, MatrixRule):
         if self.matrices is not None:
             return super().routes(tree)
         return [LAST_TWO if yes else None for yes in select(min_ndim=2).matches(tree)]
+
+    def check_start(self, flow: Flow) -> None:
+        super().check_start(flow)
+        unclear = [leaf for leaf in flow.leaves if len(leaf.layout.shape) > 2]
+        if self.matrices is None and unclear:
+            paths = listing(flow.tree.paths[i] for leaf in unclear for i in leaf.members)
+            raise Misuse(
+                f"without `matrices` it cannot tell which axes of {paths} form a matrix. The first "
+                f"has shape {unclear[0].layout.shape}. Pass "
+                "`matrices=gradtx.transformer_matrices()`, or a tree of `gradtx.matrix`. For the "
+                "last two axes of every leaf that has them, pass "
+                "`matrices=gradtx.transformer_matrices({gradtx.select(min_ndim=2): "
+                "gradtx.matrix()})`."
+            )
 
     def slots(self) -> dict[str, Slot]:
         return self._slots_for(LAST_TWO)
@@ -85,7 +103,9 @@ class Soap(Adam, MatrixRule):
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
         # A matrix's first gradient only finds its bases, so its steps count from the second.
-        since = jnp.where(t == 1, 0, (last["since_refresh"] + 1) % self.precondition_frequency)
+        # The stage's own counter would pass over a leaf that has no gradient at just those steps.
+        steps = t.astype(jnp.int32) - 1 if self.counts_leaves else last["since_refresh"] + 1
+        since = jnp.where(t == 1, 0, steps % self.precondition_frequency)
         return {
             "plain": super().scalars(t, last),
             "rotated": super().scalars(jnp.maximum(t - 1, 1), last),
@@ -93,6 +113,9 @@ class Soap(Adam, MatrixRule):
             "since_refresh": since,
             "refresh": (t > 1) & (since == 0),
         }
+
+    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+        return Rule.run(self.replace(counts_leaves=self._counts_leaves(flow)), flow, state)
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         sides, axes = [side for side in SIDES if side in slots], leaf.route
@@ -133,7 +156,7 @@ class Soap(Adam, MatrixRule):
         starts = [flag & ~is_zero(x) for flag, x in zip(waiting, pieces[sides[0]], strict=True)]
         for name in (f"{side}_basis" for side in sides):
             pieces[name] = [jnp.where(s, 0, x) for s, x in zip(starts, pieces[name], strict=True)]
-        slots._found["starting"] = jnp.sum(jnp.stack(starts))
+        slots._found["due"] = jnp.sum(jnp.stack(starts) | scalars["refresh"])
         return direction
 
     def _next_factors(self, g: jax.Array, old: Arrays, waiting: jax.Array) -> Arrays:
@@ -163,7 +186,7 @@ class Soap(Adam, MatrixRule):
     def _revision(self, scalars: Scalars, totals: Scalars) -> tuple[Rule, jax.Array] | None:
         if not totals:
             return None  # There are only vectors.
-        return Refresh(**self.fields()), scalars["refresh"] | (totals["starting"] > 0)
+        return Refresh(**self.fields()), totals["due"] > 0
 
     def _side_shape(self, axes: MatrixAxes | None, side: str, shape: Shape) -> Shape | None:
         if axes is None or len(shape) < 2:
@@ -255,8 +278,8 @@ def soap(
         precondition_frequency: How many steps pass between two refreshes of the bases.
         max_precond_dim: A longer axis, such as a vocabulary, is not rotated. An axis of length `n`
             that is rotated costs `2n²` numbers of state.
-        matrices: As in `muon`. By default a leaf's last two axes are its matrix, and any others
-            count stacked matrices. Leaves that are no matrix get plain Adam.
+        matrices: As in `muon`. It is required if any leaf has more than two axes. Leaves that
+            are no matrix get plain Adam.
         kl: KL-SOAP, in which each product is taken with the other one's inverse in the middle. Lin
             et al., 2025, arXiv 2509.03378.
         shard_over: As in `muon`.

@@ -68,7 +68,18 @@ class Number(Kind):
         below = value <= self.high if self.ends[1] == "]" else value < self.high
         if not (above and below) or (self.whole and not value.is_integer()):
             raise ValueError(f"{where} must be {expected}, but is {value:g}.")
+        check_not_flushed(value, jax.dtypes.canonicalize_dtype(float), where)
         return int(value) if self.whole else value
+
+
+def check_not_flushed(value: float, dtype: Any, where: str) -> None:
+    """Refuses a number that arithmetic in `dtype` takes for zero."""
+    least = float(np.finfo(dtype).tiny)
+    if 0 < abs(value) < least:
+        raise ValueError(
+            f"{where} is {value:g}, which {np.dtype(dtype)} flushes to zero. Use a number of at "
+            f"least {1.01 * least:.2g}, or 0."
+        )
 
 
 class Numbers(Number):

@@ -26,8 +26,8 @@ from gradtx._storage.leaf import Leaf
 class Labeller(Value):
     """A function from parameters to labels, which may have doubts about its own result."""
 
-    def review(self, flow: Flow) -> None:
-        """Warns at `init` if the labels of these leaves are unlikely to be what was meant."""
+    def check_start(self, flow: Flow) -> None:
+        """Raises `Misuse` if a new run should not start with its labels for these leaves."""
 
 
 class Partition(Stage):
@@ -46,6 +46,10 @@ class Partition(Stage):
     def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
         for program in self.groups().values():
             refuse_spanning(list(program.everything()))
+
+    def check_start(self, flow: Flow) -> None:
+        if isinstance(self.labels, Labeller):
+            self.labels.check_start(flow)
 
     def routes(self, tree: Tree) -> Sequence[Hashable]:
         by_selectors = _is_selector_table(self.labels)
@@ -69,8 +73,6 @@ class Partition(Stage):
 
     def plan(self, flow: Flow) -> Any:
         self.divide(flow)  # A leaf without a group is the more telling error, so it comes first.
-        if isinstance(self.labels, Labeller):
-            self.labels.review(flow)
         labels, paths = self.routes(flow.tree), flow.tree.paths
         unused = [label for label, _ in self.transforms if label not in (*labels, self.default)]
         if unused and flow.leaves and not self.may_be_empty:

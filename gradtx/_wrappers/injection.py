@@ -34,8 +34,23 @@ class InjectHyperparams(Wrapper):
     unscheduled = ("factory",)
     _acts_alone = True
 
+    def check_start(self, flow: Flow) -> None:
+        """Rounding can take a value out of its range: in float32, 1 - 1e-9 is 1."""
+        dtype, first = self._dtype(flow), _at(self.injected, 0)
+        rounded = {k: float(dtype.type(x)) for k, x in first.items() if isinstance(x, float)}
+        try:
+            _build(self.factory, self.static | first | rounded)
+        except ValueError as error:
+            raise Misuse(
+                f"it keeps its values in {dtype}, and then {error} Name that argument in "
+                "`static_args`, or choose another value."
+            ) from None
+
+    def _dtype(self, flow: Flow) -> np.dtype:
+        return flow.scalar_dtype if self.dtype is None else numerics.wide(self.dtype)
+
     def plan(self, flow: Flow) -> States:
-        dtype = flow.scalar_dtype if self.dtype is None else numerics.wide(self.dtype)
+        dtype = self._dtype(flow)
         values = {name: jnp.asarray(x, dtype) for name, x in _at(self.injected, 0).items()}
         scheduled = {name: None for name, x in self.injected.items() if callable(x)}
         return {"hyperparams": values} | ({"scheduled": scheduled} if scheduled else {})

@@ -84,8 +84,8 @@ def test_a_state_that_tree_set_has_overwritten_is_refused(field):
             tx.update(W, state, W)
 
 
-def test_metrics_of_such_a_state_are_warned_of():
-    with pytest.warns(UserWarning, match="optax.tree.set"):
+def test_metrics_of_such_a_state_are_refused():
+    with pytest.raises(ValueError, match="optax.tree.set"):
         gradtx.metrics(optax.tree.set(gradtx.adam(0.1).init(W), learning_rate=0.5))
 
 

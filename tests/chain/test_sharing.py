@@ -61,7 +61,9 @@ def stacked_matrices(params):
 RULES = {
     "muon": gradtx.muon(0.1, muon_weight_dimension_numbers=stacked_matrices, weight_decay=0.1),
     # With a large `eps`, directions that no gradient has yet are not left to rounding errors.
-    "soap": gradtx.soap(0.1, eps=0.1, precondition_frequency=2, max_precond_dim=8),
+    "soap": gradtx.soap(
+        0.1, eps=0.1, precondition_frequency=2, max_precond_dim=8, matrices=stacked_matrices
+    ),
     "adafactor": gradtx.adafactor(0.1, 4),
     "user's": Whiten(),
 }

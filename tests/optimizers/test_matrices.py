@@ -71,6 +71,7 @@ def test_soap_gives_plain_adam_to_what_is_no_matrix():
 def matrices_in(params, overrides=None):
     """What the preset finds, by the name of the layer."""
     tx = gradtx.muon(0.1, matrices=transformer_matrices(overrides))
+    jax.eval_shape(tx.init, params)
     leaves = gradtx.summary(tx, params).leaves
     assert all((leaf.group == "muon") == bool(leaf.matrix) for leaf in leaves)
     return {leaf.path.split("/")[-2]: leaf.matrix for leaf in leaves if leaf.matrix}
@@ -81,6 +82,7 @@ def times(layers, found):
 
 
 ATTENTION = {"query": "8 → 12", "key": "8 → 12", "value": "8 → 12", "out": "12 → 8"}
+MLP = {"up": "8 → 20", "down": "20 → 8"}
 
 
 class LinenBlock(nn.Module):
@@ -122,6 +124,7 @@ def test_the_preset_on_nnx(layers, bias):
             self.norm = nnx.LayerNorm(8, **shared)
             self.attention = nnx.MultiHeadAttention(2, 8, 12, **shared)
             self.up = nnx.Linear(8, 20, **shared)
+            self.down = nnx.Linear(20, 8, **shared)
 
     class Model(nnx.Module):
         def __init__(self):
@@ -131,7 +134,7 @@ def test_the_preset_on_nnx(layers, bias):
             self.out = nnx.Linear(8, 20, rngs=nnx.Rngs(key))
 
     params = jax.eval_shape(lambda: nnx.state(Model(), nnx.Param))
-    assert matrices_in(params) == times(layers, ATTENTION | {"up": "8 → 20"})
+    assert matrices_in(params) == times(layers, ATTENTION | MLP)
 
 
 @pytest.mark.parametrize("layers", [0, 3])
@@ -142,6 +145,7 @@ def test_the_preset_on_equinox(layers):
             "attention": eqx.nn.MultiheadAttention(2, 8, qk_size=6, vo_size=6, key=key),
             "mixer": eqx.nn.Conv1d(8, 16, 3, key=key),
             "up": eqx.nn.Linear(8, 20, key=key),
+            "down": eqx.nn.Linear(20, 8, key=key),
         }
 
     def model(key):
@@ -151,7 +155,7 @@ def test_the_preset_on_equinox(layers):
 
     expected = {f"{name.replace('out', 'output')}_proj": x for name, x in ATTENTION.items()}
     found = matrices_in(jax.eval_shape(model, jax.random.key(0)))
-    assert found == times(layers, expected | {"mixer": "24 → 16", "up": "8 → 20"})
+    assert found == times(layers, expected | {"mixer": "24 → 16"} | MLP)
 
 
 def test_the_preset_on_the_demo_and_on_experts():
@@ -170,6 +174,7 @@ def test_the_preset_on_the_demo_and_on_experts():
     [
         {"w": (4, 6)},  # Either axis could be the inputs.
         {"weight": (4, 6)},
+        {"pos_bias": (4, 6)},  # A part of a name says nothing.
         {"kernel": (2, 4, 6)},
         {"kernel": (4, 4, 6), "bias": (4, 6)},  # Four layers, or four heads.
         {"kernel": (4, 3, 6), "bias": (6, 3)},  # Stacked along the second axis.
@@ -182,11 +187,14 @@ def test_the_preset_refuses_what_it_cannot_tell(layer):
     assert matrices_in(params, {"layer/*": None}) == {}
 
 
-def test_the_preset_warns_of_a_head_that_it_cannot_tell():
-    params = abstract({"block": {"up": {"kernel": (4, 8)}}, "Dense_0": {"kernel": (8, 3)}})
-    with pytest.warns(UserWarning, match="whether an output head is among 'Dense_0/kernel'"):
-        assert len(matrices_in(params)) == 2
+def test_the_preset_refuses_a_head_that_it_cannot_tell():
+    params = abstract({"block": {"up": {"kernel": (4, 8)}}, "Dense_0": {"kernel": (8, 8)}})
+    with pytest.raises(ValueError, match="whether an output head is among 'Dense_0/kernel'"):
+        matrices_in(params)
+    with pytest.raises(ValueError, match="whether an output head is among 'Dense_0/kernel'"):
+        transformer_matrices()(params)
     assert matrices_in(params, {"Dense_0/*": None}) == {"up": "4 → 8"}
+    assert len(matrices_in(params, {"Dense_0/*": matrix()})) == 2
 
 
 def test_descriptions_survive_a_config_and_injection():
@@ -216,19 +224,58 @@ def hidden_layers(kernels, **tables):
             module = module.setdefault(name, {})
         module["kernel"] = jnp.ones(shape)
     tx = gradtx.muon(0.1, matrices=gradtx.transformer_matrices())
+    jax.eval_shape(tx.init, params)
     return {x.path.removesuffix("/kernel") for x in gradtx.summary(tx, params).leaves if x.matrix}
 
 
+BLOCK = {"block/up": (16, 40), "block/down": (40, 16)}
+
+
+@pytest.mark.parametrize("name", ["pos_ffn", "multi_head", "embed_mixer", "normal", "logits_mlp"])
+def test_a_part_of_a_name_does_not_hide_a_matrix(name):
+    for hidden in {f"block/{name}": (16, 16)}, {name: (16, 16)}, {f"{name}/dense": (16, 16)}:
+        kernels = BLOCK | hidden
+        assert hidden_layers(kernels | {"head": (16, 50)}, tokens=(50, 16)) == set(kernels)
+
+
 def test_the_preset_is_not_misled_by_other_heads():
-    kernels = {"block/up": (16, 40), "output": (16, 50), "value_head": (16, 1)}
-    assert hidden_layers(kernels, tokens=(50, 16)) == {"block/up"}
+    assert hidden_layers(BLOCK | {"output": (16, 50)}, tokens=(50, 16)) == set(BLOCK)
     kernels = {"Head_0/query": (16, 8), "Head_0/key": (16, 8), "Dense_0": (16, 50)}
     assert hidden_layers(kernels, tokens=(50, 16)) == {"Head_0/query", "Head_0/key"}
 
 
+@pytest.mark.parametrize("others", [{}, {"lm_head": (16, 50)}])
+@pytest.mark.parametrize("head", ["value_head", "decoder/final/dense"])
+def test_a_layer_whose_outputs_nothing_reads_is_refused(head, others):
+    with pytest.raises(ValueError, match=f"whether an output head is among '{head}/kernel'\\."):
+        hidden_layers(BLOCK | others | {head: (16, 7)}, tokens=(50, 16))
+
+
 def test_a_table_of_positions_says_nothing_of_the_head():
-    with pytest.warns(UserWarning, match="whether an output head is among"):
-        assert "up" in hidden_layers({"up": (16, 64), "out": (16, 10)}, pos=(64, 16))
+    with pytest.raises(ValueError, match="whether an output head is among .*'up/kernel'"):
+        hidden_layers({"up": (16, 64), "down": (64, 16)}, pos=(64, 16))
+
+
+@pytest.mark.parametrize("layers", [0, 3])
+def test_the_preset_on_lora(layers):
+    def layer(key, outputs=8):
+        return nnx.LoRALinear(8, outputs, lora_rank=2, use_bias=False, rngs=nnx.Rngs(key))
+
+    def model(key):
+        hidden = (
+            nnx.vmap(lambda x: layer(x))(jax.random.split(key, layers)) if layers else layer(key)
+        )
+        ends = {"tokens": nnx.Embed(20, 8, rngs=nnx.Rngs(key)), "out": layer(key, 20)}
+        return {name: nnx.state(x, nnx.Param) for name, x in (ends | {"mix": hidden}).items()}
+
+    params = jax.eval_shape(model, jax.random.key(0))
+    tx = gradtx.muon(0.1, matrices=transformer_matrices())
+    expected = {"kernel": "8 → 8", "lora/lora_a": "8 → 2", "lora/lora_b": "2 → 8"}
+    for tree in params, params["mix"]:
+        jax.eval_shape(tx.init, tree)
+        leaves = gradtx.summary(tx, tree).leaves
+        found = {x.path.removeprefix("mix/"): x.matrix for x in leaves if x.matrix}
+        assert found == times(layers, expected)
 
 
 def test_attention_beside_experts_is_not_taken_for_experts():

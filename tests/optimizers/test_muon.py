@@ -1,9 +1,7 @@
 """Muon against Optax's and PyTorch's, and its routing."""
 
-import warnings
 from pathlib import Path
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,7 +113,6 @@ def test_equals_pytorch(variant, settings):
         assert_close(train(tx, params, grads)[0], at(expected, -1))
 
 
-@pytest.mark.filterwarnings("ignore:muon")
 def test_masks_route_and_decay():
     params = abstract({"embed": (9, 4), "layers": (2, 4, 4), "w": (4, 4), "b": (4,)})
 
@@ -125,8 +122,8 @@ def test_masks_route_and_decay():
         assert all((mu[name] is None) != (adam[name] is None) for name in params)
         return [name for name in mu if mu[name] is not None]
 
-    assert taken() == ["embed", "w"]
-    assert taken(muon_mask=~select("embed")) == ["w"]
+    assert taken(muon_mask=~select("layers")) == ["embed", "w"]
+    assert taken(muon_mask=~select("embed", "layers")) == ["w"]
     assert taken(muon_mask=False) == []
     axes, hidden = gradtx.MuonDimensionNumbers(-2, -1), select(min_ndim=2) & ~select("embed")
     assert taken(muon_weight_dimension_numbers=axes, muon_mask=hidden) == ["layers", "w"]
@@ -135,65 +132,6 @@ def test_masks_route_and_decay():
     tx = gradtx.muon(0.5, weight_decay=0.5, weight_decay_mask=select("decayed"))
     after, _ = train(tx, params, jax.tree.map(lambda x: 0 * x[None], params))
     assert_close(after, params | {"decayed": 0.75 * params["decayed"]})
-
-
-def model_shapes(model, *shape):
-    return jax.eval_shape(model.init, jax.random.key(0), jnp.ones(shape))["params"]
-
-
-def warnings_of(params, *before, **settings):
-    """What one `init` and one update say."""
-    tx = gradtx.chain(*before, gradtx.muon(0.1, **settings))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        jax.eval_shape(tx.update, params, jax.eval_shape(tx.init, params), params)
-    return [str(w.message) for w in caught if w.category is UserWarning]
-
-
-STACKED = abstract({"layers": {"kernel": (3, 4, 5), "bias": (3, 5)}, "head": (5, 2)})
-CONVOLUTIONAL = abstract(
-    {
-        "stem": {"kernel": (3, 3, 2, 4), "bias": (4,)},
-        "audio": {"kernel": (3, 4, 4), "bias": (4,)},
-        "equinox": {"weight": (4, 4, 3), "bias": (4, 1)},
-        "Conv_0": {"kernel": (3, 4, 4)},
-        "positions": (1, 7, 4),
-        "embed": (9, 4),
-        "head": {"kernel": (4, 2), "bias": (2,)},
-    }
-)
-
-
-@pytest.mark.parametrize(
-    ("params", "mask", "named"),
-    [
-        (STACKED, None, ["'layers/kernel'", "'layers/bias'"]),
-        (STACKED, ~select("head"), ["'layers/kernel'", "'layers/bias'"]),
-        (STACKED, select("layers/kernel"), ["'layers/kernel'"]),
-        (abstract({"experts": (3, 4, 5), "router": (4, 3)}), None, ["'experts'"]),
-        (model_shapes(nn.MultiHeadAttention(2), 3, 4), None, ["'out/kernel'", "'key/bias'"]),
-        (model_shapes(nn.MultiHeadAttention(2, use_bias=False), 3, 4), None, ["'query/kernel'"]),
-        (CONVOLUTIONAL, select("stem/kernel", "head/kernel"), ["'stem/kernel'"]),
-        (CONVOLUTIONAL, select("stem/*"), ["'stem/kernel'"]),
-        (CONVOLUTIONAL, select("head/bias"), ["'head/bias'"]),
-    ],
-)
-def test_weights_that_muon_would_miss_are_named_once(params, mask, named):
-    (message,) = warnings_of(params, muon_mask=mask)
-    assert all(text in message for text in [*named, "muon_mask"])
-
-
-def test_ordinary_models_and_deliberate_choices_get_no_warning():
-    assert not warnings_of(CONVOLUTIONAL)
-    assert not warnings_of(CONVOLUTIONAL, muon_mask=~select("embed"))
-    assert not warnings_of(abstract({"b": (3,)}))
-    assert not warnings_of(STACKED, muon_mask=select("head"))
-    assert not warnings_of(STACKED, muon_mask=False)
-    assert not warnings_of(STACKED, gradtx.freeze(select("layers/*")))
-    axes = gradtx.MuonDimensionNumbers(-2, -1)
-    assert not warnings_of(
-        STACKED, muon_mask=select("*/kernel"), muon_weight_dimension_numbers=axes
-    )
 
 
 def test_equal_shapes_share_their_products():

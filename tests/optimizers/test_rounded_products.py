@@ -70,7 +70,7 @@ def test_muon_on_a_gradient_of_rank_one(shape):
 
 @pytest.mark.sweep
 def test_soap_keeps_its_direction_and_the_size_of_its_steps():
-    tx, shape = gradtx.scale_by_soap(precondition_frequency=4), (16, 16)
+    tx, shape = gradtx.scale_by_soap(precondition_frequency=4, matrices=gradtx.matrix()), (16, 16)
     dense = gradients(12, shape)
     grads = jnp.stack([dense, dense[:, :, :1] * dense[0, 0]], axis=1)  # The second has rank one.
     exact, rounded = jax.jit(tx.update), with_rounded_products(tx.update, "tpu")

@@ -14,6 +14,7 @@ from tests.versions import enable_x64
 
 TRACES = np.load(Path(__file__).parents[1] / "references" / "soap.npz")
 DENSE = ("square", "wide", "one_sided")
+STACKS = gradtx.transformer_matrices({gradtx.select(min_ndim=2): gradtx.matrix()})
 
 
 def recorded(part, leaves):
@@ -26,7 +27,14 @@ def recorded_eps(count):
 
 
 AS_RECORDED = gradtx.soap(
-    0.05, 0.9, 0.95, recorded_eps, shampoo_beta=0.8, precondition_frequency=3, max_precond_dim=12
+    0.05,
+    0.9,
+    0.95,
+    recorded_eps,
+    shampoo_beta=0.8,
+    precondition_frequency=3,
+    max_precond_dim=12,
+    matrices=STACKS,
 )
 
 
@@ -112,7 +120,9 @@ def test_complex_gradients_equal_the_reference_in_a_complex_basis():
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_matrix_starts_at_its_own_first_gradient(packed):
     """Without momentum there is no bias to correct, so a late start only delays the steps."""
-    tx = gradtx.scale_by_soap(0.0, 0.0, 0.5, shampoo_beta=0.8, precondition_frequency=3)
+    tx = gradtx.scale_by_soap(
+        0.0, 0.0, 0.5, shampoo_beta=0.8, precondition_frequency=3, matrices=STACKS
+    )
     early = np.asarray(gradients(10, (4, 4)))
     late = np.concatenate([np.zeros((3, 4, 4), np.float32), early[:-3]])
     grads = {"early": early, "late": late, "stack": np.stack([early, late], axis=1)}
@@ -120,6 +130,32 @@ def test_a_matrix_starts_at_its_own_first_gradient(packed):
     assert not updates["late"][:4].any() and updates["late"][4].all()
     assert_close(updates["late"][3:], updates["early"][:-3])
     assert_close(updates["stack"], np.stack([updates["early"], updates["late"]], axis=1))
+
+
+@pytest.mark.mostly_swept("plain")
+@pytest.mark.parametrize(
+    "wrappers", [[], [gradtx.packed()], [gradtx.accumulate(2)]], ids=["plain", "packed", "window"]
+)
+def test_a_leaf_with_a_gradient_on_every_other_step_is_refreshed(wrappers):
+    """It takes the steps that it would take alone, whenever the other leaf is refreshed."""
+    soap = gradtx.soap(0.1, eps=1e-2, precondition_frequency=2)
+    tx = gradtx.chain(*wrappers, gradtx.count_per_leaf(), soap)
+    shapes = {"always": (3, 3), "sometimes": (3, 3)}
+    start, grads, step = random_tree(0, shapes), gradients(10, shapes), jax.jit(tx.step)
+    params, state = start, tx.init(start)
+    for i in range(10):
+        g = jax.tree.map(lambda x, i=i: np.asarray(x)[i], grads)
+        for _ in range(2 if "accumulate" in state else 1):
+            params, state = step(g if i % 2 else g | {"sometimes": None}, state, params)
+    for name, steps in ("always", slice(None)), ("sometimes", slice(1, None, 2)):
+        assert_close(params[name], train(soap, start[name], grads[name][steps])[0], 1e-4)
+
+
+def test_a_refresh_needs_no_gradient_other_than_zero():
+    tx, grads = gradtx.scale_by_soap(precondition_frequency=2), np.array(gradients(5, (3, 3)))
+    grads[::2] = 0
+    early, late = (run(tx, grads[:n])[0]["soap"]["left_basis"] for n in (4, 5))
+    assert abs(abs(early) - abs(late)).max() > 0.01
 
 
 @pytest.mark.sweep
@@ -147,7 +183,7 @@ def test_steps_stay_near_the_rate_on_gradients_of_low_rank():
         "constant": 1e3 * dense[:1].repeat(steps, 0),
         "rank_one": 1e3 * dense[:, :, :1] * dense[0, 0],
     }
-    _, updates = run(gradtx.scale_by_soap(), np.stack(list(grads.values()), axis=1))
+    _, updates = run(gradtx.scale_by_soap(matrices=STACKS), np.stack(list(grads.values()), axis=1))
     largest = dict(zip(grads, abs(updates).max((0, 2, 3)).tolist(), strict=True))
     assert all(1 < step < 20 for step in largest.values()), largest
 
@@ -166,7 +202,8 @@ def test_a_state_whose_moments_predate_its_bases_continues(count):
 
 def test_long_axes_have_no_basis_and_the_others_are_never_compressed():
     shapes = {"square": (4, 4), "stack": (2, 3, 4), "one_sided": (9, 3), "vector": (5,)}
-    tx = gradtx.chain(gradtx.compress_state("bfloat16"), gradtx.soap(0.1, max_precond_dim=6))
+    soap = gradtx.soap(0.1, max_precond_dim=6, matrices=STACKS)
+    tx = gradtx.chain(gradtx.compress_state("bfloat16"), soap)
     state = jax.eval_shape(tx.init, abstract(shapes))["soap"]
     left = abstract({"square": (4, 4), "stack": (2, 3, 3)}) | {"one_sided": None, "vector": None}
     assert state["left"] == state["left_basis"] == left

@@ -103,13 +103,16 @@ def test_hyperball_takes_the_same_step_along_a_huge_direction():
     assert_close(step(sizes * g, tx.init(w), w)[0], step(g, tx.init(w), w)[0])
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_hyperball_warns_of_a_layer_of_zeros(wrap):
-    tx, params = gradtx.hyperball(0.1, matrices=matrix()), {"w": np.ones((2, 3, 3), np.float32)}
-    params["w"][1] = 0
-    with pytest.warns(UserWarning, match="zeros in 'w' will never move"):
-        state = wrap(tx.init)(params)
-        jax.effects_barrier()
+def test_hyperball_refuses_a_layer_of_zeros_but_resumes_with_one(tmp_path):
+    tx, ones = gradtx.hyperball(0.1, matrices=matrix()), np.ones((2, 3, 3), np.float32)
+    params = {"w": ones * np.float32([1, 0])[:, None, None]}
+    with pytest.raises(ValueError, match="hyperball: .*zeros in 'w' would never move"):
+        tx.init(params)
+    with pytest.raises(Exception, match="hyperball: .*zeros in 'w' would never move"):
+        jax.block_until_ready(jax.jit(tx.init)(params))
+    gradtx.save_state(tmp_path / "state", tx, tx.init({"w": ones}), params)
+    state = gradtx.load_state(tmp_path / "state", tx, params)
+    state = gradtx.migrate_state(tx, state, params, tx, params, report=None)
     found, _ = jax.jit(tx.step)(random_tree(0, {"w": (2, 3, 3)}), state, params)
     assert np.all(found["w"][1] == 0)
 

@@ -46,8 +46,8 @@ def test_one_of_two_averages_is_chosen_by_name():
     w, state = train(tx, jnp.zeros(()), jnp.ones(2))
     assert gradtx.averaged_params(tx, state, w, stage="average_params") == -1.5
     assert gradtx.averaged_params(tx, state, w, stage="average_params_2") == -1.25
-    with pytest.warns(UserWarning, match="both 'average_params' and 'average_params_2'.*stage="):
-        assert gradtx.averaged_params(tx, state, w) == -1.25
+    with pytest.raises(ValueError, match="both 'average_params' and 'average_params_2'.*stage="):
+        gradtx.averaged_params(tx, state, w)
     with pytest.raises(ValueError, match="one of 'average_params', 'average_params_2'"):
         gradtx.averaged_params(tx, state, w, stage="slow")
     with pytest.raises(ValueError, match=r"averaged_params: .*\(tx, state, params\)"):
@@ -71,7 +71,7 @@ def test_one_of_two_schedule_free_stages_is_chosen_by_name(pass_tx):
     for name, b1 in ("schedule_free", 0.5), ("schedule_free_2", 0.25):
         x = gradtx.schedule_free_eval_params(state, w, stage=name, **options)
         assert_close(b1 * x + (1 - b1) * state[name]["z"], w)
-    with pytest.warns(UserWarning, match="both 'schedule_free' and 'schedule_free_2'"):
+    with pytest.raises(ValueError, match="both 'schedule_free' and 'schedule_free_2'"):
         gradtx.schedule_free_eval_params(state, w, **options)
 
 

@@ -1,5 +1,4 @@
 import copy
-import warnings
 
 import chex
 import jax
@@ -10,7 +9,9 @@ from flax.training.train_state import TrainState
 
 import gradtx
 from gradtx import inject_hyperparams, select, set_hyperparams
+from gradtx import optax as drop_in
 from tests.helpers import assert_close, at, gradients, random_tree, train
+from tests.versions import enable_x64
 
 PARAMS, GRADS = random_tree(), gradients(10)
 
@@ -76,6 +77,67 @@ def test_one_group_or_all():
 def test_a_setting_that_would_do_nothing_is_an_error(tx, values, message):
     with pytest.raises(ValueError, match=message):
         set_hyperparams(tx.init(PARAMS), **values)
+
+
+def clipped(optimizer):
+    def build(learning_rate, b1=0.9, limit=1.0):
+        return gradtx.chain(gradtx.clip(limit), optimizer(learning_rate, b1))
+
+    return inject_hyperparams(build)(0.1)
+
+
+ADAMS = {
+    "plain": inject_hyperparams(gradtx.adam)(0.1),
+    "few injected": inject_hyperparams(gradtx.adam, ("b2", "eps", "eps_root"))(0.1),
+    "named": gradtx.named_chain(("main", inject_hyperparams(gradtx.adam)(0.1))),
+    "in a group": gradtx.partition({"all": inject_hyperparams(gradtx.adamw)(0.1)}, "all"),
+    "a user's": clipped(gradtx.adam),
+}
+
+
+@pytest.mark.parametrize("name", ADAMS)
+def test_a_value_that_the_constructor_refuses_cannot_be_set(name):
+    state = ADAMS[name].init(PARAMS)
+    for key, value, message in [
+        ("learning_rate", -0.1, r"must be a number in \[0, inf\), but is -0.1"),
+        ("learning_rate", jnp.inf, "must be .* but is inf"),
+        ("learning_rate", 1e-40, "is 1e-40, which float32 flushes to zero"),
+        ("b1", 1, r"must be a number in \[0, 1\), but is 1"),
+        ("b1", jnp.ones(()), "must be .* but is 1"),
+        ("b1", 1 - 1e-9, "must be .* but is 1"),
+    ]:
+        with pytest.raises(ValueError, match=f"set_hyperparams: `{key}` {message}"):
+            set_hyperparams(state, **{key: value})
+    set_hyperparams(state, learning_rate=0, b1=0)
+
+
+def test_a_value_that_the_constructor_takes_can_be_set():
+    for tx in inject_hyperparams(gradtx.lion)(0.1), clipped(gradtx.lion):
+        state = set_hyperparams(tx.init(PARAMS), b1=1)
+        assert state["inject_hyperparams"]["hyperparams"]["b1"] == 1
+    tx, w = drop_in.inject_hyperparams(drop_in.sgd)(0.1), jnp.ones(())
+    assert jax.jit(tx.update)(w, set_hyperparams(tx.init(w), learning_rate=-2.0), w)[0] == 2
+
+
+def test_a_value_that_leaves_its_range_in_the_state_is_refused():
+    with pytest.raises(ValueError, match="inject_hyperparams: .*float32.*`b2`.*is 1.*static_args"):
+        inject_hyperparams(gradtx.adam)(0.1, b2=1 - 1e-9).init(PARAMS)
+    inject_hyperparams(gradtx.adam, "b2")(0.1, b2=1 - 1e-9).init(PARAMS)
+
+
+@pytest.mark.parametrize("name", ["adam", "adagrad", "rmsprop", "muon", "clip_by_global_norm"])
+def test_an_eps_that_float32_takes_for_zero_is_refused(name):
+    with pytest.raises(ValueError, match=f"{name}: `eps` is 1e-40, which float32 flushes to zero"):
+        getattr(gradtx, name)(0.1, eps=1e-40)
+    getattr(gradtx, name)(0.1, eps=1.2e-38)
+
+
+def test_such_an_eps_suits_only_float64_leaves():
+    with enable_x64():
+        tx, zero = gradtx.adam(0.1, eps=1e-40), jnp.zeros((), "float64")
+        assert tx.update(zero, tx.init(zero))[0] == 0
+        with pytest.raises(ValueError, match="adam: for 'w', `eps` is 1e-40, which float32"):
+            tx.init({"v": zero, "w": zero.astype("float32")})
 
 
 def test_each_member_of_a_vmapped_state_gets_its_own_value():
@@ -157,11 +219,16 @@ def test_what_holds_a_state_is_read_through_or_refused_with_the_fix():
             set_hyperparams(holder, learning_rate=1.0)
 
 
-def test_metrics_of_what_is_no_state_warns():
-    for wrong in PARAMS, INJECTED, None:
-        with pytest.warns(UserWarning, match="metrics: .*no gradtx stage"):
-            assert gradtx.metrics(wrong) == {}
-    with warnings.catch_warnings(action="error"):
-        assert gradtx.metrics(gradtx.identity().init(PARAMS)) == {}
-        named = gradtx.named_chain(("opt_state", gradtx.sgd(0.5)))
-        assert gradtx.metrics(named.init(PARAMS))["learning_rate"] == 0.5
+def test_metrics_of_what_is_no_state_are_refused():
+    for wrong in PARAMS, {"norm": {"scale": jnp.ones(2)}}, INJECTED, None:
+        with pytest.raises(ValueError, match="metrics: .*no gradtx stage"):
+            gradtx.metrics(wrong)
+    named = gradtx.named_chain(("opt_state", gradtx.sgd(0.5)))
+    assert gradtx.metrics(named.init(PARAMS))["learning_rate"] == 0.5
+
+
+def test_metrics_take_a_state_with_little_or_nothing_to_report():
+    for tx in gradtx.identity(), optax.sgd(0.1, 0.9), gradtx.chain(optax.sgd(0.1, 0.9)):
+        assert gradtx.metrics(tx.init(PARAMS)) == {}
+    one_array = gradtx.GradientTransformation(lambda _: jnp.zeros(()), lambda g, s, _: (g, s))
+    assert gradtx.metrics(gradtx.chain(one_array, gradtx.sgd(0.5)).init(PARAMS))["step"] == 0

@@ -87,7 +87,7 @@ CHAINS = {
     "masked": [gradtx.masked(ADAM, select("layers"))],
     "injected": [gradtx.inject_hyperparams(gradtx.adamw)(0.1)],
     "offloaded": [gradtx.offload_state(), CLIP, ADAM],
-    "muon": [gradtx.muon(0.1)],
+    "muon": [gradtx.muon(0.1, muon_mask=~gradtx.select(min_ndim=3))],
     "prodigy": [gradtx.prodigy(estim_lr0=0.1)],
     "foreign": [optax.adam(0.1)],
     "lazy": [gradtx.lazy_rows(select("odd")), ADAM],
