@@ -1,10 +1,11 @@
-"""Lets pickles from release 0.1.0 find the private modules and classes that they name."""
+"""Lets pickles from earlier releases find the private modules and classes that they name."""
 
 import functools
 import sys
 import types
 from typing import Any
 
+from gradtx._chain import applying, driver
 from gradtx._optimizers import matrices, muon
 from gradtx._optimizers.missed_weights import MuonLabels
 from gradtx._transforms import decay
@@ -30,6 +31,7 @@ def register_old_names() -> None:
             module = types.ModuleType(f"gradtx.{old}{suffix}")
             vars(module).update(__getattr__=functools.partial(_find, packages), __path__=[])
             sys.modules[module.__name__] = module
+    vars(driver)["apply_updates"] = applying.apply_updates
     vars(decay)["Shrink"] = decay.DecoupledDecay
     vars(muon)["ScaleByShape"] = muon.ConsistentRms
     vars(matrices)["MuonLabels"] = MuonLabels

@@ -85,13 +85,16 @@ WRAPPERS = {
     "static_loss_scale": chain(gradtx.static_loss_scale(4.0), SGD),
     "apply_if_finite": gradtx.apply_if_finite(chain(gradtx.skip_nonfinite(), ADAM), 2),
     "skip_spikes": chain(gradtx.skip_spikes(1.01, warmup_steps=1, patience=1), ADAM),
-    "freeze": chain(gradtx.freeze(select("gain")), gradtx.masked(ADAM, select("dense/w")), SGD),
+    "freeze": chain(
+        gradtx.freeze(select("gain")), gradtx.masked(gradtx.scale_by_adam(), select("dense/w")), SGD
+    ),
     "inject_hyperparams": gradtx.inject_hyperparams(gradtx.adamw)(RATE),
     "accumulate": chain(gradtx.accumulate(3), ADAM),
     "MultiSteps": gradtx.MultiSteps(SGD, 2, use_grad_mean=False),
     "master_weights": chain(gradtx.master_weights(), ADAM),
     "master_weights_24": chain(gradtx.master_weights(24), ADAM),
     "stochastic_rounding": chain(gradtx.stochastic_rounding(), ADAM),
+    "round_to_nearest": chain(gradtx.round_to_nearest(), ADAM),
     "compress_bfloat16": chain(gradtx.compress_state("bfloat16"), ADAM),
     "compress_int8": chain(gradtx.compress_state("int8"), ADAM),
     "lazy_rows": chain(gradtx.lazy_rows(decay="all"), gradtx.nadamw(1e-2)),

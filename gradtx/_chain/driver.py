@@ -14,10 +14,11 @@ from gradtx._chain.entry import check_call, check_keywords, enter
 from gradtx._chain.flow import Flow
 from gradtx._chain.lanes import Lane, lanes_of
 from gradtx._chain.meshes import mesh_of, plan_shardings, sharding_on, with_auto_axes
-from gradtx._chain.order import check_order, check_steps
+from gradtx._chain.order import check_order, check_steps, ends_in_step
 from gradtx._chain.plans import blank_flow, blank_state, build_state, over_arrays
 from gradtx._chain.program import Program, States
 from gradtx._chain.roundings import roundings
+from gradtx._chain.statistics import Call, call_between, given_statistics, update_to
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse
@@ -114,7 +115,6 @@ def _run(
     check_call(program, grads, state, params)
     if apply and params is None:
         raise Misuse("`step` needs `params`.")
-    check_keywords(program, extra, apply)
     given = Tree(grads if params is None else params)
     params = _as_arrays(params)
     tree = given if params is None or params is given.source else Tree(params)
@@ -129,13 +129,26 @@ def _run(
         grads, state, params, extra = args
         flow = enter(program, grads, state, params, scheduler)
         lanes = _checked_lanes(program, flow, apply)
+
+        def is_whole() -> bool:
+            """Whether the results are for the parameters, and not for more stages."""
+            if wanted is not _Wanted.UPDATES:
+                return apply
+            return any(ends_in_step(program, lane, flow.tree) for lane in lanes)
+
+        check_keywords(program, extra, is_whole)
         flow = flow.replace(extra=extra, may_apply=apply)
         if wanted is not _Wanted.RAW_UPDATES:
             found = roundings(program, flow, lanes, state if keeps_state else None, apply)
             flow = flow.replace(roundings=found)
             rounded.extend(found)
-        results, state = (_new_params if apply else _updates)(program, flow, dict(state))
-        return [results.get(at) for at in range(len(tree.values))], closed(state)
+        results, new_state = (_new_params if apply else _updates)(program, flow, dict(state))
+        new_state = closed(new_state)
+        if (statistics := given_statistics(program, flow.tree, grads)) and is_whole():
+            call = call_between(program, state, new_state)
+            statistics = _overwritten(statistics, flow, call, apply)
+        results |= statistics
+        return [results.get(at) for at in range(len(tree.values))], new_state
 
     args, mesh = (grads, state, params, extra), mesh_of(tree.values)
     if mesh is not None and mesh.explicit_axes:
@@ -162,6 +175,14 @@ def _updates(program: Program, flow: Flow, state: States) -> tuple[dict[int, Any
     flow, state = program.run(flow, state)
     leaves = compute(_narrowed(flow, leaf, dtypes[leaf.members]) for leaf in flow.leaves)
     return {leaf.members[0]: _update(leaf, dtypes[leaf.members]) for leaf in leaves}, state
+
+
+def _overwritten(given: dict[int, Any], flow: Flow, call: Call, apply: bool) -> dict[int, Any]:
+    """The statistics' new values, or the updates that lead to them."""
+    flow.require_params()
+    old = {at: jnp.asarray(flow.tree.values[at]) for at in given}
+    new = {at: call.overwritten(old[at], given[at]) for at in given}
+    return new if apply else {at: update_to(new[at], old[at]) for at in given}
 
 
 def _as_arrays(params: PyTree) -> PyTree:

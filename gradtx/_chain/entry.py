@@ -1,6 +1,6 @@
 """Turns the caller's trees into a flow, and checks them on the way in."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.plans import layout_of
 from gradtx._chain.program import Program
 from gradtx._chain.replicas import check_own_parameters, copied_over
+from gradtx._chain.statistics import statistics_in
 from gradtx._chain.traits import ANY_KEYWORD, READERS
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
@@ -62,22 +63,24 @@ def check_stage_states(program: Program, state: Any) -> None:
                 check_stage_states(group, own[label])
 
 
-def check_keywords(program: Program, extra: Mapping[str, Any], apply: bool) -> None:
+def check_keywords(
+    program: Program, extra: Mapping[str, Any], is_whole: Callable[[], bool]
+) -> None:
     """Refuses those keywords, with a meaning of gradtx's own, that could be lost or used twice.
 
-    Optax's wrappers hand every keyword to the `update` of each of their parts. So in `update`, a
-    keyword that no stage reads may be another part's, and one that is read may be read again.
+    Optax's wrappers hand every keyword to each of their parts. So unless the program is a whole
+    optimizer, a keyword that it does not read may be another part's, which may also read it again.
     """
     for name, readers in READERS.items():
-        if extra.get(name) is None:
+        if extra.get(name) is None or program.as_optax:
             continue
-        if apply and not {name, ANY_KEYWORD} & program.keywords:
+        if not {name, ANY_KEYWORD} & program.keywords and is_whole():
             raise Misuse(
                 f"`{name}=` would have no effect, because the chain has no {readers}. Add the "
-                "stage, or leave the keyword out."
+                "stage to the same `gradtx.chain`, or leave the keyword out."
             )
         for last in list(program.walk())[-1:]:
-            if not apply and last.stage.governs and name in last.stage._keywords:
+            if last.stage.governs and name in last.stage._keywords and not is_whole():
                 raise Misuse(
                     f"{last.title} reads `{name}=`, but has no stage after it, so whatever follows "
                     "could apply it again. Put the optimizer after it, in one `gradtx.chain`."
@@ -106,7 +109,10 @@ def enter(
     gradients = map(unbox, tree.split(grads, "the gradients")) if has_params else tree.values
     leaves, backend = [], Xla(program.traces)
     copies = copied_over(axes, tree, state, has_params)
+    statistics = statistics_in(program, tree)
     for i, (param, grad) in enumerate(zip(tree.values, gradients, strict=True)):
+        if i in statistics:
+            continue
         if isinstance(param, Rows):
             shape = (_height(state, tree, i), *param.row_shape)
             param = jax.ShapeDtypeStruct(shape, param.values.dtype)

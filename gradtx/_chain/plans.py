@@ -15,8 +15,10 @@ import numpy as np
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import Program, States
 from gradtx._chain.replicas import check_own_parameters
+from gradtx._chain.statistics import statistics_in
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import varying_axes
+from gradtx._spec.compat import marked_axes
 from gradtx._spec.trees import Tree, dtype_of, is_array
 from gradtx._storage.layout import Layout
 from gradtx._storage.leaf import Leaf
@@ -36,8 +38,9 @@ class Opaque(NamedTuple):
 def blank_flow(program: Program, tree: Tree, replicas: int | None = None) -> Flow:
     """A leaf without a value for each trainable array in `tree`."""
     axes = program.replica_axes
-    layouts = [layout_of(value, ()) for value in tree.values]
-    leaves = tuple(Leaf((i,), layout) for i, layout in enumerate(layouts) if layout)
+    layouts = [layout_of(x, tuple(marked_axes(x).intersection(axes))) for x in tree.values]
+    statistics = statistics_in(program, tree)
+    leaves = tuple(Leaf((i,), x) for i, x in enumerate(layouts) if x and i not in statistics)
     flow = Flow(tree, leaves, replicas=axes, unreduced_axes=axes, assumed_replicas=replicas)
     check_own_parameters(program, flow)
     return flow

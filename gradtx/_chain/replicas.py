@@ -1,7 +1,8 @@
 """Telling the replicas' copies of one parameter from parameters that differ, as experts do.
 
 Inside `shard_map`, a parameter that varies over an axis is each device's own part of a larger one.
-The exception is a copy that was only marked as varying, whose slots still do not vary.
+The exception is a copy that was only marked as varying. It is known by that mark, or, where a
+loop or a call hides the mark, by slots that do not vary.
 """
 
 from collections.abc import Hashable
@@ -13,6 +14,7 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.program import Program
 from gradtx._chain.traits import Trait
 from gradtx._spec.axes import varying_axes
+from gradtx._spec.compat import marked_axes
 from gradtx._spec.errors import Misuse, listing
 from gradtx._spec.trees import Tree, dtype_of, is_array, longest_prefix
 
@@ -41,6 +43,8 @@ def _own_parameters(axis: Hashable, tree: Tree, state: Any, has_params: bool) ->
             )
 
     varying = {i for i, x in enumerate(tree.values) if varies(x)}
+    if has_params:
+        varying = {i for i in varying if axis not in marked_axes(tree.values[i])}
     if not varying:
         return varying
     slots = _slots(Tree(state), tree)

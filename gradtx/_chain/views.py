@@ -17,6 +17,7 @@ from gradtx._spec.errors import Misuse, listing
 from gradtx._storage.layout import Layout
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.noise import even_noise, scramble, white_noise
+from gradtx._storage.rounding import with_tangent
 from gradtx._storage.slots import Store
 
 
@@ -116,7 +117,7 @@ class Slots:
         noise = self._view._dither(name, store, expected) if lossy else None
         encoded = store.format.encode(value, noise)
         self._encoded[name] = encoded
-        self._values[name] = _with_tangent(store.decode(encoded), value) if lossy else value
+        self._values[name] = with_tangent(store.decode(encoded), value) if lossy else value
 
     def _rounding_error(self, name: str) -> float:
         """The largest relative error of a slot that is stored in a narrow float, or else zero."""
@@ -126,12 +127,3 @@ class Slots:
     def _written(self) -> dict[str, Any]:
         leaf, stored = self._view._leaf, self._stored
         return {n: self._stores[n].write(stored[n], leaf, x) for n, x in self._encoded.items()}
-
-
-@jax.custom_jvp
-def _with_tangent(rounded: jax.Array, exact: jax.Array) -> jax.Array:
-    """The rounded value, which is differentiated as if it were the exact one."""
-    return rounded
-
-
-_with_tangent.defjvp(lambda primals, tangents: (primals[0], tangents[1]))

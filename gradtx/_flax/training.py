@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+import jax
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from gradtx._chain.chain import as_transform
+from gradtx._chain.statistics import Call
+from gradtx._inspect.metrics import entries_called
 from gradtx._spec.arguments import PyTree
 
 
@@ -34,7 +37,14 @@ class TrainState(train_state.TrainState):
         if isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads:
             # Flax's float8 layers pass their new scales in the place of gradients.
             params, state = tx.step(grads["params"], self.opt_state, self.params["params"], **extra)
-            params = {"params": params, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
+            call = Call(
+                entries_called(state, "skipped"),
+                entries_called(self.opt_state, "mini_step"),
+                tx._program.replica_axes,
+            )
+            old, new = self.params[OVERWRITE_WITH_GRADIENT], grads[OVERWRITE_WITH_GRADIENT]
+            statistics = jax.tree.map(call.overwritten, old, new)
+            params = {"params": params, OVERWRITE_WITH_GRADIENT: statistics}
         else:
             params, state = tx.step(grads, self.opt_state, self.params, **extra)
         return self.replace(step=self.step + 1, params=params, opt_state=state, **kwargs)

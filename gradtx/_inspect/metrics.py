@@ -125,9 +125,13 @@ def _metrics(state: Any) -> dict[str, jax.Array]:
     return found | of_groups
 
 
+def entries_called(state: Any, name: str) -> list[jax.Array]:
+    """The entry `name` of each stage outside groups that has one."""
+    return [unbox(stage[name]) for stage in _stages(state) if name in stage]
+
+
 def loss_scales(state: Any) -> list[jax.Array]:
-    stages = _stages(state_in(state))
-    return [unbox(stage["loss_scale"]) for stage in stages if "loss_scale" in stage]
+    return entries_called(state_in(state), "loss_scale")
 
 
 def scale_loss(loss: jax.Array, state: Any) -> jax.Array:

@@ -79,6 +79,7 @@ class Orthogonalize(MatrixRule):
     """Scale each matrix by its "aspect" ratio, or so that its elements have an "rms" of one."""
 
     batched = True
+    _normalizes = True
     _instead = "`muon` hands such leaves to AdamW."
 
     def stacked_axes(self, route: Any, shape: Shape) -> int:

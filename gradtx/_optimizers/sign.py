@@ -31,6 +31,7 @@ from gradtx._transforms.momentum import Ema
 
 
 class Sign(Rule):
+    _normalizes = True
     elementwise = True
     passes_gradient = False
     _memoryless = True
@@ -46,6 +47,7 @@ class Lion(Rule):
     mode: str = "hard"
     smooth_beta: Hyper = 1.0
 
+    _normalizes = True
     elementwise = True
 
     def slots(self) -> dict[str, Slot]:

@@ -51,6 +51,16 @@ def mark_varying(x: Any, axes: tuple[Hashable, ...]) -> Any:
     return _lax.pvary(x, axes)
 
 
+def marked_axes(x: Any) -> frozenset[Hashable]:
+    """The axes over which `x` is a direct result of `mark_varying`, and so is really replicated.
+
+    JAX does not promise that a tracer knows the equation that made it. If not, there are none.
+    """
+    equation: Any = getattr(x, "parent", None)
+    is_mark = getattr(getattr(equation, "primitive", None), "name", "") == "pvary"
+    return frozenset(equation.params["axes"] if is_mark else ())
+
+
 def how_to_mark_varying(name: str, axis: Hashable) -> str:
     """The source of the call that `mark_varying` makes, for a message."""
     if hasattr(lax, "pcast"):

@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import os
 import sys
-import types
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -51,18 +50,8 @@ def nearest(word: str, known: Iterable[str], most: int = 3) -> str:
 
 def warn(message: str) -> None:
     """Warns at the caller's line, however deep in gradtx the warning arises."""
-    warnings.warn(message, UserWarning, stacklevel=_caller()[0])
-
-
-def called_from(package: str) -> bool:
-    """Whether it was code in `package` that called gradtx."""
-    return str(_caller()[1].f_globals.get("__name__")).partition(".")[0] == package
-
-
-def _caller() -> tuple[int, types.FrameType]:
-    """The first frame outside gradtx, and its level as seen from the function that asks."""
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    level, frame = 1, sys._getframe(1)
+    level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         level, frame = level + 1, frame.f_back
-    return level, frame
+    warnings.warn(message, UserWarning, stacklevel=level)

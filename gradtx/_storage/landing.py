@@ -18,17 +18,17 @@ class Rounding(NamedTuple):
 
     seed: Any = None
     """A uint32. `None` rounds to the nearest."""
-    count: jax.Array | None = None
-    """It differs from step to step. Without one, the noise comes from the values themselves."""
+    step: jax.Array | None = None
+    """A count of the steps. Without one, the noise comes from the values themselves."""
 
     def defer(self, leaf: Leaf, salt: Any, take_step: Any, update_dtype: Any = None) -> Leaf:
         """The leaf with its new parameter, or with an update of that dtype which leads there."""
         if self.seed is None:
             source = {}
-        elif self.count is None:
+        elif self.step is None:
             source = {"checksum": checksum(leaf.param)}
         else:
-            source = {"salt": salt, "seed": self.seed, "count": self.count}
+            source = {"salt": salt, "seed": self.seed, "step": self.step}
         holds = Holds.APPLIED if update_dtype is None else Holds.UPDATE
         return leaf.defer(_Round(update_dtype), (source, take_step), holds=holds)
 
@@ -40,8 +40,8 @@ class _Round(Operation):
         source, take_step = inputs
         param, update = leaf.wide_param, still_outside(leaf.value, take_step)
         exact, dtype = param + update, leaf.layout.dtype
-        if "count" in source:
-            noise = white_noise(leaf, source["salt"] ^ source["seed"], source["count"])
+        if "step" in source:
+            noise = white_noise(leaf, source["salt"] ^ source["seed"], source["step"])
             target = rounding.round_stochastically(exact, dtype, noise)
         elif "checksum" in source:
             noise = noise_from_values(leaf, source["checksum"], update)

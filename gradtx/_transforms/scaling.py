@@ -43,11 +43,11 @@ class Scale(_Factor):
         return isinstance(self.step_size, float | np.ndarray) and bool(np.all(self.step_size < 0))
 
     @functools.cached_property
-    def _negates(self) -> bool | None:  # type: ignore[override]
+    def _negates(self) -> bool | None:
         values = known_values(self.step_size)
-        if values is None or not values.any():
-            return None if callable(self.step_size) or values is None else False
-        return bool((values <= 0).all())
+        if values is None or (callable(self.step_size) and not values.any()):
+            return None
+        return bool(values.any() and (values <= 0).all())
 
 
 class LearningRate(_Factor):
