@@ -81,6 +81,9 @@ FEATURES = {
 # It is apart from the others, since its kernels are too slow to build for most of their chains.
 FUSED = Feature(gradtx.fused(), plain.through)
 
+# A chain has to have a rate before it may step.
+RATE = Feature(gradtx.scale(1.0), plain.through)
+
 # The features select leaves by these names.
 SHAPES = {"a": (3, 5), "b": (3, 5), "c": (3, 5), "v": (3,), "s": (), "half": (2, 4)}
 INERT = {"n": jnp.arange(3), "empty": jnp.zeros((0, 2)), "resting": jnp.ones(3)}
@@ -89,6 +92,26 @@ STEPS, REPLICAS = 6, 2
 
 def chain_of(features):
     return gradtx.chain(*(feature.tx for feature in features))
+
+
+def with_rate(features):
+    """The features with `RATE` at their end, or before the average, which needs it there."""
+    average = FEATURES["average_params"]
+    at = features.index(average) if average in features else len(features)
+    return [*features[:at], RATE, *features[at:]]
+
+
+def check_init(features, shapes=SHAPES):
+    """Raises what `init` raises for a chain of these features."""
+    init = chain_of(features).init
+    jax.eval_shape(jax.vmap(init, None, axis_name="i", axis_size=REPLICAS), parameters(shapes))
+
+
+def has_a_shared_count(tx):
+    """Whether Adam may stand outside `count_per_leaf`, so that every leaf needs a gradient."""
+    nodes = list(tx._program.everything())
+    governed = [x for node in nodes if node.name == "count_per_leaf" for x in node.family()]
+    return any(node.name == "adam" and node not in governed for node in nodes)
 
 
 def models_of(features):
@@ -225,6 +248,10 @@ def assert_follows_the_model(
     """
     rng = np.random.default_rng(seed)
     tx, models, trained = chain_of(features), models_of(features), parameters(shapes)
+    inert = dict(INERT)
+    if has_a_shared_count(tx):
+        no_gradient = ()
+        del inert["resting"]
     grads = {k: rng.normal(size=(STEPS, replicas, *shape)) for k, shape in shapes.items()}
     for key in "abv":
         grads[key][rng.random(grads[key].shape[:3]) < 0.6] = 0
@@ -243,7 +270,7 @@ def assert_follows_the_model(
     except FloatingPointError:
         pass
 
-    params = trained | INERT
+    params = trained | inert
     run = functools.partial(trajectory, tx, params, use_step=use_step)
     if on_devices:
         run = jax.pmap(run, "i", in_axes=1, out_axes=1)

@@ -111,7 +111,7 @@ def test_step_under_scan_vmap_and_pmap_agrees(name):
 
 
 @OF_THE_ENGINE
-def test_half_precision_gives_the_float32_update_rounded(name):
+def test_half_precision_steps_to_a_neighbour_of_the_float32_result(name):
     tx = CASES[name]
 
     def updates_for(dtype, params, grads):
@@ -127,13 +127,12 @@ def test_half_precision_gives_the_float32_update_rounded(name):
     grads["shift"] = grads["shift"].at[:2].set(jnp.array([0, 2.0**-10]))
     dtypes = jnp.float32, jnp.float16, jnp.bfloat16
     wide, *halves = jax.jit(lambda p, g: [updates_for(d, p, g) for d in dtypes])(params, grads)
-    rounds_weights = name.startswith(("master_weights", "stochastic_rounding"))
     for half in halves:
-        if rounds_weights:  # The update is then the distance to a neighbouring value.
-            assert_close(half, wide, 2.0**-6)
-        else:
-            expected = jax.tree.map(lambda w, h: w.astype(h.dtype), wide, half)
-            assert_same_bits(half, expected)
+        for w, exact, update in zip(*map(jax.tree.leaves, (params, wide, half)), strict=True):
+            w, exact, eps = np.asarray(w), np.asarray(exact), float(jnp.finfo(update.dtype).eps)
+            # The sum is rounded, and a difference of more than half the parameter may be too.
+            allowed = eps * (abs(w + exact) + abs(exact)) + 2.0**-24
+            assert (abs(np.asarray(update, np.float32) - exact) <= allowed).all()
 
 
 @OF_THE_ENGINE
@@ -179,11 +178,16 @@ def test_odd_leaves_are_left_alone(name):
         "nothing": None,
     }
     odd_grads = odd | {"count": jnp.ones(2), "flag": np.zeros(2, jax.dtypes.float0)}
-    params, grads = PARAMS | {"odd": odd}, at(GRADS, 0) | {"odd": odd_grads, "shift": None}
+    params, grads = PARAMS | {"odd": odd}, at(GRADS, 0) | {"odd": odd_grads}
     state = tx.init(params)
     assert all(x.size for x in jax.tree.leaves(state))
-    new, _ = jax.jit(lambda: one_step(tx, params, state, grads))()
-    assert_same_bits((new["odd"], new["shift"]), (odd, PARAMS["shift"]))
+    try:
+        new, _ = jax.jit(lambda: one_step(tx, params, state, grads | {"shift": None}))()
+        assert_same_bits(new["shift"], PARAMS["shift"])
+    except ValueError as error:
+        assert "'shift' is `None`" in str(error) and "one step count" in str(error)
+        new, _ = jax.jit(lambda: one_step(tx, params, state, grads))()
+    assert_same_bits(new["odd"], odd)
     assert tx.step({}, tx.init({}), {}, **EXTRA)[0] == {}
 
 

@@ -3,25 +3,32 @@
 import functools
 import itertools
 import random
-import warnings
 
 import pytest
 
-import gradtx
-from tests.features import FEATURES, FUSED, REPLICAS, assert_follows_the_model, chain_of, parameters
+from tests.features import (
+    FEATURES,
+    FUSED,
+    REPLICAS,
+    assert_follows_the_model,
+    check_init,
+    with_rate,
+)
 from tests.versions import JAX
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(scaled gradients|weights will grow|to be final)")
+pytestmark = pytest.mark.filterwarnings("ignore:offload_state")
 
 NAMES = [name for name in FEATURES if name != "offload_state" or JAX >= (0, 10, 2)]
+# A message names the stage inside these, or the rate that an average needs before it.
+CALLED = dict.fromkeys(["masked", "partition"], "trace")
+CALLED |= dict.fromkeys(["inject_hyperparams", "average_params"], "scale")
 
 
 @functools.cache
 def refusal(first, second):
     """The message with which a pair is refused when it is built or initialised, if it is."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            gradtx.summary(chain_of([FEATURES[first], FEATURES[second]]), parameters(), REPLICAS)
+        check_init(with_rate([FEATURES[first], FEATURES[second]]))
     except ValueError as error:
         return str(error)
     return None
@@ -53,9 +60,11 @@ def pairs_in(names):
 
 def test_a_refusal_names_both_features():
     refused = {p: refusal(*p) for p in itertools.permutations(NAMES, 2) if refusal(*p)}
-    assert 0 < len(refused) < 20
-    for pair, message in refused.items():
-        assert all(name.strip() in message for name in pair), message
+    assert 0 < len(refused) < len(NAMES) ** 2 / 6
+    for (first, second), message in refused.items():
+        # A wrapper after the last stage has nothing to control, whatever that stage is.
+        named = [second] if "no optimizer among them" in message else [first, second]
+        assert all(x.strip() in message or CALLED[x] in message for x in named), message
 
 
 CHAINS = list(covering_chains())
@@ -71,7 +80,7 @@ def replicas_for(names):
     ("seed", "names"), list(enumerate(CHAINS)), ids=lambda x: str(x).replace("'", "")
 )
 def test_matches_the_plain_reference(seed, names):
-    features = [FEATURES[name] for name in names]
+    features = with_rate([FEATURES[name] for name in names])
     assert_follows_the_model(features, seed, bool(seed % 2), replicas_for(names))
 
 
@@ -79,7 +88,7 @@ def test_matches_the_plain_reference(seed, names):
 @pytest.mark.parametrize("seed", range(len(CHAINS)))
 def test_matches_the_plain_reference_when_fused(seed):
     names = CHAINS[seed]
-    features = [FUSED, *(FEATURES[name] for name in names)]
+    features = with_rate([FUSED, *(FEATURES[name] for name in names)])
     replicas, use_step = replicas_for(names), not seed % 2
     calls = assert_follows_the_model(features, seed, use_step, replicas, on_devices=True)
     assert calls or "clip_by_norm" in names  # Its sum over a leaf leaves the work to XLA.

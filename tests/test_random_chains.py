@@ -19,11 +19,10 @@ from tests.features import (
     Feature,
     assert_follows_the_model,
     chain_of,
+    check_init,
     models_of,
-    parameters,
+    with_rate,
 )
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Most of these chains are odd.
 
 ODD_SHAPES = [(3, 5), (2, 33), (2, 3, 4), (4, 3), (5, 1), (1, 1), (7,), (1,)]
 CHOSEN = ("a", "c", "s", "half")
@@ -36,6 +35,7 @@ def masked(inner):
 
 
 def multi_steps(inner):
+    inner = with_rate(inner)
     tx = gradtx.MultiSteps(chain_of(inner), 2)
     return Feature(tx, plain.scope([plain.accumulate_two, *models_of(inner)]))
 
@@ -117,13 +117,14 @@ def check(seed, fused=False):
     if "scale_by_path" in names:  # It has a factor for each of three layers.
         shapes |= {key: (3, *shapes[key][1:]) for key in "abcv"}
     try:
-        features = build(parts)
-        gradtx.summary(chain_of(features), parameters(shapes), REPLICAS)
+        features = with_rate(build(parts))
+        check_init(features, shapes)
     except ValueError as error:
         # A message may call a feature by the stage inside it.
         known = [*names, *{"scale", "trace"} - set(names)]
         words = re.findall(r"\w+", str(error))
-        assert sum(name in words for name in known) >= 2, "A refusal must name both features."
+        needed = 1 if "no optimizer among them" in str(error) else 2
+        assert sum(name in words for name in known) >= needed, "A refusal must name the features."
         reject()
     replicas = REPLICAS if "data_parallel" in names else 1
     # `vmap` turns a window's branch into a select, which JAX refuses for arrays on the host.
@@ -141,7 +142,7 @@ def examples(count):
         database=None,
         deadline=None,
         phases=[Phase.explicit, Phase.generate],
-        suppress_health_check=[HealthCheck.too_slow],
+        suppress_health_check=[HealthCheck.too_slow, HealthCheck.filter_too_much],
     )
 
 

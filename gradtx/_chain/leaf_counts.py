@@ -1,7 +1,7 @@
 """A rule's step count for each leaf, and the scalars that follow from it."""
 
 import collections
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import jax
@@ -30,25 +30,20 @@ def leaf_slots(rule: Any) -> dict[str, Slot]:
     return {COUNT: number(0, "int32")} | {f"leaf_{k}": number(x) for k, x in carried.items()}
 
 
-def resting_leaves(flow: Flow) -> list[int]:
-    """The positions whose gradient is `None`, or may have been so throughout a window."""
-    if not flow.has_params:  # Such a leaf is then not in the flow at all.
-        return [at for at, grad in enumerate(flow.tree.values) if grad is None]
-    resting = [leaf for leaf in flow.leaves if not leaf.active or leaf.present is not None]
-    return [leaf.members[0] for leaf in resting]
-
-
-def refuse_resting_leaves(flow: Flow, slots: Iterable[SlotTree], needs_one_count: bool) -> None:
+def refuse_resting_leaves(flow: Flow, slots: Collection[SlotTree], needs_one_count: bool) -> None:
     """A leaf that rests falls behind a shared count, and later steps by a multiple of the rate."""
-    positions = resting_leaves(flow)
-    positions = [at for slot in slots for at in positions if unbox(slot.nodes[at]) is not None]
-    if positions:
-        fix = "Pass zeros" if needs_one_count else "Put `count_per_leaf()` before the optimizer"
-        raise Misuse(
-            f"the gradient of {listing(dict.fromkeys(flow.tree.paths[at] for at in positions))} is "
-            "`None`, but all leaves share one step count, so its bias correction would be wrong "
-            f"from here on. {fix}, or `freeze` a leaf that is never trained."
-        )
+    resting = [x.members for x in flow.leaves if not x.active or x.present is not None]
+    if not flow.has_params:  # Such a leaf is then not in the flow at all.
+        resting += [(at,) for at, grad in enumerate(flow.tree.values) if grad is None]
+    for members in resting:
+        if any(unbox(slot.nodes[members[0]]) is not None for slot in slots):
+            paths = listing(flow.tree.paths[at] for at in members)
+            fix = "Pass zeros" if needs_one_count else "Put `count_per_leaf()` before the optimizer"
+            raise Misuse(
+                f"the gradient of {'one of ' * (len(members) > 1)}{paths} is `None`, but all "
+                "leaves share one step count, so its bias correction would be wrong from here on. "
+                f"{fix}, or `freeze` a leaf that is never trained."
+            )
 
 
 class LeafCounts:

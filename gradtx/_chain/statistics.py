@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx._backends import hints
 from gradtx._chain.program import Program, States
 from gradtx._chain.traits import Trait
 from gradtx._spec import numerics
@@ -71,6 +72,6 @@ def call_between(program: Program, before: States, after: States) -> Call:
 
 def update_to(new: jax.Array, old: jax.Array) -> jax.Array:
     """`new - old`, rounded up. A scale that falls by 2**24 must not arrive at zero."""
-    update = jax.lax.optimization_barrier(new - old)  # Or XLA would take the sum for `new`.
+    update = hints.opaque(new - old)  # Or XLA would take the sum for `new`.
     update = jnp.where(old + update < new, jnp.nextafter(update, jnp.inf), update)
     return jnp.where(new == old, numerics.no_change(old.dtype), update)

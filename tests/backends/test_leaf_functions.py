@@ -19,6 +19,10 @@ from tests.versions import listening
 PARAMS = random_tree(0, {"a": (4, 8), "b": (4, 8), "c": (8,), "d": (8,)})
 
 
+def constrained(fn):
+    return chain(gradtx.scale(1.0), gradtx.constrain(fn))
+
+
 def test_one_function_for_each_layout_and_route_holds_all_from_decoding_to_applying():
     tx = chain(
         gradtx.dynamic_loss_scale(),
@@ -37,7 +41,8 @@ def test_one_function_for_each_layout_and_route_holds_all_from_decoding_to_apply
     assert list(map(id, readers)) == list(map(id, calls))
     made = {id(x) for call in calls for x in call.outvars}
     assert all(id(x) in made for x in jaxpr.outvars if x.aval.shape)
-    assert not any(eqn.primitive.name == "cond" for eqn in jaxpr.eqns)
+    branches = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "cond"]  # Only salts pass one.
+    assert not any(x.aval.shape for eqn in branches for x in eqn.outvars)
 
 
 @pytest.fixture
@@ -90,9 +95,9 @@ def test_a_function_that_reads_a_changed_variable_is_traced_again(jit, same_opti
     def limited(w):
         return jnp.clip(w, -limit, limit)
 
-    w, first = jnp.array([9.0]), gradtx.constrain(limited)
+    w, first = jnp.array([9.0]), constrained(limited)
     for limit in 1.0, 2.0:
-        tx = first if same_optimizer else gradtx.constrain(limited)
+        tx = first if same_optimizer else constrained(limited)
 
         def step(w, tx=tx):
             return tx.step(w, tx.init(w), w)[0]
@@ -112,7 +117,7 @@ def test_a_dropped_optimizer_frees_what_its_functions_closed_over(jit):
         def limited(w):
             return jax.nn.relu(jnp.minimum(w, bound))
 
-        tx = chain(gradtx.adamw(0.1, mask=mask), gradtx.constrain(limited))
+        tx = chain(gradtx.adamw(0.1, mask=mask), constrained(limited))
         w = PARAMS["c"]
         jit(lambda w: tx.step(w, tx.init(w), w))(w)
         return [weakref.ref(x) for x in (bound, flags, mask, limited)]
@@ -145,7 +150,7 @@ def test_many_small_leaves_share_a_dispatch_outside_jit(count, size):
 
 def test_outside_jit_a_function_may_close_over_a_value_that_is_differentiated():
     def total(limit):
-        tx, w = gradtx.constrain(lambda x: jnp.minimum(x, limit)), jnp.array([1.0, 5.0])
+        tx, w = constrained(lambda x: jnp.minimum(x, limit)), jnp.array([1.0, 5.0])
         return tx.step(w, tx.init(w), w)[0].sum()
 
     assert jax.value_and_grad(total)(3.0) == (5, 1)
@@ -187,7 +192,7 @@ def test_outside_jit_whole_numbers_and_jaxs_settings_count():
 
 
 def test_without_jit_a_rule_sees_concrete_values():
-    tx, w = gradtx.constrain(lambda x: x / float(x.sum())), jnp.ones(2)
+    tx, w = constrained(lambda x: x / float(x.sum())), jnp.ones(2)
     with jax.disable_jit():
         assert tx.step(w, tx.init(w), w)[0].tolist() == [0.5, 0.5]
 

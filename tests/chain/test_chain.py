@@ -121,10 +121,10 @@ def test_foreign_stages_get_the_keywords_they_take():
 
 def test_a_foreign_stage_is_wide_and_rests_with_its_leaf():
     params = random_tree(dtype=jnp.bfloat16)
-    tx = chain(optax.adam(0.1))
+    tx = chain(optax.sgd(0.1, momentum=0.9))
     _, state = tx.update(params, tx.init(params), params)
     _, later = tx.update(params | {"gain": None}, state, params)
-    before, after = state["foreign"][0].mu, later["foreign"][0].mu
+    before, after = state["foreign"][0].trace, later["foreign"][0].trace
     assert after["gain"].dtype == jnp.float32
     assert after["gain"] == before["gain"]
     assert not np.array_equal(after["dense"]["b"], before["dense"]["b"])

@@ -27,7 +27,7 @@ PARAMS = {"layer": {"kernel": jnp.ones((2, 3)), "bias": jnp.ones(3)}}
         (lambda: gradtx.adam(0.1, mu_dtype="int8"), ValueError, "`mu_dtype`.*bfloat16"),
         (lambda: gradtx.adamw(0.1, decay_mode="L1"), ValueError, "'decoupled'.*'L1'"),
         (lambda: gradtx.adamw(0.1, mask="kernel"), TypeError, r"select\('\*kernel'\)"),
-        (lambda: gradtx.dynamic_loss_scale(0.5), ValueError, "`init_scale`.*min_scale"),
+        (lambda: gradtx.dynamic_loss_scale(1e-5), ValueError, "`init_scale`.*min_scale"),
         (lambda: gradtx.master_weights(16), ValueError, "32, 24"),
         (lambda: chain(gradtx.adam), TypeError, r"`adam` has not been called"),
         (lambda: chain([gradtx.adam(0.1)]), TypeError, r"chain\(\*stages\)"),
@@ -88,11 +88,3 @@ def test_bad_calls_name_the_mistake(call, message):
 def test_bad_masks_fail_at_init(mask, message):
     with pytest.raises(ValueError, match=message):
         gradtx.adamw(0.1, mask=mask).init(PARAMS)
-
-
-def test_decay_after_the_rate_warns_at_the_callers_line(recwarn):
-    chain(gradtx.scale_by_adam(), gradtx.add_decayed_weights(0.1), gradtx.scale(-0.1))
-    assert not recwarn
-    with pytest.warns(UserWarning, match="weights will grow.*before the learning rate") as caught:
-        chain(gradtx.adam(0.1), gradtx.add_decayed_weights(0.1))
-    assert caught[0].filename == __file__

@@ -28,7 +28,7 @@ def test_each_scope_gets_the_weight(front):
 
 
 def test_a_weight_that_only_some_leaves_have_had_is_refused():
-    tx = chain(masked(MultiSteps(gradtx.identity(), 2), select("a")), accumulate(2), SGD)
+    tx = chain(masked(MultiSteps(gradtx.scale(1.0), 2), select("a")), accumulate(2), SGD)
     with pytest.raises(ValueError, match="accumulate.*`weight=` to 'a', but not"):
         train(tx, PAIR, PAIR_GRADS, weight=WEIGHTS)
 
@@ -110,3 +110,10 @@ def test_a_weight_that_an_optax_chain_could_apply_twice_is_refused():
     tx = optax.chain(data_parallel("i"), MultiSteps(SGD, 2))
     with pytest.raises(ValueError, match="data_parallel reads `weight=`.*one `gradtx.chain`"):
         jax.vmap(lambda g: tx.update(g, tx.init(g), weight=g), axis_name="i")(GRADS)
+
+
+def test_update_refuses_it_too_unless_it_may_be_another_parts():
+    with pytest.raises(ValueError, match="`rows=` would have no effect"):
+        SGD.update(ONES, SGD.init(ONES), rows={"": [0]})
+    tx = optax.chain(gradtx.clip(9.0), chain(accumulate(2), SGD))
+    assert train(tx, ZERO, GRADS, weight=WEIGHTS)[0] == -2

@@ -22,10 +22,6 @@ def test_nothing_may_rescale_a_finished_update():
     groups = partition({"a": chain(gradtx.master_weights(), SGD), "b": SGD}, BY_NAME)
     with pytest.raises(ValueError, match="master_weights.*scale.*before the group"):
         chain(groups, gradtx.scale(0.1))
-    with pytest.warns(UserWarning, match="scale changes the update that average_params"):
-        chain(SGD, gradtx.average_params(0.5), gradtx.scale(0.1))
-    with pytest.warns(UserWarning, match="weights will grow"):
-        chain(groups.replace(transforms=(("a", SGD), ("b", SGD))), gradtx.add_decayed_weights(0.1))
 
 
 def test_another_groups_dtypes_are_not_guessed():
@@ -52,7 +48,7 @@ def test_each_group_may_have_its_own_lazy_rows():
 @pytest.mark.parametrize(
     "front",
     [
-        gradtx.MultiSteps(gradtx.clip(1.0), 2),
+        gradtx.MultiSteps(gradtx.scale(1.0), 2),
         gradtx.apply_if_finite(chain(gradtx.packed(), gradtx.clip(1.0)), 2),
     ],
 )
@@ -76,7 +72,7 @@ def test_a_step_of_no_weight_is_not_taken(front):
 def test_a_weight_counts_once():
     nested = chain(accumulate(2), accumulate(2), SGD)
     assert on_replicas(nested, [[1], [1], [5], [5]], [[3], [3], [1], [1]]) == pytest.approx(1 - 2)
-    scoped = chain(gradtx.MultiSteps(gradtx.clip(9.0), 2), data_parallel("i"), SGD)
+    scoped = chain(gradtx.MultiSteps(gradtx.scale(1.0), 2), data_parallel("i"), SGD)
     assert on_replicas(scoped, [[1, 1], [5, 5]], [[3, 1], [1, 3]]) == pytest.approx(1 - 3)
 
 

@@ -268,19 +268,24 @@ def test_injected_values_stay_wide_for_bfloat16():
     assert_close(*(tx.update(w, tx.init(w), w)[0] for tx in (injected, plain)), 0.01)
 
 
-@pytest.mark.mostly_swept("*-False")
-@pytest.mark.parametrize("with_params", [True, False])
 @pytest.mark.parametrize(
     "dtypes", [("bfloat16", "float32"), ("float32", "float16"), ("bfloat16",) * 2]
 )
-def test_updates_are_as_wide_as_optaxs(dtypes, with_params):
+def test_a_parts_updates_are_as_wide_as_optaxs(dtypes):
     w, g = (jnp.ones(2, dtype) for dtype in dtypes)
     found, expected = (
-        tx.update(g, tx.init(w), w if with_params else None)[0]
-        for tx in (ours.adam(1e-9), theirs.adam(1e-9))
+        tx.update(g, tx.init(w), w)[0]
+        for tx in (x.chain(x.scale_by_adam(), x.scale(1e-9)) for x in (ours, theirs))
     )
     assert found.dtype == expected.dtype
-    np.testing.assert_allclose(found.astype(float), -1e-9, rtol=0.01)
+    np.testing.assert_allclose(found.astype(float), 1e-9, rtol=0.01)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("tx", [ours.sgd(0.1, 0.9), ours.adam(0.1, mu_dtype="float32")])
+def test_without_params_an_update_has_the_gradients_dtype(tx, dtype):
+    w = jnp.ones(2, dtype)
+    assert jax.eval_shape(lambda: tx.update(w, tx.init(w))[0]).dtype == dtype
 
 
 def test_seeds_under_shard_map_stay_apart():
@@ -292,7 +297,7 @@ def test_seeds_under_shard_map_stay_apart():
         return jax.jit(jax.shard_map(update, mesh=mesh, in_specs=spec, out_specs=spec))(grads)
 
     assert_close(np.asarray(run(ours.clip_by_global_norm(1.0)))[0], np.array([0.6, 0.8]))
-    with pytest.warns(UserWarning, match="span the devices"):
+    with pytest.raises(ValueError, match="span the devices"):
         run(ours.chain(gradtx.packed(), ours.clip_by_global_norm(1.0)))
 
 

@@ -96,7 +96,7 @@ def slot(*stages):
 def accumulator(dtype):
     @jax.jit
     def add(first, later, count):
-        tx = gradtx.MultiSteps(gradtx.identity(), count + 1, False, accumulator_dtype=dtype)
+        tx = gradtx.MultiSteps(gradtx.scale(1.0), count + 1, False, accumulator_dtype=dtype)
         return last_update(tx, first, later, count)
 
     return Format(add, **grid(dtype))
@@ -227,9 +227,6 @@ def test_a_slight_bias_would_show_in_a_large_sample(name):
 
 
 @pytest.mark.parametrize("dtype", EIGHT_BITS)
-def test_what_cannot_protect_eight_bits_says_so(dtype):
-    for bits in (24, 32):
-        with pytest.warns(UserWarning, match=f"master_weights.*'w'.*{dtype}.*stochastic_rounding"):
-            gradtx.master_weights(bits).init({"w": jnp.ones(2, dtype)})
+def test_an_accumulator_of_eight_bits_is_refused(dtype):
     with pytest.raises(ValueError, match=f"accumulator_dtype.*{dtype}"):
         gradtx.MultiSteps(gradtx.identity(), 2, accumulator_dtype=dtype)

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import gradtx
-from gradtx import chain, select
+from gradtx import chain
 from tests.helpers import train
 
 ADAM, CLIP, G = gradtx.adam(0.1), gradtx.clip_by_global_norm(1.0), jnp.array([3.0, 4.0])
@@ -34,8 +34,11 @@ class Same(gradtx.Rule):
 )
 def test_a_norm_is_named_for_what_it_measures(before, measuring, after, metric):
     tx = chain(before, measuring, after)
+    if metric == "update_norm":  # A guard may follow momentum only if another precedes it.
+        tx = chain(gradtx.skip_nonfinite(), tx)
     found = gradtx.metrics(tx.update(G, tx.init(G), G)[1])
-    assert {name: x for name, x in found.items() if name.endswith("norm")} == {metric: 5}
+    norms = {name: x for name, x in found.items() if name.endswith("norm")}
+    assert norms == {"grad_norm": 5, metric: 5}
 
 
 @pytest.mark.parametrize("loss", [42.0, -42.0])
@@ -53,21 +56,6 @@ def test_adams_first_update_does_not_depend_on_b1(b1):
         return tx.update(G, tx.init(G))[0][0]
 
     assert jax.grad(update)(b1) == pytest.approx(0, abs=1e-6)
-
-
-def test_freezing_everything_is_said():
-    with pytest.warns(UserWarning, match=r"select\(\) selects every parameter"):
-        chain(gradtx.freeze(select()), ADAM).init({"w": G})
-
-
-@pytest.mark.filterwarnings("error")
-def test_only_a_positive_decay_after_the_rate_is_said():
-    warmup = gradtx.linear_schedule(0.0, 0.1, 1000)
-    for coefficient in -0.1, -1 * warmup, lambda step: -0.1:
-        chain(ADAM, gradtx.add_decayed_weights(coefficient))
-    jax.make_jaxpr(lambda x: chain(ADAM, gradtx.add_decayed_weights(-x)).init(G))(0.1)
-    with pytest.warns(UserWarning, match="weights will grow"):
-        chain(ADAM, gradtx.add_decayed_weights(warmup))
 
 
 def test_a_rule_cannot_take_the_engines_names():

@@ -140,8 +140,8 @@ def test_a_late_leaf_takes_the_steps_of_a_new_optimizer(name):
 def test_what_cannot_count_by_leaf_is_said():
     with pytest.raises(ValueError, match="count_per_leaf.*prodigy"):
         chain(gradtx.count_per_leaf(), gradtx.prodigy())
-    with pytest.warns(UserWarning, match="does not reach"):
-        chain(gradtx.count_per_leaf(), optax.adam(0.1))
+    with pytest.raises(ValueError, match="cannot reach the count of"):
+        chain(gradtx.count_per_leaf(), optax.adam(0.1)).init(jnp.ones(2))
     from gradtx import optax as drop_in
 
     with pytest.raises(ValueError, match="no room for the counts"):
@@ -183,11 +183,6 @@ def test_a_tree_of_factors(factors):
 def test_bad_factors_are_refused_before_the_first_step(factors, message):
     with pytest.raises(ValueError, match=message):
         scale_by_path(factors).init(random_tree(0, SHAPES))
-
-
-def test_a_factor_that_adam_would_undo_is_warned_of():
-    with pytest.warns(UserWarning, match="before adam.*undoes it"):
-        chain(scale_by_path({"head": 2.0}), gradtx.adam(0.1))
 
 
 def test_configs_and_pickles():
@@ -234,8 +229,3 @@ def test_scanned_layers_are_still_stepped_one_at_a_time():
     state = tx.init(w)
     assert_close(jax.jit(step)(w, state)[1:], tx.step(jax.grad(loss)(w), state, w), 1e-4)
     assert "layer by layer" in step.explain(w, state)["layers/w"]
-
-
-def test_a_count_that_governs_nothing_is_warned_of():
-    with pytest.warns(UserWarning, match="no stage after it"):
-        chain(gradtx.adam(0.1), gradtx.count_per_leaf()).init(jnp.ones(2))

@@ -82,9 +82,10 @@ def test_a_changing_loss_scale_on_either_side(scale_first):
 
 def test_metrics_are_those_of_the_last_call():
     w = jnp.ones(())
-    after = chain(accumulate(2), gradtx.skip_nonfinite())
+    after = chain(accumulate(2), gradtx.skip_nonfinite(), gradtx.sgd(1.0))
     assert not gradtx.metrics(train(after, w, jnp.array([1, jnp.nan, 1]))[1])["skipped"]
     before = chain(gradtx.skip_nonfinite(), accumulate(2), gradtx.clip_by_global_norm(1.0))
+    before = chain(before, gradtx.sgd(1.0))
     assert gradtx.metrics(train(before, w, jnp.array([1, 1, jnp.inf]))[1])["grad_norm"] == jnp.inf
 
 
@@ -96,8 +97,9 @@ def test_a_leaf_rests_only_if_it_has_no_gradient_in_the_whole_window(wrapper):
     params, state = step({"a": two, "b": None, "c": two}, state, params)
     params, state = step({"a": None, "b": None, "c": two}, state, params)
     assert {k: x[0] for k, x in params.items()} == {"a": -0.5, "b": 1, "c": -1.5}
+    tx = chain(accumulate(2), gradtx.sgd(1.0))
     with pytest.raises(ValueError, match="`params`"):
-        accumulate(2).update(params | {"a": None}, accumulate(2).init(params))
+        tx.update(params | {"a": None}, tx.init(params))
 
 
 @pytest.mark.parametrize(

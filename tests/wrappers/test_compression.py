@@ -92,3 +92,16 @@ def test_bytes_per_parameter(rounder, limit):
     params = abstract(gpt_shapes(12, 768, 50257, 1024), jnp.bfloat16)
     state = jax.eval_shape(chain(rounder, compress_state("int8"), gradtx.adamw(1e-3)).init, params)
     assert (2 * nbytes(params) + nbytes(state)) / (nbytes(params) / 2) <= limit
+
+
+@pytest.mark.parametrize("packing", ["none", "before", "after"])
+def test_a_mask_chooses_the_leaves_to_compress(packing):
+    params = random_tree(0, {"a": (4, 32), "b": (4, 32), "c": (4, 32)})
+    stages = [gradtx.compress_state("int8", gradtx.select("[ab]")), gradtx.adam(0.1)]
+    if packing != "none":
+        stages.insert(int(packing == "after"), gradtx.packed())
+    grads = jax.tree.map(lambda x: jnp.stack([x, x + 1]), params)
+    found, state = train(gradtx.chain(*stages), params, grads)
+    assert state["adam"]["mu"]["a"][0].dtype == jnp.int8
+    assert state["adam"]["mu"]["c"].dtype == jnp.float32
+    np.testing.assert_allclose(found["c"], train(stages[-1], params, grads)[0]["c"], rtol=1e-5)

@@ -116,7 +116,8 @@ def test_what_cannot_be_told_apart_is_refused():
 
     def with_all_marked(g, params):
         tx = chain(DP, gradtx.masked(gradtx.trace(0.9), [True, False]), SGD)
-        return tx.step([g, g], tx.init(params), mark_varying(params, ("i",)))[0]
+        marked = jax.tree.map(jnp.copy, mark_varying(params, ("i",)))  # The copy hides the mark.
+        return tx.step([g, g], tx.init(params), marked)[0]
 
     with pytest.raises(ValueError, match="cannot tell whether '1'.*only marked"):
         mapped(with_all_marked, (P("i"), P()))(G, [W[:1], W[:1]])
@@ -147,3 +148,13 @@ def test_weights_that_differ_between_replicas_are_refused():
     tx = chain(DP, SGD)
     with pytest.raises(ValueError, match="data_parallel: `weight=`.*Multiply"):
         mapped(lambda g, w: tx.step(g, tx.init(w), w, weight=g[0])[0])(G, W)
+
+
+def test_a_marked_weight_is_averaged_even_if_no_slot_shows_it():
+    tx = chain(DP, SGD)
+
+    def step(g, w):
+        w = mark_varying(w, ("i",))
+        return lax.pmean(tx.step(g, tx.init(w), w)[0], "i")
+
+    assert mapped(step, (CUT, P()), P())(G, W[:1]).tolist() == [6.5]

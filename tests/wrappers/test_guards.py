@@ -9,7 +9,7 @@ from gradtx import chain
 from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, train, widened
 
 PARAMS, GRADS = random_tree(), gradients(12)
-W = jnp.ones(())
+W, SGD = jnp.ones(()), gradtx.sgd(0.5)
 
 
 def history(tx, grads, scaled=False):
@@ -47,7 +47,10 @@ def test_a_guard_after_a_clip_still_sees_the_overflow():
 
 
 def test_a_lone_element_overflows_like_any_other():
-    assert history(gradtx.skip_nonfinite(), [1e19, 1e20])["skipped"].tolist() == [False, True]
+    assert history(chain(gradtx.skip_nonfinite(), SGD), [1e19, 1e20])["skipped"].tolist() == [
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -83,10 +86,23 @@ def test_the_scale_grows_on_the_nth_good_step_and_backs_off():
 
 
 def test_it_trains_again_after_2000_overflows():
-    tx = chain(gradtx.dynamic_loss_scale(), gradtx.sgd(0.5))
-    found = history(tx, [np.inf] * 2000 + [1], scaled=True)
-    assert (found["loss_scale"][-2], found["consecutive_skips"][-2]) == (1, 2000)
-    assert found["param"][-2:].tolist() == [1, 0.5]
+    found = history(chain(gradtx.dynamic_loss_scale(), SGD), [np.inf] * 2000 + [1] * 200, True)
+    assert (found["loss_scale"][1999], found["consecutive_skips"][1999]) == (2**-14, 2000)
+    assert found["param"][1999:2001].tolist() == [1, 0.5]
+    assert found["loss_scale"][-1] == 1
+
+
+@pytest.mark.device
+def test_a_gradient_beyond_float16_trains_at_a_scale_below_one():
+    tx = chain(gradtx.dynamic_loss_scale(1), gradtx.sgd(1e-5))
+
+    def body(carry, _):
+        w, state = carry
+        return tx.step(gradtx.scale_loss(1e5, state).astype(jnp.float16), state, w), None
+
+    w, state = jax.lax.scan(body, (W, tx.init(W)), length=101)[0]
+    assert (gradtx.metrics(state)["total_skips"], gradtx.metrics(state)["loss_scale"]) == (1, 0.5)
+    assert w == pytest.approx(1 - 100, rel=1e-3)
 
 
 @pytest.mark.device
@@ -134,8 +150,6 @@ def test_a_first_scale_that_overflows_float16_is_halved_and_then_trains():
 def test_what_stands_before_a_loss_scale():
     with pytest.raises(ValueError, match="dynamic_loss_scale.*apply_if_finite"):
         gradtx.apply_if_finite(gradtx.dynamic_loss_scale(), 3)
-    with pytest.warns(UserWarning, match="clip_by_global_norm.*scaled gradients"):
-        chain(gradtx.clip_by_global_norm(1.0), gradtx.dynamic_loss_scale())
 
 
 @pytest.mark.device
@@ -147,12 +161,13 @@ def test_a_spike_is_skipped_and_a_new_level_is_accepted():
 
 def test_a_fixed_limit_holds_from_the_first_step_and_for_ever():
     norms = [11] * 20 + [0.1] * 9 + [9, 10]  # The limit itself is allowed.
-    skipped = history(gradtx.skip_spikes(None, max_norm=10), norms)["skipped"]
+    skipped = history(chain(gradtx.skip_spikes(None, max_norm=10), SGD), norms)["skipped"]
     assert skipped.tolist() == [True] * 20 + [False] * 11
 
 
 def skips_for(tx, losses):
     """Which calls are skipped, when the gradient is always one."""
+    tx = chain(tx, SGD)
 
     def body(carry, loss):
         carry = tx.step(W, carry[1], carry[0], value=loss)
@@ -182,7 +197,7 @@ def test_after_accumulate_the_windows_mean_loss_is_judged():
 def test_replicas_agree_on_a_loss_spike():
     losses = np.array([[*CALM, 4, 5, 0], [*CALM, 0, -5, 0]], np.float32)
     average = gradtx.data_parallel("i")
-    for tx in chain(BY_LOSS, average), chain(average, BY_LOSS):
+    for tx in chain(BY_LOSS, average, SGD), chain(average, BY_LOSS, SGD):
         state = jax.vmap(tx.init)(jnp.ones(2))
         step = jax.vmap(lambda s, x, tx=tx: tx.step(W, s, W, value=x)[1], axis_name="i")
         state = jax.lax.scan(lambda s, x, step=step: (step(s, x), None), state, losses.T)[0]
@@ -217,16 +232,3 @@ def test_watching_the_loss_from_midway_skips_no_good_step():
     state = train(old, W, jnp.ones(20))[1]
     state = gradtx.migrate_state(old, state, W, BY_LOSS, W, report=None)
     assert not gradtx.metrics(BY_LOSS.update(W, state, value=2.0)[1])["skipped"]
-
-
-@pytest.mark.parametrize(
-    ("stage", "name"),
-    [
-        (optax.clip_by_global_norm(1.0), "clip_by_global_norm"),
-        (optax.add_decayed_weights(0.1), "add_decayed_weights"),
-        (optax.adam(0.1), "chain"),
-    ],
-)
-def test_optaxs_stage_before_a_loss_scale_is_warned_of(stage, name):
-    with pytest.warns(UserWarning, match=f"{name}.*sees scaled gradients"):
-        gradtx.chain(stage, gradtx.static_loss_scale(8))

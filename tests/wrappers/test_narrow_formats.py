@@ -61,14 +61,7 @@ def test_float8_parameters_train_with_stochastic_rounding(start, dtype, use_step
     assert np.asarray(params, float).mean() == pytest.approx(0.9 * start, rel=6e-3)
 
 
-@FLOAT8
-def test_master_weights_say_that_they_do_not_serve_float8(dtype):
-    with pytest.warns(UserWarning, match=f"'w' is {dtype}.*stochastic_rounding"):
-        jax.eval_shape(master_weights().init, {"w": jnp.ones(2, dtype)})
-
-
-@pytest.mark.mostly_swept("<lambda>0-*")
-@pytest.mark.parametrize("rounder", [master_weights(), gradtx.stochastic_rounding()])
+@pytest.mark.mostly_swept("<lambda>0")
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -77,16 +70,10 @@ def test_master_weights_say_that_they_do_not_serve_float8(dtype):
         lambda tx: optax.apply_if_finite(tx, 3),
     ],
 )
-def test_rounding_works_inside_a_foreign_stage(rounder, wrap):
-    tx = chain(gradtx.skip_nonfinite(), wrap(chain(rounder, gradtx.sgd(1e-3))))
+def test_an_optimizer_inside_a_foreign_stage_is_rounded_outside_it(wrap):
+    tx = chain(gradtx.skip_nonfinite(), wrap(gradtx.sgd(1e-3)))
     params, _ = train(tx, {"w": jnp.ones(512, "bfloat16")}, {"w": jnp.ones((500, 512))})
     assert np.asarray(params["w"], float).mean() == pytest.approx(0.5, abs=5e-3)
-
-
-def test_a_foreign_stage_that_hides_the_dtypes_is_said():
-    tx = chain(optax.flatten(chain(master_weights(), gradtx.sgd(1e-3))))
-    with pytest.warns(UserWarning, match="cannot find the half-precision parameters 'w'"):
-        tx.init({"w": jnp.ones(2, "bfloat16")})
 
 
 @pytest.mark.mostly_swept("1-bfloat16-*")
@@ -104,14 +91,6 @@ def test_a_residual_of_minus_128_carries_downward(dtype, spacing, sign):
     )
     moved = np.asarray(gradtx.master_params(tx, state, params), float).mean() - start
     assert moved == pytest.approx(-(2.0**-14), rel=0.05)
-
-
-def test_rounding_that_a_later_stage_undoes_is_said():
-    w, rounded = jnp.ones(2, "bfloat16"), chain(master_weights(), gradtx.sgd(1e-3))
-    with pytest.warns(UserWarning, match="scale changes updates that have been rounded"):
-        chain(optax.masked(rounded, True), gradtx.scale(0.1)).init(w)
-    with pytest.warns(UserWarning, match="master_weights stands alone in an Optax chain"):
-        train(optax.chain(master_weights(), optax.sgd(1e-3)), w, w[None])
 
 
 def test_a_format_without_infinity_is_not_rounded_up_to_nan():

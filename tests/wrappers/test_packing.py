@@ -34,6 +34,7 @@ GROUPS = gradtx.partition(
 def test_results_equal_the_unpacked_ones(tx, dtype, use_step):
     params, grads = random_tree(0, SHAPES, dtype), gradients(6, SHAPES)
     grads["b"][5] = None
+    tx = chain(gradtx.count_per_leaf(), tx)
     expected, state = train(tx, params, grads, use_step=use_step)
     actual, stacked = train(chain(packed(100), tx), params, grads, use_step=use_step)
     assert_close(actual, expected, 1e-6)
@@ -53,6 +54,6 @@ def test_a_stack_holds_at_most_128():
 def test_what_needs_ordinary_leaves_is_refused():
     with pytest.raises(ValueError, match="packed.*scale_by_adam.*foreign"):
         chain(packed(), optax.scale_by_adam())
-    tables = [jnp.ones((4, 2))] * 2
+    tx, tables = chain(packed(), gradtx.sgd(1.0)), [jnp.ones((4, 2))] * 2
     with pytest.raises(ValueError, match="packed.*`Rows`.*below 8"):
-        packed().update([gradtx.Rows([0], jnp.ones((1, 2))), None], {}, tables)
+        tx.update([gradtx.Rows([0], jnp.ones((1, 2))), None], tx.init(tables), tables)

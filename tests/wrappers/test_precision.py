@@ -50,7 +50,8 @@ def test_one_byte_keeps_steps_below_its_own_grid():
 
 
 def test_float32_leaves_cost_nothing():
-    assert nbytes(master_weights().init(random_tree())) == 4
+    state = chain(master_weights(), gradtx.sgd(1.0)).init(random_tree())
+    assert nbytes(state["master_weights"]) == 4
 
 
 @pytest.mark.mostly_swept("24")

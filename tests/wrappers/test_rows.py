@@ -126,8 +126,8 @@ def test_malformed_rows():
         (chain(optax.adam(0.1)), "foreign"),
         (gradtx.constrain(jnp.tanh), "constrain"),
         (gradtx.average_params(0.9), "average_params"),
-        (gradtx.accumulate(2), "accumulate"),
-        (lazy_rows(decay="all"), "lazy_rows"),
+        (chain(gradtx.accumulate(2), gradtx.sgd(0.1)), "accumulate"),
+        (chain(lazy_rows(decay="all"), gradtx.sgd(0.1)), "lazy_rows"),
     ],
 )
 def test_nothing_is_densified_silently(tx, name):

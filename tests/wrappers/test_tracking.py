@@ -129,7 +129,7 @@ def test_rows():
     tx, dense = chain(gradtx.track_norms(), gradtx.sgd(0.5)), {"t": np.full(5, 2.0)}
     _, state = jax.jit(tx.step)(rows, tx.init(table), table)
     assert_recorded(state, grad=dense, update=times(0.5, dense), param=table)
-    tx = gradtx.track_norms(select("t"))
+    tx = chain(gradtx.track_norms(select("t")), gradtx.sgd(0.5))
     with pytest.raises(ValueError, match="track_norms.*`stacked` selects 't'.*`Rows`"):
         tx.update(rows, tx.init(table), table)
 
@@ -304,16 +304,7 @@ def test_what_it_cannot_do_is_said():
     with pytest.raises(ValueError, match="Add `gradtx.track_norms"):
         gradtx.leaf_metrics(ADAM.init(PARAMS))
     with pytest.raises(ValueError, match="another `stacked`"):
-        TRACK.update(GRADS, gradtx.track_norms().init(PARAMS), PARAMS)
-    tx = optax.chain(TRACK, optax.sgd(1.0))
-    with pytest.warns(UserWarning, match="stands alone in an Optax chain"):
-        tx.update(GRADS, tx.init(PARAMS), PARAMS)
-
-
-def test_an_update_that_changes_after_its_group_is_warned_of():
-    tx = gradtx.chain(gradtx.masked(gradtx.track_norms(), True), gradtx.sgd(0.01))
-    with pytest.warns(UserWarning, match="end of its group, but sgd"):
-        tx.init(jnp.ones(2))
+        chain(TRACK, ADAM).update(GRADS, chain(gradtx.track_norms(), ADAM).init(PARAMS), PARAMS)
 
 
 def test_inside_one_groups_window_it_leaves_the_other_group_alone():
