@@ -103,7 +103,7 @@ _FUSED = [
     _faster("gradtx fused, float32", "PyTorch fused, float32", 1.2),
     *_fused("float32", 2.9),
     *_fused("master 32", 2.7),
-    *_fused("stochastic, int8 state", 1.5, aim=2.2),
+    *_fused("bfloat16, int8 state", 1.5, aim=2.2),
     *_fused("master 24, int8 state", 1.1, aim=1.6),
 ]
 _FUSED_CHAINS = [
@@ -147,13 +147,18 @@ BARS = {
     "eager": [_faster(f"gradtx, {x}", f"Optax, {x}", 1) for x in ("mlp", "gpt30")]
     + [_faster("gradtx, deep", "Optax, deep", 4)],
     "precision": [_faster("gradtx, master 32", "Optax, float32", 1)],
+    "bfloat16": [
+        _within("gradtx, step", "Optax", 1.5, "compile"),
+        _within("gradtx, update", "Optax", 1.5, "compile"),
+        _within("gradtx.optax", "Optax", 2, "compile"),
+    ],
     "accumulate": [
         _faster("gradtx, update", "Optax, MultiSteps", 1),
         _faster("gradtx, step", "Optax, MultiSteps", 2.5),
     ],
     "precision_gpt2": [
         *_lean("gradtx, master 24, int8 state", 7.15),
-        *_lean("gradtx, stochastic, int8 state", 6.15),
+        *_lean("gradtx, bfloat16, int8 state", 6.15),
     ],
     "table": [
         _faster("gradtx NAdam", "Optax NAdam", 40),

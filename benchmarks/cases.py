@@ -133,7 +133,7 @@ def _fused(shapes: PyTree, with_rivals: bool) -> Contenders:
         peer: wide.optax(clipped_adamw(optax)),
         "gradtx fused, float32": wide.fused(ours, peer=peer),
     }
-    for name in ("master 32", "stochastic, int8 state", "master 24, int8 state"):
+    for name in ("master 32", "bfloat16, int8 state", "master 24, int8 state"):
         _, stages = PRECISION_OPTIONS[name]
         contenders[f"gradtx fused, {name}"] = narrow.fused(
             *stages, ours, peer=peer, tolerance=ROUNDED
@@ -297,9 +297,21 @@ def precision_state(trees: Trees) -> Contenders:
     return _precision(trees["gpt30"], [x for x in PRECISION_OPTIONS if "state" in x])
 
 
+def bfloat16(trees: Trees) -> Contenders:
+    """Plain AdamW on 64 bfloat16 leaves, for the time to compile its rounding"""
+    field = Field(workloads.with_dtype(trees["small"], jnp.bfloat16))
+    rounded = {"peer": "Optax", "tolerance": ROUNDED}
+    return {
+        "Optax": field.optax(optax.adamw(RATE)),
+        "gradtx, step": field.gradtx(gradtx.adamw(RATE), by_step=True, **rounded),
+        "gradtx, update": field.gradtx(gradtx.adamw(RATE), **rounded),
+        "gradtx.optax": field.optax(gradtx_optax.adamw(RATE), **rounded),
+    }
+
+
 def precision_gpt2(trees: Trees) -> Contenders:
     """The memory of the leanest options on 124M parameters"""
-    return _precision(trees["gpt2"], ["master 24, int8 state", "stochastic, int8 state"], run=False)
+    return _precision(trees["gpt2"], ["master 24, int8 state", "bfloat16, int8 state"], run=False)
 
 
 def _precision(shapes: PyTree, names: list[str], run: bool = True) -> Contenders:
@@ -417,7 +429,7 @@ CASES: dict[str, Callable[[Trees], Contenders]] = {
     for case in (
         *(gpt30, gpt2, drop_in, fused_gpt30, fused_gpt2, fused_chains, fused_chains_gpt2),
         *(tracked, alone, mlp, deep, scaling, scaling_packed, eager, accumulate),
-        *(precision, precision_state, precision_gpt2, table, table_tall, demo),
+        *(precision, precision_state, bfloat16, precision_gpt2, table, table_tall, demo),
     )
 }
 SLOW = ("scaling", "fused_chains_gpt2")  # These run only when they are named.

@@ -24,6 +24,7 @@ from benchmarks.recipes import PRECISION_OPTIONS, clipped_adamw
 from benchmarks.report import COLOURS
 from benchmarks.workloads import PyTree
 from examples import char_model
+from gradtx import optax as gradtx_optax
 
 MODEL = char_model.Transformer(width=64, layers=1)
 BATCH, CONTEXT, PEAK_RATE = 8, 32, 3e-3
@@ -34,6 +35,7 @@ OPTIONS = {
     BASELINE: (optax, jnp.float32, ()),
     "Optax, bfloat16": (optax, jnp.bfloat16, ()),
     **{f"gradtx, {name}": (gradtx, *option) for name, option in PRECISION_OPTIONS.items()},
+    "gradtx.optax, bfloat16": (gradtx_optax, jnp.bfloat16, ()),
 }
 PARTS = dict.fromkeys(OPTIONS, "")
 Losses = Mapping[str, np.ndarray]  # By option, one for each seed.
@@ -86,7 +88,7 @@ def table(losses: Losses) -> str:
         mean = excess(losses, option).mean()
         bar = f"within {BAR:g}%: {'met' if abs(mean) <= BAR else 'MISSED'}"
         seeds = ", ".join(f"{x:+.2f}" for x in excess(losses, option))
-        judged = OPTIONS[option][0] is gradtx
+        judged = OPTIONS[option][0] is not optax
         rows.append([option, f"{found.mean():.4f}", f"{mean:+.2f}", seeds, bar if judged else ""])
     return results.markdown(["Option", "Held-out loss", "Above float32, %", "By seed", "Bar"], rows)
 
@@ -97,7 +99,7 @@ def plot(losses: Losses, path: Path) -> None:
     axes.axvspan(-BAR, BAR, color="0.93")
     axes.axvline(0, color="0.6", linewidth=0.8)
     for option in losses:
-        above, colour = excess(losses, option), COLOURS[option.split(",")[0]]
+        above, colour = excess(losses, option), COLOURS["Optax" if "Optax" in option else "gradtx"]
         axes.plot(above, [option] * len(above), "o", color=colour, alpha=0.7)
     axes.set_xlabel(f"held-out loss above float32, % (a dot for each seed; shaded: ±{BAR:g}%)")
     axes.invert_yaxis()

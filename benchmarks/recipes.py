@@ -15,11 +15,11 @@ PRECISION_OPTIONS = {
     "float32": (jnp.float32, ()),
     "float32, bfloat16 state": (jnp.float32, (gradtx.compress_state("bfloat16"),)),
     "float32, int8 state": (jnp.float32, (_INT8,)),
+    "bfloat16": (jnp.bfloat16, ()),
     "master 32": (jnp.bfloat16, (gradtx.master_weights(),)),
     "master 24": (jnp.bfloat16, (gradtx.master_weights(24),)),
-    "stochastic": (jnp.bfloat16, (gradtx.stochastic_rounding(),)),
     "master 24, int8 state": (jnp.bfloat16, (gradtx.master_weights(24), _INT8)),
-    "stochastic, int8 state": (jnp.bfloat16, (gradtx.stochastic_rounding(), _INT8)),
+    "bfloat16, int8 state": (jnp.bfloat16, (_INT8,)),
 }
 
 

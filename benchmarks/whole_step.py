@@ -51,7 +51,7 @@ def _float32_rows(bar: float) -> dict[str, Row]:
 
 
 def _lean_rows(bar: float | None, fused: bool) -> dict[str, Row]:
-    dtype, stages = PRECISION_OPTIONS["stochastic, int8 state"]
+    dtype, stages = PRECISION_OPTIONS["bfloat16, int8 state"]
     name = "AdamW, bfloat16, stochastic rounding, int8"
     if fused:
         name, stages = f"{name}, fused", (gradtx.fused(), *stages)

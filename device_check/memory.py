@@ -29,7 +29,7 @@ def cases_of(small: bool) -> dict[str, Callable[[], list[dict[str, str]]]]:
     def adamw(*front: Any) -> Any:
         return gradtx.chain(*front, gradtx.adamw(RATE, weight_decay=DECAY))
 
-    half, lean = PRECISION_OPTIONS["stochastic, int8 state"]
+    half, lean = PRECISION_OPTIONS["bfloat16, int8 state"]
     rows = {
         "Optax": (plain, optax.adamw(RATE, weight_decay=DECAY), jnp.float32),
         "gradtx": (plain, adamw(), jnp.float32),

@@ -62,7 +62,7 @@ def timed(case: str, make: Callable[[], Contenders], small: bool) -> list[dict[s
 
 def adamw(trees: Trees) -> Contenders:
     wide, narrow = Field(trees["gpt30"]), Field(workloads.with_dtype(trees["gpt30"], jnp.bfloat16))
-    ours, (_, lean) = clipped_adamw(gradtx), PRECISION_OPTIONS["stochastic, int8 state"]
+    ours, (_, lean) = clipped_adamw(gradtx), PRECISION_OPTIONS["bfloat16, int8 state"]
     return {
         "Optax": wide.optax(clipped_adamw(optax)),
         "gradtx": wide.gradtx(ours, peer="Optax"),

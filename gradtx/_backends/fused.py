@@ -55,7 +55,10 @@ class Fused:
     """Lives for one call of `update`."""
 
     def __init__(self, fallback: Backend, report: Report) -> None:
-        self._fallback, self._report = fallback, report
+        self._fallback: Backend = fallback
+        self._reports: tuple[Report, ...] = (report,)
+        if isinstance(fallback, Fused):  # It would have no kernel for what is left to it.
+            self._fallback, self._reports = fallback._fallback, (report, *fallback._reports)
         self._kernels: dict[Hashable, tuple[Kernel | None, Any, str | None]] = {}
 
     def run(self, jobs: Iterable[Job]) -> Iterable[Result]:
@@ -94,6 +97,10 @@ class Fused:
             return self._fallback.squares(operands)
         types = jax.make_jaxpr(lambda: squares_of_each(operands))().out_avals
         return _sum(operands, cpu.squares_of_each, squares_of_each, types)
+
+    def _report(self, members: tuple[int, ...], reason: str | None) -> None:
+        for report in self._reports:
+            report(members, reason)
 
     def _kernel(self, job: Job, function: FlatFunction, arrays: list[Any]) -> Any:
         key = function, tuple(map(jax.typeof, arrays))

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gradtx._backends.algebra import Patterns
 from gradtx._backends.jobs import FlatFunction, replaced_arrays
 from gradtx._backends.listing import Instruction, Listing
 from gradtx._backends.tiles import BLOCK
@@ -76,8 +77,11 @@ class Kernel:
         """For each output that is written in place, its operand."""
         if not made.issuperset(self.outputs):
             raise Unfusable("a result is not computed element by element")
+        self.patterns = Patterns(listing)
         for instruction in self.body:
             self._check(instruction)
+            if earlier := self.patterns.simplified_with(instruction):
+                raise Unfusable(f"XLA simplifies its `{name_of(instruction)}` of `{earlier}`")
 
     def dtype(self, value: int) -> np.dtype:
         return np.dtype(self.listing.types[value].dtype)

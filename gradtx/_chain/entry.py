@@ -13,12 +13,12 @@ from gradtx._chain.plans import layout_of
 from gradtx._chain.program import Program
 from gradtx._chain.replicas import check_own_parameters, copied_over
 from gradtx._chain.statistics import statistics_in
-from gradtx._chain.traits import ANY_KEYWORD, READERS
+from gradtx._chain.traits import ANY_KEYWORD, READERS, Trait
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.axes import gather, is_bound
+from gradtx._spec.axes import gather, is_bound, vary
 from gradtx._spec.errors import OVERWRITTEN, Misuse, listing
-from gradtx._spec.rows import UNKNOWN_HEIGHT, Rows
+from gradtx._spec.rows import NO_HEIGHT, UNKNOWN_HEIGHT, Rows
 from gradtx._spec.trees import Tree, dtype_of, is_array, unbox
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import take
@@ -115,6 +115,8 @@ def enter(
             continue
         if isinstance(param, Rows):
             shape = (_height(state, tree, i), *param.row_shape)
+            if shape[0] == UNKNOWN_HEIGHT and program.has(Trait.READS_NORM):
+                raise Misuse(f"at {tree.paths[i]!r}, {NO_HEIGHT}")
             param = jax.ShapeDtypeStruct(shape, param.values.dtype)
         layout = layout_of(param, copies[i])
         if layout is None:
@@ -164,6 +166,7 @@ def _with_rows(leaf: Leaf, grad: Rows, replica_axes: tuple[Any, ...]) -> Leaf:
     rows = jnp.where(jnp.append(False, ordered[1:] == ordered[:-1]), height, ordered)
     if rows.size > height:
         ordered = rows = jnp.sort(rows)[:height]
+    ordered = vary(ordered, replica_axes)  # JAX 0.7 searches only what varies like the indices.
     places = jnp.where(indices < height, jnp.searchsorted(ordered, indices), rows.size)
     summed = jax.ops.segment_sum(numerics.cast(values, leaf.layout.wide), places, rows.size)
     param = None if leaf.param is None else take(leaf.param, rows)

@@ -110,8 +110,9 @@ def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = N
     def of_entry(entry: Any) -> Any:
         if isinstance(entry, SlotPlan):
             shardings = [of_slot(entry, *pair) for pair in entry.stores]
-            if entry.on_host:
-                shardings = jax.tree.map(lambda x: x.with_memory_kind(HOST), shardings)
+            for i, (_, store) in enumerate(entry.stores):
+                if entry.is_on_host(store):
+                    shardings[i] = jax.tree.map(lambda x: x.with_memory_kind(HOST), shardings[i])
             return entry.assemble(tree, shardings)
         return of_foreign(entry) if isinstance(entry, Opaque) else fit((), ())
 

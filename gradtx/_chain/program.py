@@ -195,7 +195,11 @@ class Program:
             with blaming(node.title):
                 if count is not None:
                     stage = stage.at(count)
-                result, new = stage.execute(flow, state, inner)
+                if stage.governs:
+                    leaves, new = stage.wrap(flow, state, inner)
+                    result = flow.with_leaves(leaves)
+                else:
+                    result, new = stage.run(flow, state)
             if count is not None:
                 new = new | {"count": flow.commit(numerics.next_count(count), count)}
             states = inner.states if stage.stateless else inner.states | {node.name: new}

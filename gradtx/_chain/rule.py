@@ -25,8 +25,8 @@ from gradtx._storage.slots import Slot, closed
 # A field of one of these names would hide a method that the engine calls.
 _RESERVED = {
     *("slots", "carried", "scalars", "apply", "reaches", "routes", "groups", "divide", "arrange"),
-    *("plan", "run", "execute", "at", "check", "check_beyond", "fields", "stacked_axes"),
-    *("check_order", "check_start"),
+    *("plan", "run", "at", "check", "check_beyond", "check_order", "check_start", "fields"),
+    "stacked_axes",
 }
 
 

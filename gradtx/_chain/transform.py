@@ -215,9 +215,6 @@ class Stage(Transform):
         """The flow that the stages it governs see. `init` calls this on leaves without values."""
         return flow
 
-    def execute(self, flow: Flow, state: Any, inner: Inner) -> tuple[Flow, Any]:
-        return self.run(flow, state)
-
     def _schedules(self) -> dict[str, Callable[..., Any]]:
         return {
             name: field
@@ -261,10 +258,6 @@ class Wrapper(Stage):
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         """Calls `inner` on a flow of its choosing. Returns the leaves and its own new state."""
         return inner(self.arrange(flow, inner.program)), state
-
-    def execute(self, flow: Flow, state: Any, inner: Inner) -> tuple[Flow, Any]:
-        leaves, state = self.wrap(flow, state, inner)
-        return flow.with_leaves(leaves), state
 
 
 def _asks_for(cls: type, frame: types.FrameType) -> bool:

@@ -14,6 +14,7 @@ from gradtx._spec import numerics
 from gradtx._spec.arguments import Scalar
 from gradtx._spec.axes import max_across, sum_across
 from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.rows import NO_HEIGHT, UNKNOWN_HEIGHT
 from gradtx._storage.layout import Layout
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.noise import even_noise, scramble, white_noise
@@ -66,6 +67,8 @@ class LeafView:
         return lax.complex(draw(0), draw(1)) if dtype.kind == "c" else 2**0.5 * draw(0)
 
     def _unpadded(self, x: jax.Array) -> jax.Array:
+        if self._leaf.layout.shape[:1] == (UNKNOWN_HEIGHT,):
+            raise Misuse(NO_HEIGHT)
         return numerics.select(self._leaf.unpadded(), x, 0)
 
     def _dither(self, slot: str, store: Store, shape: tuple[int, ...]) -> jax.Array | None:

@@ -14,10 +14,11 @@ from gradtx._checkpoint.reprs import rebuilt
 from gradtx._checkpoint.shown import as_shown, view_like, view_of
 from gradtx._checkpoint.view import StateView
 from gradtx._spec.arguments import Flag, PyTree, check_argument, wrong_type
-from gradtx._spec.errors import blaming, warn
+from gradtx._spec.errors import blaming
 from gradtx._spec.trees import Tree
 
 _REMOTE = re.compile(r"(gs|gcs|s3a?|r2|az|abfss?|wasbs?|adl|oss|hdfs|hf|s?ftp|https?|file):", re.I)
+_SCHEME = re.compile(r"[a-z][a-z0-9+.-]+:")
 
 
 def save_state(path: str | os.PathLike[str], tx: Transform, state: PyTree, params: PyTree) -> None:
@@ -108,11 +109,13 @@ def _as_path(path: str | os.PathLike[str], caller: str) -> Path:
         raise wrong_type(f"{caller}: the first argument", "a path", path)
     # `Path` has turned "gs://bucket" into "gs:/bucket", and `absolute` may have put more in front.
     file = Path(path).expanduser()
-    is_remote = any(_REMOTE.fullmatch(part) for part in file.parts[:-1])
-    if caller.startswith("load") and is_remote and file.is_file():
-        warn(f"{caller}: {str(file)!r} is read from a local folder, not from a bucket.")
-    elif is_remote or "://" in os.fspath(path):
-        raise ValueError(f"{caller}: {path!r} is not a local path. For a bucket, use Orbax.")
-    elif len(file.parts) > 1 and re.fullmatch(r"[a-z][a-z0-9+.-]+:", file.parts[0]):
-        warn(f"{caller}: {file.parts[0]!r} is taken as a local folder. For a bucket, use Orbax.")
+    if caller.startswith("load") and file.is_file():
+        return file
+    folders = file.parts[:-1]
+    has_scheme = "://" in os.fspath(path) or any(map(_SCHEME.fullmatch, folders[:1]))
+    if has_scheme or any(map(_REMOTE.fullmatch, folders)):
+        raise ValueError(
+            f"{caller}: {path!r} is not a local path. For a bucket, use Orbax. For a local folder, "
+            "choose a name that does not end in a colon."
+        )
     return file

@@ -6,6 +6,7 @@ import errno
 import json
 import math
 import os
+import re
 import stat
 import struct
 import threading
@@ -18,7 +19,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._spec.errors import Misuse, warn
+from gradtx._spec.errors import Misuse
 
 FORMAT, VERSION = "gradtx-state", 1
 
@@ -37,6 +38,16 @@ _MAX_HEADER = 100_000_000  # The limit of safetensors itself.
 _ALIGNMENT = 64  # At which JAX takes over host memory without copying it.
 _BATCHES = 64
 _CHUNK = 2**20  # Still in the cache when its checksum is taken.
+
+# The outline of a header. Parsing arbitrary JSON can take 30 times its size in memory.
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_NUMBERS = r"\[\s*+(?:\d++\s*+,?\s*+){0,64}+\]"
+_FIELD = rf'"(?:dtype|shape|data_offsets)"\s*+:\s*+(?:{_STRING}|{_NUMBERS})\s*+,?\s*+'
+_ARRAY = rf"{_STRING}\s*+:\s*+\{{\s*+(?:{_FIELD}){{3}}\}}"
+_NOTE = rf"{_STRING}\s*+:\s*+{_STRING}\s*+,?\s*+"
+_METADATA = rf'"__metadata__"\s*+:\s*+\{{\s*+(?:{_NOTE}){{0,1000}}+\}}'
+_ARRAYS = rf"(?:\s*+{_ARRAY}\s*+,?)*+"
+_OUTLINE = re.compile(rf"\{{{_ARRAYS}\s*+{_METADATA}\s*+,?{_ARRAYS}\s*+\}}\s*+".encode())
 
 
 def write(path: Path, arrays: dict[str, np.ndarray], notes: dict[str, str]) -> None:
@@ -150,9 +161,14 @@ def _header(file: Any, size: int) -> dict[str, Any]:
         )
     if 8 + length > size:
         raise Misuse(f"it is truncated: it has {size:,} bytes, and its header takes {length:,}.")
+    text = b"{" + file.read(length - 1)
+    if FORMAT.encode() not in text:
+        raise Misuse("it is not a gradtx checkpoint, though it starts like a safetensors file.")
+    if not _OUTLINE.fullmatch(text):
+        raise Misuse("it is altered: its header is not a list of arrays and metadata.")
     try:
-        return dict(json.loads((b"{" + file.read(length - 1)).decode()))
-    except (ValueError, RecursionError):
+        return dict(json.loads(text.decode()))
+    except ValueError:
         raise Misuse("it is altered: its header is not valid JSON.") from None
 
 
@@ -217,7 +233,7 @@ def _flush(descriptor: int) -> None:
 
 
 def _flush_folder(path: Path) -> None:
-    """Makes the renaming last. The file is in place by now, so a failure here is no error."""
+    """Makes the renaming last."""
     try:
         descriptor = os.open(path.parent, os.O_RDONLY)
         try:
@@ -227,4 +243,8 @@ def _flush_folder(path: Path) -> None:
     except PermissionError:
         pass  # A folder may be writable without being readable.
     except OSError as error:
-        warn(f"{str(path)!r} is saved, but may not outlast a power cut: {error}.")
+        message = (
+            f"{str(path)!r} has the new state, but may lose it in a power cut, because its folder "
+            f"could not be flushed: {error.strerror or error}. Save it again, or to another disk."
+        )
+        raise OSError(error.errno, message) from None

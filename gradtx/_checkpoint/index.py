@@ -202,7 +202,7 @@ class StateIndex:
                 unreduced_axes=entry.per_replica,
                 format=None if isinstance(store.format, Plain) else store.format,
                 padding=0 if callable(slot.init) else slot.init,
-                on_host=entry.on_host,
+                on_host=entry.is_on_host(store),
                 slot=slot,
                 params=leaf.members,
                 mirrors=store.mirrors,

@@ -1,18 +1,20 @@
 """What a config may ask for. A file can ask in a line for more than any machine can do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
+from gradtx._chain.program import Node
+from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
-from gradtx._spec.errors import Misuse, warn
+from gradtx._spec.errors import Misuse
 
 MAX_DEPTH, MAX_VALUES, MAX_STAGES, MAX_NS_STEPS = 100, 100_000, 200, 10_000
 
-# Each wrapper calls the stages after it, and Python's stack holds 1,000 calls by default. Any kind
-# of wrapper fits at the first number, and in Python 3.11 no kind fits beyond the second.
-SAFE_WRAPPERS, MAX_WRAPPERS = 32, 195
+# Each wrapper calls the stages after it, and Python's stack holds 1,000 calls by default. These
+# many fit, and leave room for the caller. Stacking and branching take more calls than the rest.
+MAX_WRAPPERS, MAX_STACKING, MAX_BRANCHING = 195, 162, 48
 
 # The arguments that are compared with a counter in the state.
 _COUNTS = {
@@ -64,7 +66,7 @@ def check_size(config: Any) -> None:
 
 
 def check_arguments(name: str, arguments: Mapping[str, Any], where: str) -> None:
-    """Refuses sizes that cannot run, and warns of a clip at zero, before `name` is called."""
+    """Refuses sizes that cannot run, before `name` is called."""
     limits = dict.fromkeys(_COUNTS.get(name, ()), jnp.iinfo(jnp.result_type(int)).max)
     if not _is_table(arguments.get("ns_coeffs")):
         limits["ns_steps"] = MAX_NS_STEPS
@@ -72,11 +74,34 @@ def check_arguments(name: str, arguments: Mapping[str, Any], where: str) -> None
         value = arguments.get(key)
         if isinstance(value, int | float) and value > limit:
             raise Misuse(f"{where}.{key} is above its limit of {limit:,}. Use a smaller number.")
-    if name in _CLIPS and arguments.get(_CLIPS[name]) == 0:
-        warn(
-            f"from_config: {where}.{_CLIPS[name]} is 0, so {name} lets no gradient through. To "
-            "turn the limit off, write `inf`."
+
+
+def check_clips(config: Any, written: Any) -> None:
+    """Refuses a limit of 0, unless the config is exactly `written`, which `to_config` would write.
+
+    Whoever types 0 nearly always means no limit. A written config stores an optimizer that was
+    built in Python, where 0 is a limit like any other, and has to give that optimizer back.
+    """
+    zeros = list(_zero_clips(written))
+    if config == written:
+        zeros = [(name, x) for name, x in _zero_clips(config) if not isinstance(x, float)]
+    for name, _ in zeros:
+        raise Misuse(
+            f"`{_CLIPS[name]}` of {name} is 0, which lets no step through. To turn the limit off, "
+            "write `inf`. To stop training, use `set_to_zero` or `freeze`."
         )
+
+
+def _zero_clips(x: Any) -> Iterator[tuple[str, Any]]:
+    """In data that is spelled as `to_config` spells it, each clip at zero and that zero."""
+    if isinstance(x, Mapping):
+        name = x.get("inner_factory", x.get("name"))
+        if isinstance(name, str) and name in _CLIPS:
+            limit = x.get("arguments", x).get(_CLIPS[name])
+            if limit == 0:
+                yield name, limit
+    for item in x.values() if isinstance(x, Mapping) else x if is_list(x) else ():
+        yield from _zero_clips(item)
 
 
 def check_stages(parts: Sequence[Any]) -> None:
@@ -87,21 +112,25 @@ def check_stages(parts: Sequence[Any]) -> None:
 
 
 def check_wrappers(tx: Transform) -> None:
-    """Refuses more wrappers round one stage than can run, and warns of more than surely can."""
-    deepest, waiting = 0, [(tx._program, 0)]
+    """Refuses more wrappers round one stage than can run."""
+    waiting: list[tuple[Any, list[Node]]] = [(tx._program, [])]
     while waiting:
-        program, depth = waiting.pop()
+        program, around = waiting.pop()
+        if program.nodes and round(sum(1 / _most_like(x) for x in around), 9) > 1:
+            raise Misuse(
+                f"{program.nodes[-1].title} stands under {len(around)} wrappers or more. The limit "
+                f"is {MAX_WRAPPERS}, or {MAX_STACKING} of `packed`, or {MAX_BRANCHING} of "
+                "`accumulate`. Remove the repeated ones."
+            )
         for node in program.nodes:
-            deepest = max(deepest, depth)
-            waiting += [(x, depth + 1) for x in (node.inner, *node.stage.groups().values())]
-    found = f"a stage stands under {deepest} wrappers, such as guards or `accumulate`"
-    if deepest > MAX_WRAPPERS:
-        raise Misuse(f"{found}, and the limit is {MAX_WRAPPERS}. Remove the repeated ones.")
-    if deepest > SAFE_WRAPPERS:
-        warn(
-            f"from_config: {found}. With more than {SAFE_WRAPPERS}, a step may exceed Python's "
-            "recursion limit. Remove the repeated ones."
-        )
+            waiting += [(x, [*around, node]) for x in (node.inner, *node.stage.groups().values())]
+
+
+def _most_like(wrapper: Node) -> int:
+    """How many such wrappers may stand round one stage."""
+    if wrapper.has(Trait.COMBINES_CALLS):
+        return MAX_BRANCHING
+    return MAX_STACKING if wrapper.has(Trait.STACKS_LEAVES) else MAX_WRAPPERS
 
 
 def _is_table(coefficients: Any) -> bool:

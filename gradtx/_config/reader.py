@@ -12,6 +12,7 @@ from gradtx._chain.transform import Transform
 from gradtx._config import hints, limits
 from gradtx._config.hints import folded
 from gradtx._config.limits import is_list
+from gradtx._config.writer import as_data, key_of
 from gradtx._schedules.constructors import warmup_cosine_decay_schedule
 from gradtx._schedules.schedule import Curve, Each, Keywords, ScalesByStep
 from gradtx._spec.arguments import Boolean, Kind, Names, Number, OneOf, kind_of
@@ -34,7 +35,8 @@ def from_config(config: Any) -> Any:
     Names and keys may be in any case, and numbers may be strings. Where a transform is expected, a
     list is a chain, and a bare name is a call without arguments. A config cannot import or run
     code. It may be nested 100 deep, and hold 100,000 values and 200 stages in a chain, of which
-    195 may be wrappers. `ns_steps` may be 10,000 at most, and a count must fit an integer.
+    195 may be wrappers. `ns_steps` may be 10,000 at most, and a count must fit an integer. A
+    clip's limit of 0 is refused, unless `to_config` wrote it. For no limit, write `inf`.
 
     Examples:
         >>> gradtx.from_config(["skip_nonfinite", {"name": "AdamW", "learning_rate": "1e-3"}])
@@ -47,11 +49,8 @@ def from_config(config: Any) -> Any:
             raise Misuse(f"config describes {built!r}, not a transform, schedule or selector.")
         if isinstance(built, Transform):
             limits.check_wrappers(built)
+            limits.check_clips(config, as_data(built))
         return built
-
-
-def key_of(parameter: inspect.Parameter) -> str:
-    return "stages" if parameter.name == "args" else parameter.name
 
 
 def _stage(x: Any, where: str) -> Any:

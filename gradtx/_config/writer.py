@@ -11,7 +11,6 @@ import numpy as np
 
 from gradtx._config.hints import folded
 from gradtx._config.limits import check_size
-from gradtx._config.reader import key_of
 from gradtx._schedules.schedule import ScalesByStep
 from gradtx._spec.arguments import Kind, check_argument, kind_of
 from gradtx._spec.errors import Misuse, blaming
@@ -33,9 +32,18 @@ def to_config(tx: Any) -> dict[str, Any]:
     with blaming("to_config"):
         if not isinstance(tx, Value):
             raise _refusal(tx, "config")
-        config = _of_value(tx, None, "config")
+        config = as_data(tx)
         check_size(config)
     return dict(config)
+
+
+def as_data(value: Value) -> Any:
+    """`to_config`, without its checks."""
+    return _of_value(value, None, "config")
+
+
+def key_of(parameter: inspect.Parameter) -> str:
+    return "stages" if parameter.name == "args" else parameter.name
 
 
 def _of_call(call: Call, where: str) -> dict[str, Any]:

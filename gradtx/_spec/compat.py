@@ -135,3 +135,20 @@ def jaxprs_in_params(params: Mapping[str, Any]) -> Iterator[Any]:
     """The bodies that an equation calls."""
     is_moved = hasattr(jax.extend.core, "jaxprs_in_params")
     return (_jax.extend.core if is_moved else _jax.core).jaxprs_in_params(params)
+
+
+def donated_pairs(context: Any) -> Iterator[tuple[str, str, str]]:
+    """Each result that reuses a donated argument: its name, the argument's memory and its own.
+
+    `context` is a lowering rule's. JAX has written the pairs on the program's first function.
+    """
+
+    def read(attributes: Any, name: str) -> Any:
+        return attributes[name].value if name in attributes else None
+
+    main = context.module_context.module.body.operations[0]
+    for argument in main.arg_attrs if "arg_attrs" in main.attributes else ():
+        if (position := read(argument, "tf.aliasing_output")) is not None:
+            result = main.result_attrs[position]
+            kinds = [read(x, "mhlo.memory_kind") for x in (argument, result)]
+            yield read(result, "jax.result_info"), kinds[0], kinds[1]

@@ -8,9 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._spec.errors import Misuse, blaming, listing
+from gradtx._spec.sealed import is_sealed, seal, unseal
 
 UNKNOWN_HEIGHT = np.iinfo(np.int32).max
 """Pads the update of a table whose height `update` had no way to know."""
+NO_HEIGHT = (
+    "a norm of `Rows` has to leave out their padding, but the table's height is not known. Pass "
+    "`params`, as in `update(grads, state, params)`."
+)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -20,6 +25,9 @@ class Rows:
 
     Indices may have any shape, and repeated ones are summed. Pad with the table's height. Any
     other index out of range is an error where it is concrete, and is dropped under `jit`.
+
+    It is a pytree that can be moved, sliced and concatenated. Arithmetic on all its leaves, as by
+    `jax.tree.map(jnp.add, a, b)` or `psum`, raises an error, since one of them is the indices.
 
     Args:
         indices: Integers that index the table's first axis.
@@ -47,6 +55,8 @@ class Rows:
                 f"Rows: the shape of `values` must start with that of `indices`, "
                 f"{self.indices.shape}, but is {self.values.shape}."
             )
+        if isinstance(self.indices, jax.Array):  # It may be flattened under another mesh.
+            self.__dict__["_sealed"] = seal(self.indices)
 
     def to_dense(self, height: int) -> jax.Array:
         """The same gradient as an array of `height` rows."""
@@ -72,13 +82,25 @@ class Rows:
         return indices, jnp.reshape(self.values, (indices.size, *self.row_shape))
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
-        return [(jax.tree_util.GetAttrKey(name), x) for name, x in vars(self).items()], None
+        indices = self._sealed if "_sealed" in vars(self) else seal(self.indices)
+        key = jax.tree_util.GetAttrKey
+        return [(key("indices"), indices), (key("values"), self.values)], None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: tuple[Any, Any]) -> Self:
         rows = object.__new__(cls)  # JAX unflattens with placeholders, which must not be checked.
-        rows.__dict__.update(indices=children[0], values=children[1])
+        name = "_sealed" if is_sealed(children[0]) else "indices"
+        rows.__dict__.update({name: children[0], "values": children[1]})
         return rows
+
+    def __getattr__(self, name: str) -> Any:
+        """After JAX has rebuilt it, `indices` is read from the sealed leaf."""
+        if name == "indices" and "_sealed" in vars(self):
+            return unseal(self._sealed)
+        raise AttributeError(f"'Rows' object has no attribute {name!r}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"indices": self.indices, "values": self.values}
 
 
 def check_integers(indices: Any) -> None:

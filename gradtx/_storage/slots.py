@@ -107,16 +107,20 @@ class SlotPlan(NamedTuple):
     per_replica: tuple[Hashable, ...]
     """The mapped axes over which its values differ, because gradients are averaged later."""
     on_host: bool = False
-    """Whether it is kept in host memory."""
+    """Whether its arrays are kept in host memory, except for scalars."""
     by_leaf: Callable[[Leaf], Slot] | None = None
     """Stands in for `slot`, where that differs from leaf to leaf."""
 
     def slot_of(self, leaf: Leaf) -> Slot:
         return self.by_leaf(leaf) if self.by_leaf else self.slot
 
+    def is_on_host(self, store: Store) -> bool:
+        # `jit` would reuse a donated scalar on the host for the loss, which is on the device.
+        return self.on_host and store.shape != ()
+
     def first_value(self, tree: Tree, leaf: Leaf, store: Store) -> Any:
         stored = self._encoded_init(tree, leaf, store)
-        return jax.tree.map(on_host, stored) if self.on_host else stored
+        return jax.tree.map(on_host, stored) if self.is_on_host(store) else stored
 
     def _encoded_init(self, tree: Tree, leaf: Leaf, store: Store) -> Any:
         layout, init = leaf.layout, self.slot_of(leaf).init

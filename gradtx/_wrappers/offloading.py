@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from gradtx._backends.donation import checking_donation
 from gradtx._backends.memory import in_host_memory
 from gradtx._backends.streaming import streaming
 from gradtx._chain.flow import Flow
@@ -35,9 +36,21 @@ class OffloadState(Wrapper):
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         _warn_if_on_device(flow, inner)
+        _check_donation(inner)
         backend_for = functools.cache(streaming)
         leaves = tuple(leaf._replace(backend=backend_for(leaf.backend)) for leaf in flow.leaves)
         return inner(self.arrange(flow.replace(leaves=leaves), inner.program)), state
+
+
+def _check_donation(inner: Inner) -> None:
+    """Has the program that this step is traced into checked when it is lowered."""
+    for name in inner.program.state_names:
+        arrays, structure = jax.tree.flatten(inner.states[name])
+        for i, x in enumerate(arrays):
+            if isinstance(x, jax.core.Tracer) and in_host_memory(x):
+                arrays[i] = checking_donation(x, inner.node.title)
+                inner.states = inner.states | {name: jax.tree.unflatten(structure, arrays)}
+                return
 
 
 def _warn_of_foreign_state(flow: Flow, inner: Program) -> None:
@@ -55,12 +68,14 @@ def _warn_of_foreign_state(flow: Flow, inner: Program) -> None:
 
 def _warn_if_on_device(flow: Flow, inner: Inner) -> None:
     def has_slots(entry: Any) -> bool:
-        return isinstance(entry, SlotPlan) and bool(entry.stores)
+        return isinstance(entry, SlotPlan) and any(entry.is_on_host(x) for _, x in entry.stores)
 
     arrays = jax.tree.leaves([inner.states[name] for name in inner.program.state_names])
     if any(map(in_host_memory, arrays)):
         return
-    if any(jax.tree.leaves(map_plan(has_slots, inner.program.plan(flow)))):
+    if any(
+        jax.tree.leaves(map_plan(has_slots, inner.program.plan(flow.replace(slots_on_host=True))))
+    ):
         warn(
             "offload_state: the slots that it was given are in device memory, and stay there. "
             "Start from `init` or `load_state`, and give `jit` the shardings from "
@@ -72,10 +87,10 @@ def _warn_if_on_device(flow: Flow, inner: Inner) -> None:
 def offload_state() -> Transform:
     """Keeps the slots of the stages after it in host memory, and streams them through the device.
 
-    That covers the slots of rules, of `master_weights` and of `accumulate`. Counts and other
-    scalars stay on the device, and so does a foreign stage's state, with a warning. Results are
-    the same as without it. Each step carries the slots to the device and back, a few leaves at a
-    time, and a large stack of layers one layer at a time.
+    That covers the slots of rules, of `master_weights` and of `accumulate`. Scalars stay on the
+    device, and so does a foreign stage's state, with a warning. Results are the same as without
+    it. Each step carries the slots to the device and back, a few leaves at a time, and a large
+    stack of layers one layer at a time.
 
     `init`, `state_shardings` and `load_state` put the slots in "pinned_host" memory. `pmap` keeps
     all its arguments on the devices, so use `jit` or `shard_map`. The slots of a table with `Rows`

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 from gradtx._backends.cpu.calls import runner
-from gradtx._backends.kernel import Kernel, listing_of
+from gradtx._backends.kernel import Kernel, Unfusable, listing_of
 
 INTEGERS = ["int8", "int16", "int32", "uint8", "uint16", "uint32"]
 DTYPES = ["float32", "bfloat16", "float16", "bool", *INTEGERS]
@@ -96,6 +96,48 @@ def test_exact_operations_on_floats():
     functions["clamp"] = lambda x, y: lax.clamp(y, x, np.float32(2))
     functions["clamp from above"] = lambda x, y: lax.clamp(np.float32(-2), x, y)
     assert_as_in_xla(functions, *pairs("float32"), flush=True)
+
+
+def test_products_with_masks():
+    functions = {
+        "a limit": lambda x, y: x * (abs(x) < 1e3),
+        "the mask first": lambda x, y: jnp.isfinite(y) * x,
+        "a cast": lambda x, y: x * (y > 0).astype(x.dtype),
+        "times one": lambda x, y: x * (1.0 * (y > 0)),
+        "a copy": lambda x, y: x * lax.stop_gradient((y > 0) / 1),
+        "two masks": lambda x, y: x * (y > 0) * ~jnp.isnan(x),
+        # XLA multiplies by these, and gives NaN.
+        "scaled": lambda x, y: x * (2.0 * (y > 0)),
+        "by way of an integer": lambda x, y: x * (y > 0).astype(jnp.int32),
+    }
+    assert_as_in_xla(functions, *pairs("float32"), flush=True)
+
+
+def test_a_product_with_one_flag():
+    functions = {
+        "a scalar": lambda x, flag: x * flag,
+        "repeated": lambda x, flag: x * jnp.broadcast_to(flag, x.shape),
+    }
+    assert_as_in_xla(functions, edges("float32"), np.array(False), flush=True)
+
+
+SIMPLIFIED = {
+    "root of a product": lambda x: jnp.sqrt(x * x),
+    "root of a power": lambda x: jnp.sqrt(x**2),
+    "root of a square": lambda x: jnp.sqrt(jnp.square(x)),
+    "log of exp": lambda x: jnp.log(jnp.exp(x)),
+    "product of exps": lambda x: jnp.exp(x) * jnp.exp(-x),
+    "quotient of exps": lambda x: jnp.exp(x) / jnp.exp(x - 1),
+    "constants that cancel": lambda x: x + 2.0**23 - 2.0**23,
+    "constant minus x": lambda x: 1 - x - 1,
+    "a test for NaN": lambda x: abs(x) >= 0,
+}
+
+
+@pytest.mark.parametrize("name", SIMPLIFIED)
+def test_what_xla_simplifies_is_left_to_it(name):
+    with pytest.raises(Unfusable, match="XLA simplifies its `.*` of `"):
+        in_a_kernel({name: SIMPLIFIED[name]}, edges("float32"))
 
 
 def test_powers_and_transcendental_functions():

@@ -1,15 +1,19 @@
 """The cache of built kernels is private, and nothing that happens to it breaks a step."""
 
 import os
+import re
 import shutil
 import stat
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from gradtx._backends.cpu import build
+from tests.helpers import flags_for_one_device
 
 # The cache does not look inside a library, and this one is quick to build.
 SOURCE = "int gradtx_handler(void) { return 7; }"
@@ -102,6 +106,32 @@ def test_a_folder_that_is_removed_or_cannot_be_made(cache, load):
     shutil.rmtree(cache)
     cache.write_text("A file is in its place.")
     assert [load(), load()] == ["built", "built"]
+
+
+def test_two_threads_register_a_kernel_once_without_a_cache(cache, monkeypatch):
+    cache.write_text("A file is in its place.")
+    names, together = [], threading.Barrier(2)
+    monkeypatch.setattr(build.jax.ffi, "register_ffi_target", lambda name, *_: names.append(name))
+
+    def register(_):
+        together.wait()
+        return build.registered(SOURCE + "// For two threads.")
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(register, range(2))) == 2 * names
+
+
+@pytest.mark.sweep
+def test_the_manual_loads_a_serialised_executable_in_a_new_process(tmp_path):
+    root = Path(__file__).parents[2]
+    blocks = re.findall(r"```python\n(.*?)```", (root / "docs/fused.md").read_text(), re.DOTALL)
+    saving, loading = (x for x in blocks if "serialize_executable" in x)
+    imports = "import jax, jax.numpy as jnp, gradtx\n"
+    setup = imports + saving[: saving.index("with open")]
+    check = "assert (params == 0.5).all() and 'gradtx_' in compiled.as_text()"
+    environment = os.environ | {"PYTHONPATH": str(root), "XLA_FLAGS": flags_for_one_device()}
+    for code in imports + saving, setup + loading + check:
+        subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
 
 
 STEP = """

@@ -11,6 +11,7 @@ import pytest
 import gradtx
 from gradtx._backends.cpu import calls as cpu
 from gradtx._backends.tpu import calls as tpu
+from gradtx._backends.tpu import tiling
 from tests.helpers import abstract, assert_close, assert_same_bits, gradients, random_tree, train
 
 INT8, STOCHASTIC = gradtx.compress_state("int8"), gradtx.stochastic_rounding()
@@ -121,6 +122,7 @@ class Probe(gradtx.Rule):
         lambda x: jax.lax.reduce_precision(x * 2.0**15, 5, 10),
         lambda x: jax.lax.reduce_precision(x * 2.0**-13, 5, 2),
         lambda x: jnp.where(x > 0, x > 1, jnp.isfinite(x)),
+        lambda x: x * (abs(x) < 1e3),
     ],
 )
 def test_narrow_and_unsigned_arithmetic_is_xlas(interpreted, function):
@@ -132,6 +134,39 @@ def test_narrow_and_unsigned_arithmetic_is_xlas(interpreted, function):
 @pytest.mark.parametrize("stages", [[STOCHASTIC, INT8], [MASTER_32], [MASTER_24, INT8]])
 def test_block_formats_and_master_weights_get_a_kernel(stages):
     assert kernels_on_tpu([*stages, ADAMW], (50257, 768)) == 1
+
+
+def bytes_of_tiles(stages, shape, monkeypatch):
+    """What Pallas holds on the chip: two of each operand's and each result's tile."""
+    sizes, on_tile = [], tpu._Call._on_tile
+
+    def measured(self, integers, floats, *refs):
+        sizes.append(sum(2 * x.size * x.dtype.itemsize for x in refs))
+        on_tile(self, integers, floats, *refs)
+
+    monkeypatch.setattr(tpu._Call, "_on_tile", measured)
+    assert kernels_on_tpu(stages, shape)
+    return max(sizes)
+
+
+MANY_SLOTS = [MASTER_32, gradtx.ema(0.5), gradtx.adan(1e-2), gradtx.average_params(0.9)]
+
+
+@pytest.mark.mostly_swept("shape0")
+@pytest.mark.parametrize("shape", [(1024, 4096), (1024, 992), (2**20,)])
+def test_tiles_take_half_the_smallest_chips_memory_at_most(shape, monkeypatch):
+    assert bytes_of_tiles(MANY_SLOTS, shape, monkeypatch) <= 8 * 2**20
+
+
+def test_narrower_tiles_give_the_same_result(interpreted, monkeypatch):
+    monkeypatch.setattr(tiling, "_BUDGET", 2**20)
+    assert_same_bits(*fused_and_not([STOCHASTIC, INT8, EXACT], (136, 992)))
+
+
+def test_operands_that_fit_no_tile_go_to_xla(monkeypatch):
+    monkeypatch.setattr(tiling, "_BUDGET", 2**20)
+    with pytest.raises(ValueError, match="'w' has no kernel, because .* TPU's on-chip memory"):
+        kernels_on_tpu([MASTER_32, ADAMW], (1024, 4096))
 
 
 def test_xla_keeps_what_it_does_as_well():

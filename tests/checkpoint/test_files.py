@@ -142,6 +142,32 @@ def test_damage_is_named_and_allocates_nothing(path, damage, message):
         tracemalloc.stop()
 
 
+OURS = b'{"__metadata__":{"format":"gradtx-state","version":"1"}'
+
+
+@pytest.mark.parametrize(
+    "start, junk, end",
+    [
+        (b'{"a":[', b"[],", b"[]]}"),
+        (OURS + b',"a":[', b"{},", b"{}]}"),
+        (OURS, b',"%x":{}', b"}"),
+        (OURS[:-1], b',"%x":""', b"}}"),
+        (OURS + b',"a":{"dtype":"F32","data_offsets":[0,0],"shape":[', b"999,", b"0]}}"),
+    ],
+    ids=["foreign", "nested", "entries", "metadata", "axes"],
+)
+def test_a_header_of_junk_is_refused_without_being_parsed(path, start, junk, end):
+    text = start + b"".join(junk.replace(b"%x", b"%x" % i) for i in range(100_000)) + end
+    path.write_bytes(struct.pack("<Q", len(text)) + text)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="it is (altered|not a gradtx checkpoint)"):
+            load_state(path, TX, PARAMS)
+        assert tracemalloc.get_traced_memory()[1] < 3 * len(text)
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_mismatch_names_the_optimizer_that_saved(path):
     with pytest.raises(ValueError, match=r"(?s)algorithm.*saved from adam\(learning_rate=0.1\)"):
         load_state(path, gradtx.amsgrad(0.1), PARAMS)
@@ -213,7 +239,8 @@ def test_an_optimizer_without_state(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "remote", ["gs://bucket/run/s", Path("gs://bucket/run") / "s", Path("s3://b/s").absolute]
+    "remote",
+    ["gs://b/run/s", Path("gs://b/run") / "s", Path("s3://b/s").absolute, Path("store://b/s")],
 )
 def test_a_bucket_is_refused(remote, state, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -225,14 +252,14 @@ def test_a_bucket_is_refused(remote, state, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_local_folder_that_is_named_like_a_bucket_can_be_read(path, state, monkeypatch):
     monkeypatch.chdir(path.parent)
     Path("gs:").mkdir()
     path.rename("gs:/s")
-    with pytest.warns(UserWarning, match="local folder"):
-        assert_same_bits(load_state(Path("gs://s"), TX, PARAMS), state)
-    with pytest.warns(UserWarning, match="'store:' is taken as a local folder"):
-        save_state(Path("store://s"), TX, state, PARAMS)
+    assert_same_bits(load_state(Path("gs://s"), TX, PARAMS), state)
+    save_state(local := Path("store:/s").absolute(), TX, state, PARAMS)
+    assert_same_bits(load_state(local, TX, PARAMS), state)
 
 
 def failing(code, only_folders=False):
@@ -261,12 +288,12 @@ def test_a_file_system_may_lack_a_call(path, name, call, monkeypatch):
     assert list(path.parent.iterdir()) == [path] and path.stat().st_mode & 0o777 == 0o600
 
 
-def test_a_failed_flush_is_said(path, state, monkeypatch):
+def test_a_failed_flush_is_an_error(path, state, monkeypatch):
     monkeypatch.setattr(os, "fsync", failing(errno.EIO))
     with pytest.raises(OSError, match="which is unchanged"):
         save_state(path, TX, TX.init(PARAMS), PARAMS)
     assert_same_bits(load_state(path, TX, PARAMS), state)
     monkeypatch.setattr(os, "fsync", failing(errno.EIO, only_folders=True))
-    with pytest.warns(UserWarning, match="is saved, but"):
+    with pytest.raises(OSError, match="has the new state, but"):
         save_state(path, TX, TX.init(PARAMS), PARAMS)
     assert_same_bits(load_state(path, TX, PARAMS), TX.init(PARAMS))

@@ -159,21 +159,30 @@ def test_limits():
     assert len(to_config(from_config(["zero_nans"] * 200))["stages"]) == 200
 
 
-def test_too_many_wrappers_are_refused_and_many_are_warned_of():
-    guards = ["skip_nonfinite"] * 100
-    grouped = [*guards, {"name": "partition", "transforms": {"a": guards}, "param_labels": "a"}]
-    for config in ["skip_nonfinite"] * 199 + [SGD], grouped:
-        with pytest.raises(ValueError, match="wrappers.*limit is 195"):
-            from_config(config)
-    with pytest.warns(UserWarning, match="under 100 wrappers.*recursion limit"):
-        from_config([*guards, SGD])
+DEEPEST = {
+    "guards": ["skip_nonfinite"] * 195,
+    "packed": ["packed"] * 162,
+    "accumulate": [{"name": "accumulate", "k": 2}] * 48,
+    "mixed": ["fused"] * 69 + [{"name": "accumulate", "k": 2}] * 31,
+}
 
 
-def test_as_many_wrappers_as_pass_in_silence_can_run():
+@pytest.mark.mostly_swept("guards", "accumulate")
+@pytest.mark.parametrize("name", DEEPEST)
+def test_as_many_wrappers_as_are_allowed_can_run_and_one_more_is_refused(name):
     with warnings.catch_warnings(action="error"):
-        tx = from_config([{"name": "accumulate", "k": 2}] * 32 + [SGD])
+        tx = from_config([*DEEPEST[name], SGD])
     w = jnp.ones(2)
     assert jax.eval_shape(tx.step, w, tx.init(w), w)[0].shape == (2,)
+    with pytest.raises(ValueError, match="wrappers.*limit is 195"):
+        from_config([DEEPEST[name][0], *DEEPEST[name], SGD])
+
+
+def test_wrappers_round_a_group_count_with_those_inside():
+    guards = ["skip_nonfinite"] * 100
+    group = {"name": "partition", "transforms": {"a": [*guards, SGD]}, "param_labels": "a"}
+    with pytest.raises(ValueError, match="under 196 wrappers or more"):
+        from_config([*guards, group])
 
 
 @pytest.mark.parametrize(
@@ -209,12 +218,27 @@ def test_a_large_size_that_costs_nothing_is_read():
         (injected("clip_by_norm", max_norm=0), "arguments.max_norm"),
     ],
 )
-def test_a_clip_at_zero_is_warned_of(config, key):
-    with pytest.warns(UserWarning, match=rf"config\[0\].{key} is 0.*write `inf`"):
-        from_config([config])
+def test_a_typed_clip_at_zero_is_refused(config, key):
+    with pytest.raises(ValueError, match=rf"`{key.split('.')[-1]}` of \w+ is 0.*write `inf`"):
+        from_config([config, SGD])
 
 
-def test_other_zeros_are_not():
+def test_a_zero_typed_into_a_written_config_is_refused():
+    config = to_config(chain(gradtx.clip(1.0), ADAM))
+    config["stages"][0]["max_delta"] = 0
+    with pytest.raises(ValueError, match="`max_delta` of clip is 0"):
+        from_config(config)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_clip_at_zero_opens_as_to_config_has_always_written_it():
+    stored = """{"name": "chain", "stages": [
+        {"max_norm": 0.0, "name": "clip_by_global_norm"}, {"name": "sgd", "learning_rate": 0.1}]}"""
+    tx = chain(gradtx.clip_by_global_norm(0), gradtx.sgd(0.1))
+    assert from_config(json.loads(stored)) == from_config(to_config(tx)) == tx
+
+
+def test_other_zeros_are_read():
     with warnings.catch_warnings(action="error"):
         from_config([{"name": "clip", "max_delta": 1}, {"name": "scale_by_radam", "threshold": 0}])
 

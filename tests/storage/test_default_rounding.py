@@ -192,10 +192,8 @@ def test_a_leaf_that_should_not_move_keeps_its_bits(way):
 )
 def test_a_part_rounds_nothing(part):
     w, g = jnp.full(N, 100, jnp.bfloat16), random_tree(0, (N,), jnp.bfloat16) * 1e-8
-    with_params, without = jax.jit(
-        lambda: [part.update(g, part.init(w), x)[0] for x in (w, None)]
-    )()
-    assert_same_bits(with_params, without)
+    update = jax.jit(lambda params: part.update(g, part.init(w), params)[0])
+    assert_same_bits(update(w), update(None))
 
 
 @pytest.mark.parametrize("factor", [0.1, 0.5, 3.0])

@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -41,7 +43,7 @@ CHAINS = {
 
 
 def memory_kinds(state):
-    """The kinds of memory that the slots are in. No test has a scalar parameter."""
+    """The kinds of memory that the slots are in. Scalars are always on the device."""
     return {x.sharding.memory_kind for x in jax.tree.leaves(state) if x.ndim}
 
 
@@ -84,6 +86,61 @@ def test_outside_jit(committed):
     assert_same_bits((updates, state), (wanted, expected))
     assert state["adam"]["mu"]["a"].devices() == params["a"].devices()
     assert state["adam"]["count"].sharding.memory_kind == "device"
+
+
+DONATING = """
+import jax, jax.numpy as jnp, numpy as np, gradtx
+
+def loss(params):
+    return sum(jnp.sum(x**2) for x in params.values())
+
+def stepped(tx):
+    params = {"w": jnp.ones(4), "scalar": jnp.ones(())}
+    step = jax.jit(gradtx.value_and_step(loss, tx), donate_argnums=(0, 1))
+    return step(*step(params, tx.init(params))[1:])
+
+for tx in gradtx.adamw(0.1), gradtx.novograd(0.1):
+    found = stepped(gradtx.chain(gradtx.offload_state(), tx))
+    jax.tree.map(np.testing.assert_allclose, found, stepped(tx))
+"""
+
+
+@needs_jax(0, 10, 2, because="cannot keep an array in host memory")
+def test_scalar_slots_can_be_donated_beside_a_scalar_loss():
+    """In a process of its own, since JAX aborts if it pairs a host buffer with the loss."""
+    subprocess.run([sys.executable, "-c", DONATING], check=True)
+
+
+def test_scalar_slots_are_on_the_device_however_the_state_is_made(tmp_path):
+    tx, params = chain(OFFLOAD, gradtx.novograd(0.1)), random_tree(0, {"w": (4,), "s": ()})
+    params = jax.device_put(params, NamedSharding(mesh_of(AxisType.Auto), jax.P()))
+    gradtx.save_state(tmp_path / "state", tx, tx.init(params), params)
+    for state in tx.init(params), gradtx.load_state(tmp_path / "state", tx, params):
+        kinds = {(x.ndim, x.sharding.memory_kind) for x in jax.tree.leaves(state)}
+        assert kinds == {(0, "device"), (1, "pinned_host")}
+    jax.eval_shape(tx.step, params["s"], tx.init(params["s"]), params["s"])  # It does not warn.
+
+
+@pytest.mark.parametrize("name", ["step", "update", "aux"])
+def test_donation_across_memories_is_refused_before_it_can_abort(name):
+    tx, w = chain(OFFLOAD, ADAM), jnp.ones(4)
+    with_aux = gradtx.value_and_step(lambda w: (w.sum(), 2 * w), tx, has_aux=True)
+    step, donated, arguments = {
+        "step": (tx.step, (1, 2), (w, tx.init(w), w)),
+        "update": (tx.update, 1, (w, tx.init(w), w)),
+        "aux": (with_aux, (0, 1), (w, tx.init(w))),
+    }[name]
+    with pytest.raises(ValueError, match="offload_state: `jit` would .*Return the donated"):
+        jax.jit(step, donate_argnums=donated).lower(*arguments)
+
+
+def test_donation_in_any_order_works_with_all_shardings_given():
+    tx, w = chain(OFFLOAD, ADAM), jnp.ones(4)
+    state, expected = tx.init(w), ADAM.step(w, ADAM.init(w), w)
+    of_w, of_state = jax.tree.map(lambda x: x.sharding, (w, state))
+    shardings = {"in_shardings": (of_w, of_state, of_w), "out_shardings": (of_w, of_state)}
+    step = jax.jit(tx.step, donate_argnums=(1, 2), **shardings)
+    assert_close(fetched(step(jnp.ones(4), state, w)), fetched(expected))
 
 
 def test_it_reaches_only_its_own_group():

@@ -1,3 +1,6 @@
+import dataclasses
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,16 @@ from flax.training.train_state import TrainState
 
 import gradtx
 from gradtx import Rows, chain, lazy_rows, select
-from tests.helpers import assert_close, assert_same_bits, at, gradients, random_tree, train
+from tests.helpers import (
+    abstract,
+    assert_close,
+    assert_same_bits,
+    at,
+    gradients,
+    random_tree,
+    train,
+)
+from tests.versions import enable_x64
 
 HEIGHT, STEPS = 12, 8
 # Repeats and padding. Rows 9 to 11 are never listed.
@@ -111,6 +123,75 @@ def test_indices_out_of_range_are_dropped_under_jit_and_errors_outside(with_para
         tx.update(*arguments)
 
 
+@pytest.mark.parametrize(
+    "front", [gradtx.clip_by_global_norm(1.0), gradtx.clip_by_norm(1.0), gradtx.skip_nonfinite()]
+)
+def test_a_norm_needs_the_height_to_leave_padding_out(front):
+    tx, table = chain(front, gradtx.sgd(1.0)), jnp.zeros(4)
+    with pytest.raises(ValueError, match="padding.*Pass `params`"):
+        tx.update(Rows([1, 4], [1.0, 100.0]), tx.init(table))
+
+
+def over_replicas(reduce):
+    return lambda a, b: jax.pmap(lambda rows: reduce(rows, "i"), "i")(a)
+
+
+ARITHMETIC = {
+    "add": lambda a, b: jax.tree.map(jnp.add, a, b),
+    "add under jit": jax.jit(lambda a, b: jax.tree.map(jnp.add, a, b)),
+    "double": lambda a, b: jax.tree.map(lambda x: 2 * x, a),
+    "halve": lambda a, b: jax.tree.map(lambda x: x / 2, a),
+    "negate": lambda a, b: jax.tree.map(jnp.negative, a),
+    "clip": lambda a, b: jax.tree.map(lambda x: jnp.clip(x, -1, 1), a),
+    "sum": lambda a, b: jax.tree.map(lambda x: jnp.sum(x, 0), a),
+    "cast": lambda a, b: jax.tree.map(lambda x: jnp.asarray(x, jnp.bfloat16), a),
+    "psum": over_replicas(jax.lax.psum),
+    "pmean": over_replicas(jax.lax.pmean),
+}
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_arithmetic_on_the_tree_is_refused(name):
+    a, b = Rows([[1], [2]], np.ones((2, 1))), Rows([[2], [0]], np.ones((2, 1)))
+    with pytest.raises((TypeError, ValueError), match="Rows.indices: compute with .values"):
+        ARITHMETIC[name](a, b)
+
+
+MOVES = {
+    "jit": jax.jit(lambda rows: rows),
+    "scan": lambda rows: jax.lax.scan(lambda _, x: (x, x), at(rows, 0), rows)[1],
+    "vmap": jax.vmap(lambda rows: rows),
+    "pmap": jax.pmap(lambda rows: rows),
+    "pickle": lambda rows: pickle.loads(pickle.dumps(jax.device_put(rows))),
+    "replace": lambda rows: dataclasses.replace(jax.device_put(rows), values=rows.values),
+    "compiled": lambda rows: (
+        jax.jit(lambda rows: rows).lower(Rows(abstract((2,), "int32"), abstract((2,)))).compile()
+    )(rows),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_rows_can_be_moved(name):
+    rows = MOVES[name](Rows(np.array([3, -1], np.int8), np.array([1, 2], np.float32)))
+    assert (rows.indices.tolist(), rows.values.tolist()) == ([3, -1], [1, 2])
+
+
+def test_abstract_rows_have_integer_indices():
+    rows = jax.eval_shape(lambda: Rows([1, 2], np.ones(2)))
+    assert (rows.indices.shape, rows.indices.dtype) == ((2,), jnp.int32)
+
+
+def test_a_wide_index_does_not_wrap_into_the_table():
+    with enable_x64():
+        rows = Rows([2**32 + 1, 2], np.ones(2))
+        assert jax.jit(lambda rows: rows.to_dense(3))(rows).tolist() == [0, 0, 1]
+
+
+def test_concatenating_the_leaves_adds():
+    both = jax.tree.map(lambda *x: jnp.concatenate(x), Rows([1], [1.0]), Rows([2], [3.0]))
+    assert both.to_dense(4).tolist() == [0, 1, 3, 0]
+
+
 def test_malformed_rows():
     with pytest.raises(TypeError, match="integers.*bool"):
         Rows(jnp.array([True, False]), jnp.ones(2))
@@ -144,6 +225,17 @@ def test_replicas_exchange_rows():
     run = jax.pmap(lambda g: train(parallel, params, g)[0], "i", in_axes=(axes,))
     halved = sparse | {"table": Rows(IDS, sparse["table"].values / 2)}
     assert_close(at(jax.device_get(run(sparse)), 1), train(tx, params, halved)[0])
+
+
+def test_replicas_exchange_rows_under_shard_map():
+    tx, table = chain(gradtx.data_parallel("i"), gradtx.sgd(1.0)), jnp.zeros(4)
+    step = jax.shard_map(
+        lambda rows: tx.step(rows, tx.init(table), table)[0],
+        mesh=jax.sharding.Mesh(jax.devices()[:2], ("i",)),
+        in_specs=jax.P("i"),
+        out_specs=jax.P(),
+    )
+    assert jax.jit(step)(Rows([1, 2], [2.0, 4.0])).tolist() == [0, -1, -2, 0]
 
 
 @pytest.mark.mostly_swept("front1")

@@ -8,6 +8,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ _FLAGS = ["-std=gnu11", "-O3", "-shared", "-fPIC", "-fwrapv", "-fno-strict-alias
 # These allow vector instructions and fused products, but keep NaN, infinity and the order of sums.
 _FLAGS += ["-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
 _SECONDS = 300
+# XLA refuses a second library under one name, which two threads could otherwise each build.
+_REGISTERING = threading.Lock()
 
 
 class Compiler(NamedTuple):
@@ -55,7 +58,8 @@ def _probe(name: str, search_path: str | None) -> Compiler | None:
 
 def registered(source: str) -> str:
     """The name under which XLA knows the kernel, which is built if it is not in the cache."""
-    return _registered(source, find_compiler())
+    with _REGISTERING:
+        return _registered(source, find_compiler())
 
 
 @functools.cache

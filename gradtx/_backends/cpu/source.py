@@ -185,6 +185,8 @@ class Source:
         if name == "bitcast_convert_type":
             return _reinterpreted(given[0], source, target)
         if source == np.float32:
+            if (mask := self.kernel.patterns.mask_of(instruction)) is not None:
+                return f"select_float({given[mask]} != 0, 0, {given[1 - mask]})"
             if name == "reduce_precision":
                 bits = int(settings["exponent_bits"]), int(settings["mantissa_bits"])
                 return f"reduce_precision({given[0]}, {bits[0]}, {bits[1]})"

@@ -64,6 +64,8 @@ def apply(kernel: Kernel, instruction: Instruction, given: list[jax.Array]) -> j
             return (x & given[2]) | (~x & given[1])
         return lax.select(x, given[2], given[1])
     if source.name in _FLOATS and name != "bitcast_convert_type":
+        if (mask := kernel.patterns.mask_of(instruction)) is not None:
+            return jnp.where(given[mask] != 0, given[1 - mask], 0)
         if name == "is_finite":
             return jnp.abs(x) < np.inf
         if name == "reduce_precision":

@@ -56,8 +56,14 @@ class _Call:
     """The arguments are the scalars in two vectors, of integers and of floats, and the arrays."""
 
     def __init__(self, kernel: Kernel, interpret: bool) -> None:
-        self._kernel, self._tiling, self._interpret = kernel, tiling_for(kernel.shape), interpret
+        self._kernel, self._interpret = kernel, interpret
         self._arrays = [i for i in kernel.operands if kernel.extent(i) is not Extent.SCALAR]
+        # What there is one of for each block or row takes at most a byte an element, with padding.
+        sizes = (
+            kernel.dtype(i).itemsize if kernel.extent(i) is Extent.ELEMENT else 1
+            for i in (*self._arrays, *kernel.outputs)
+        )
+        self._tiling = tiling_for(kernel.shape, sum(sizes))
         scalars = [i for i in kernel.operands if i not in self._arrays]
         self._floats = [i for i in scalars if jnp.issubdtype(kernel.dtype(i), jnp.floating)]
         self._integers = [i for i in scalars if i not in self._floats]
