@@ -115,7 +115,7 @@ def tpu_fused(trees: Trees, compiler: Compiler) -> Table:
     device, table = get_topology_desc("v5e:2x2", "tpu").devices[0], {}
     leaf = jax.ShapeDtypeStruct((8, 1024, 4096), jnp.bfloat16)
     adamw = gradtx.adamw(RATE, weight_decay=DECAY)
-    for option in ("stochastic", "bfloat16, int8 state", "master 32", "master 24, int8 state"):
+    for option in ("bfloat16", "bfloat16, int8 state", "master 32", "master 24, int8 state"):
         for suffix, first in (("", ()), (", fused", (gradtx.fused(strict=True),))):
             tx = gradtx.chain(*first, *PRECISION_OPTIONS[option][1], adamw)
             both = leaf, jax.eval_shape(tx.init, leaf)

@@ -90,6 +90,7 @@ def _norm(width: int) -> PyTree:
 TREES = {
     "gpt2": gpt(12, 768, 50257, 1024),  # 148 leaves, 124M parameters
     "gpt30": gpt(6, 512, 20000, 1024),  # 76 leaves, 29.7M
+    "small": gpt(5, 256, 1000, 64),  # 64 leaves, 4.2M
     "deep": gpt(84, 32, 256, 64),  # 1,012 leaves, 1.1M
     "deeper": gpt(843, 32, 256, 64),  # 10,120 leaves, 10.7M
     "gpt7b": gpt(32, 4096, 131072, 4096),  # 388 leaves, 7.0B

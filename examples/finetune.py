@@ -58,7 +58,6 @@ def with_lean_gradtx(loss_fn, schedule, max_norm):
     """For bfloat16 parameters, with one byte for each of Adam's moments."""
     tx = gradtx.chain(
         gradtx.fused(),
-        gradtx.stochastic_rounding(),
         gradtx.compress_state("int8"),
         adamw(gradtx, schedule, max_norm),
     )
