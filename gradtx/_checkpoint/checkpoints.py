@@ -9,6 +9,7 @@ from gradtx._chain.chain import as_transform
 from gradtx._chain.transform import Transform
 from gradtx._checkpoint import files, roles
 from gradtx._checkpoint.exchange import exported, imported
+from gradtx._checkpoint.float8 import tree_of_state, tree_to_load
 from gradtx._checkpoint.index import StateIndex
 from gradtx._checkpoint.reprs import rebuilt
 from gradtx._checkpoint.shown import as_shown, view_like, view_of
@@ -28,7 +29,8 @@ def save_state(path: str | os.PathLike[str], tx: Transform, state: PyTree, param
 
     Args:
         state: It may have a leading replica axis, or come from `shard_map`.
-        params: One copy of the parameters. Only their shapes and dtypes are read.
+        params: One copy of the parameters. Only their shapes and dtypes are read. For a Flax
+            `TrainState`, pass its `params`, with any float8 statistics.
     """
     save("save_state", path, tx, state, params, {})
 
@@ -44,7 +46,7 @@ def save(
     """`save_state`, with further metadata."""
     file, tx = _as_path(path, caller), as_transform(tx, caller)
     with blaming(caller):
-        view = view_of(tx, state, params)
+        view = view_of(tx, state, tree_of_state(tx, params, state))
         stages = roles.encode(roles.describe(view.index, view.replicas), view.index.trained)
         files.write(file, exported(view), {"optimizer": repr(tx), "stages": stages} | notes)
 
@@ -71,10 +73,13 @@ def load(
     """`load_state`, with the file's metadata."""
     file, tx = _as_path(path, caller), as_transform(tx, caller)
     partial = check_argument(Flag, partial, f"{caller}: `partial`")
-    with blaming(caller):
-        view = view_like(tx, params, like)
-    with blaming(f"{caller}: cannot load {str(file)!r}"):
+    failure = f"{caller}: cannot load {str(file)!r}"
+    with blaming(failure):
         arrays, metadata = files.read(file)
+    with blaming(caller):
+        params = tree_to_load(tx, params, like, arrays)
+        view = view_like(tx, params, like)
+    with blaming(failure):
         origin = f"\nIt was saved from {metadata.get('optimizer', '')[:500]}."
         stages = _saved_stages(metadata, view, params)
         state = imported(view, dict(sorted(arrays.items())), stages, partial, origin)

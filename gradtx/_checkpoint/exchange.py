@@ -8,6 +8,7 @@ import numpy as np
 from gradtx._chain.chain import as_transform
 from gradtx._chain.transform import Transform
 from gradtx._checkpoint import roles
+from gradtx._checkpoint.float8 import tree_of_state, tree_to_load
 from gradtx._checkpoint.names import STAGES, of_replica
 from gradtx._checkpoint.shown import as_shown, view_like, view_of
 from gradtx._checkpoint.sources import MOST, Source
@@ -33,7 +34,8 @@ def export_state(tx: Transform, state: PyTree, params: PyTree) -> dict[str, np.n
         ['trace/count', 'trace/trace/w', 'learning_rate/count', 'learning_rate/learning_rate']
     """
     with blaming("export_state"):
-        view = view_of(as_transform(tx, "export_state"), state, params)
+        tx = as_transform(tx, "export_state")
+        view = view_of(tx, state, tree_of_state(tx, params, state))
         arrays, stages = exported(view), roles.describe(view.index, view.replicas)
     if not roles.is_plain(stages, view.index):
         text = roles.encode(stages, view.index.trained)
@@ -59,7 +61,8 @@ def import_state(
         like: A state, real or abstract, whose containers, replica axis and shardings the result
             takes instead.
         partial: Start new stages and parameters afresh and drop those that are gone, with a
-            warning. A changed shape is still an error, which `migrate_state` may solve.
+            warning. A changed shape is still an error, which `migrate_state` may solve. So is a
+            new parameter under an old step count, which `count_per_leaf` solves.
 
     Examples:
         >>> old, w = gradtx.adam(0.1), jnp.ones(2)
@@ -76,7 +79,8 @@ def import_state(
         raise wrong_type(f"import_state: the entry {name!r}", "an array", arrays[name])
     partial = check_argument(Flag, partial, "import_state: `partial`")
     with blaming("import_state"):
-        view, stages = view_like(as_transform(tx, "import_state"), params, like), None
+        tx = as_transform(tx, "import_state")
+        view, stages = view_like(tx, tree_to_load(tx, params, like, copies), like), None
         if STAGES in copies:
             text = copies.pop(STAGES).astype(np.uint8).tobytes()
             stages = roles.decode(text, view.index.trained)
@@ -111,6 +115,7 @@ def imported(
             lines += " It also starts afresh what is in other units. To keep that, undo the edit."
         raise Misuse(f"the checkpoint does not fit this optimizer and these parameters.{lines}")
     source.restart()
+    source.check_counts()
     notes = {"Started afresh": source.missing, "Dropped": source.unexpected}
     if any(notes.values()):
         warn(" ".join(f"{key}: {listing(x, MOST)}." for key, x in notes.items() if x))

@@ -119,7 +119,10 @@ class Matching:
         if now.builds and set(was.builds).isdisjoint(now.builds):
             return None
         alike = was.builds == now.builds, was.settings == now.settings, was.windows == now.windows
-        return overlap(was.leaves, now.leaves), entries, *alike
+        # A saved stage without a mask seems to have seen new leaves too, but has no slot for them.
+        shared = self.needed[new] & self.saved[old].keys()
+        shares_slots = any(self.saved[old][x][0].ndim for x in shared)
+        return shares_slots, overlap(was.leaves, now.leaves), entries, *alike
 
     def _is_a_guess(self, pair: Pair) -> bool:
         own, described = self.saved[pair.old], pair.old in self.olds

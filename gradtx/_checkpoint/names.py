@@ -3,7 +3,7 @@
 import numbers
 import re
 import urllib.parse
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 STAGES = "#stages"
@@ -35,12 +35,6 @@ def of_replica(name: str, replica: int) -> str:
 def split_replica(name: str) -> tuple[str, int | None]:
     match = _REPLICA.fullmatch(name)
     return (match[1], int(match[2])) if match else (name, None)
-
-
-def is_nested_residual(parts: Sequence[str]) -> bool:
-    """Whether a path leads into a slot of `master_weights` in a foreign stage. 0.1.0 had none."""
-    is_foreign = any(re.search(r"(^|:)foreign(_[0-9]+)?$", part) for part in parts)
-    return is_foreign and not {"bfloat16_residual", "float16_residual"}.isdisjoint(parts)
 
 
 def family(stage: str) -> str:

@@ -11,9 +11,11 @@ import numpy as np
 
 from gradtx._chain.rule import Rule
 from gradtx._checkpoint import counts, units
+from gradtx._checkpoint.float8 import without_slots_of_statistics
 from gradtx._checkpoint.index import StateEntry, only_reports
 from gradtx._checkpoint.matching import Entries, Matching
 from gradtx._checkpoint.names import kind_of, split_replica
+from gradtx._checkpoint.nested_residuals import advice, with_residuals_moved_out
 from gradtx._checkpoint.regrouping import follow_parameters
 from gradtx._checkpoint.roles import (
     LOSS_SCALES,
@@ -48,7 +50,7 @@ class Source:
         scopes = {role.name[: role.name.rfind("/") + 1] for role in roles or ()}
         self.scopes = sorted({*self.index.scopes, *scopes}, key=len, reverse=True)
         self.saved: dict[str, Entries] = {}
-        for name, values in _by_replica(arrays).items():
+        for name, values in self._in_todays_places(_by_replica(arrays)).items():
             stage = self._stage(name)
             self.saved.setdefault(stage, {})[name[len(stage) + 1 :]] = values
         self.needed: dict[str, dict[str, tuple[StateEntry, int]]] = {}
@@ -65,6 +67,7 @@ class Source:
         """By stage and field, the saved stage that an entry comes from, if it may be another."""
         if regroup:
             self.moved = follow_parameters(self.saved, self.needed, self.source, self.entries)
+        self._wrong_counts: dict[str, list[str]] = {}
         for stage in self.entries:
             self._fit_counts_and_reports(stage)
         # A stage that has only scalars, on both sides, may come, go or change its fields.
@@ -113,6 +116,7 @@ class Source:
             lines.append(f"missing: {listing(missing, MOST)}")
         if self.unexpected:
             lines.append(f"unexpected: {listing(self.unexpected, MOST)}")
+            lines += advice(tuple(name.split("/")) for name in self.unexpected)
         return lines + [f"units of {stage!r}: {why}" for stage, why in self.misread.items()]
 
     def misfits(self) -> list[str]:
@@ -145,10 +149,20 @@ class Source:
                 del self.entries[stage]
             elif isinstance(own, Rule) and len(fresh) == len(slots):
                 del self.entries[stage]
-            elif fresh and counts.depends_on_count(own) and _has_started(entries):
-                self.doubts += counts.doubts_of_start(
-                    stage, own, entries, self.needed[stage], fresh
-                )
+
+    def check_counts(self) -> None:
+        """After `restart`, refuses to put a leaf under a count that is not its own age."""
+        problems = []
+        for stage, entries in self.entries.items():
+            fresh = {
+                field: self.index.paths[site.params[i]]
+                for field, (site, i) in self.needed[stage].items()
+                if site.params and field not in entries
+            }
+            problems += self._wrong_counts.get(stage, [])
+            problems += counts.late_starts(stage, self.index.stages[stage].stage, entries, fresh)
+        if problems:
+            raise Misuse("\n".join(problems))
 
     def values(self, site: StateEntry) -> np.ndarray:
         """What `StateView.build` takes. Replicas are averaged where they cannot stay apart."""
@@ -165,6 +179,17 @@ class Source:
         rows = range(max(map(len, columns)))
         return np.array([[column[row % len(column)] for column in columns] for row in rows], dtype)
 
+    def _in_todays_places(self, entries: Entries) -> Entries:
+        """Drops and moves the slots that release 0.2.0 had where there are none now."""
+        sites = {tuple(name.split("/")): site for site in self.index.sites for name in site.names}
+
+        def zeros(path: tuple[str, ...]) -> list[np.ndarray]:
+            return [np.zeros(sites[path].layout.shape, self.view.dtype(sites[path]))]
+
+        found = {tuple(name.split("/")): values for name, values in entries.items()}
+        found = with_residuals_moved_out(without_slots_of_statistics(found, sites), sites, zeros)
+        return {"/".join(path): values for path, values in found.items()}
+
     def _bring_up_to_date(self) -> None:
         """Adds what release 0.1.0 did not keep, also for a chain that a foreign stage holds."""
         for stage, entries in self.entries.items():
@@ -179,7 +204,7 @@ class Source:
                 for field, (x, _) in self.needed[stage].items()
             }
             found = {(kind, *field.split("/")): values for field, values in entries.items()}
-            added = {path: [x] for path, x in added_since_release(wanted, found).items()}
+            added = {path: [x] for path, x in added_since_release(wanted).items()}
             found = with_norms_renamed(found, wanted)
             found |= {path: x for path, x in added.items() if path not in found}
             self.entries[stage] = {"/".join(path[1:]): values for path, values in found.items()}
@@ -195,7 +220,7 @@ class Source:
             self.entries[stage] = {k: x for k, x in entries.items() if x[0].shape == shapes.get(k)}
         elif isinstance(own, Rule):
             origins = {field: self.saved[self.origin(stage, field)] for field in entries}
-            self.doubts += counts.fit_leaf_counts(stage, own, entries, needed, origins)
+            self._wrong_counts[stage] = counts.fit_leaf_counts(stage, own, entries, needed, origins)
 
     def _unexpected(self) -> list[str]:
         targets, names = {old: stage for stage, old in self.source.items()}, []
@@ -305,10 +330,6 @@ def _is_compression(a: Any, b: Any) -> bool:
     """Whether two dtypes may be those of one slot, wide and compressed."""
     are_real = all(jnp.issubdtype(x, jnp.floating) for x in (a, b))
     return are_real and min(a.itemsize, b.itemsize) < 4
-
-
-def _has_started(entries: Entries) -> bool:
-    return any(x[0].any() for field, x in entries.items() if field.split("/")[-1] == "count")
 
 
 def _has_slots(entries: Entries) -> bool:

@@ -7,8 +7,9 @@ import numpy as np
 
 from gradtx._chain.chain import as_transform
 from gradtx._chain.transform import Transform
+from gradtx._checkpoint.float8 import without_slots_of_statistics
 from gradtx._checkpoint.index import plain
-from gradtx._checkpoint.names import is_nested_residual
+from gradtx._checkpoint.nested_residuals import advice, with_residuals_moved_out
 from gradtx._checkpoint.view import StateView, placed_like
 from gradtx._checkpoint.widening import with_bytes_widened
 from gradtx._spec.arguments import PyTree
@@ -29,7 +30,8 @@ def upgrade_state(tx: Transform, stored: PyTree, params: PyTree, like: PyTree = 
     - `accumulate` before a stage that uses `value=`;
     - 8-bit slots of a Flax parameter with sharding annotations;
     - a global clip or a guard after a stage that hands the gradient on, such as `scale`;
-    - `master_weights` inside a foreign stage;
+    - `master_weights` inside a foreign stage, which `tx` must have in its outer chain instead;
+    - Flax's float8 statistics, which no longer have slots;
     - some 8-bit slots of `adabelief`, `adadelta`, `amsgrad`, `rprop` and centered `rmsprop`.
 
     Arrays are matched by their paths, whatever boxes and containers hold them. Files of
@@ -65,7 +67,11 @@ def upgrade_state(tx: Transform, stored: PyTree, params: PyTree, like: PyTree = 
         target, wanted = view.tree, _arrays(view.tree)
         found = with_bytes_widened(_arrays(Tree(stored)), view.index.sites)
         found = _without_box_keys(found, wanted)
-        found = added_since_release(wanted, found) | with_norms_renamed(found, wanted)
+        found = without_slots_of_statistics(found, wanted)
+        found = with_residuals_moved_out(
+            found, wanted, lambda path: np.zeros(wanted[path].shape, wanted[path].dtype)
+        )
+        found = added_since_release(wanted) | with_norms_renamed(found, wanted)
         _check_fit(found, wanted)
     values = []
     for keys, model in zip(target.keys, target.values, strict=True):
@@ -91,16 +97,13 @@ def _without_box_keys(stored: dict[Path, Any], wanted: dict[Path, Any]) -> dict[
     return found
 
 
-def added_since_release(wanted: dict[Path, Any], found: dict[Path, Any]) -> dict[Path, Any]:
-    """What 0.1.0 did not keep: a window's loss, for which NaN is unknown, and some residuals."""
+def added_since_release(wanted: dict[Path, Any]) -> dict[Path, Any]:
+    """What 0.1.0 did not keep: a window's loss, for which NaN is unknown."""
     added = {}
-    has_residuals = any(map(is_nested_residual, found))
     for path, x in wanted.items():
         in_accumulate = all((*path[:-1], sibling) in wanted for sibling in ("windows", "mini_step"))
         if path[-1:] == ("value",) and in_accumulate:
             added[path] = np.full(x.shape, np.nan, x.dtype)
-        elif is_nested_residual(path) and not has_residuals:
-            added[path] = np.zeros(x.shape, x.dtype)
     return added
 
 
@@ -120,6 +123,7 @@ def _check_fit(found: dict[Path, Any], wanted: dict[Path, Any]) -> None:
         problems.append(f"missing: {listing(missing)}")
     if unexpected := ["/".join(path) for path in found if path not in wanted]:
         problems.append(f"unexpected: {listing(unexpected)}")
+    problems += advice(path for path in found if path not in wanted)
     different = [p for p in wanted if p in found and _type(found[p]) != _type(wanted[p])]
     for path in different[:8]:
         name = "/".join(path)

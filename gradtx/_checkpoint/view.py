@@ -46,10 +46,6 @@ class StateView:
         index = StateIndex(tx, Tree(params))
         return StateView(index, blank_state(index) if like is None else like, "`like`")
 
-    @staticmethod
-    def of(tx: Transform, state: PyTree, params: PyTree) -> "StateView":
-        return StateView(StateIndex(tx, Tree(params)), state, "`state`")
-
     @property
     def replicas(self) -> int | None:
         """How many replicas `data_parallel` averages over. `None` if the state does not show it."""
@@ -157,18 +153,10 @@ class StateView:
         return mesh.shape.get(axis, 1) if mesh else 1
 
     def _allow_for_absent_scalars(self) -> None:
-        """A state from 0.1.0 still trains, though its `accumulate` has no `value`.
-
-        Nor does Optax's state have all the scalars that the engine has.
-        """
-
-        def is_absent(site: StateEntry) -> bool:
-            is_window = self.index.stages[site.stage].stage.name == "accumulate"
-            is_value = is_window and site.is_scalar and site.keys[-1] == "value"
-            may_lack = is_value or (site.is_scalar and not self.index.tx._shows_stages)
-            return may_lack and site.keys not in self.arrays
-
-        self.index.sites = [site for site in self.index.sites if not is_absent(site)]
+        """Optax's state does not have all the scalars that the engine has."""
+        if not self.index.tx._shows_stages:
+            sites = self.index.sites
+            self.index.sites = [x for x in sites if not x.is_scalar or x.keys in self.arrays]
 
     def _check_positions(self, what: str) -> None:
         expected = dict.fromkeys(keys for site in self.index.sites for keys in site.parts)

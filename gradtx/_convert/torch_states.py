@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradtx._chain.transform import Transform
-from gradtx._checkpoint.counts import depends_on_count, late_start
+from gradtx._checkpoint.counts import depends_on_count, other_ages
 from gradtx._checkpoint.names import spell_path
 from gradtx._checkpoint.roles import around
 from gradtx._convert.draft import Draft
 from gradtx._spec.arguments import Function, PyTree, check_argument, wrong_type
-from gradtx._spec.errors import Misuse, blaming, listing, nearest, warn
+from gradtx._spec.errors import Misuse, blaming, listing, nearest
 from gradtx._spec.selectors import Mask, evaluate
 from gradtx._spec.trees import is_array
 
@@ -62,6 +62,7 @@ _FIELDS = {
     "SGD": {"momentum_buffer": "trace/trace"},
 }
 _SCALARS = ("step", "mu_product")  # PyTorch repeats them for each parameter.
+_UNCOUNTED = ("muon", "trace")  # PyTorch keeps no count for these.
 
 
 class _Parameter(NamedTuple):
@@ -107,8 +108,9 @@ def from_torch(
         tree, found = draft.index.tree, _parameters(state_dict, draft)
         flips = evaluate(False if transpose is None else transpose, tree)
         steps: dict[str, set[int]] = collections.defaultdict(set)
-        waiting: dict[str, list[str]] = collections.defaultdict(list)
-        started, counting = set[str](), set[str]()
+        # By stage and path, the known number of steps of each leaf that shares a count.
+        ages: dict[str, dict[str, int]] = collections.defaultdict(dict)
+        started = set[str]()
         for parameter, at in zip(found, _positions(found, names, draft), strict=True):
             if at is None:
                 continue
@@ -120,31 +122,25 @@ def from_torch(
             for stage in _put(draft, parameter, at, flips[at], arrange):
                 if parameter.state:
                     started.add(stage)
-                if draft.put_leaf_count(stage, at, parameter.state):
-                    counting.add(stage)
-                elif not parameter.state:
-                    waiting[stage].append(tree.paths[at])
+                age = int(parameter.state.get("step", 0))
                 if "step" in parameter.state:
-                    steps[stage].add(int(parameter.state["step"]))
-        if uneven := [
-            stage for stage, counts in steps.items() if len(counts) > 1 and stage not in counting
-        ]:
-            warn(
-                f"PyTorch has stepped some parameters less often than others. {listing(uneven)} "
-                "has one count for all, and takes the largest. `count_per_leaf()` keeps them all."
-            )
+                    steps[stage].add(age)
+                is_known = "step" in parameter.state or not parameter.state
+                if not draft.put_leaf_count(stage, at, parameter.state) and is_known:
+                    ages[stage][tree.paths[at]] = age
         overall = max((int(x.state["step"]) for x in found if "step" in x.state), default=None)
         for stage, node in draft.index.stages.items():
             count = max(steps[stage], default=overall)
             if stage in started and depends_on_count(node.stage):
-                if count is None and step is None and node.stage.name != "muon":
+                if count is None and step is None and node.stage.name not in _UNCOUNTED:
                     raise Misuse(
                         f"{node.title} corrects its moments by the number of steps, but the state "
                         "does not say how many have been taken. Pass `step=`."
                     )
-                if waiting[stage]:
-                    warn(late_start(stage, waiting[stage]))
-            elif waiting[stage] and depends_on_count(node.stage):
+                shared = (step or 1) if count is None else count
+                if behind := {path: age for path, age in ages[stage].items() if age != shared}:
+                    raise Misuse(other_ages(stage, node.stage, shared, behind))
+            elif ages[stage] and depends_on_count(node.stage):
                 count = 0  # None of its parameters has had a gradient.
             # With a momentum buffer, the first step, which is not dampened, is over.
             draft.put_count(stage, count, otherwise=int(bool(started)))

@@ -110,7 +110,7 @@ def test_swapped_plateaus_keep_their_own_scale(move):
 
 
 def test_a_schedule_keeps_its_count_when_another_of_its_kind_goes(move):
-    inner = chain(accumulate(2), gradtx.clip(gradtx.linear_schedule(1.0, 0.0, 10)))
+    inner = chain(accumulate(2), gradtx.clip(gradtx.linear_schedule(1.0, 0.0, 10)), sgd(0.1))
     old = chain(gradtx.clip(5.0), inner)
     assert move(old, after(old, *[full(1)] * 4), inner)["clip"]["count"] == 2
 
@@ -158,7 +158,10 @@ OTHER_UNITS = {
         chain(scale(3.0), trace(0.9), scale(2.0)),
     ),
     "rules": (chain(trace(0.9), gradtx.adam(0.1)), chain(gradtx.scale_by_adam(), sgd(0.1, 0.9))),
-    "window": (chain(accumulate(2), sgd(0.1)), chain(sgd(0.1), accumulate(2))),
+    "window": (
+        chain(accumulate(2), sgd(0.1), scale(2.0)),
+        chain(sgd(0.1), accumulate(2), scale(2.0)),
+    ),
     "max_raw": (gradtx.amsgrad(0.1), gradtx.amsgrad(0.1, max_raw=True)),
     "use_grad_mean": (
         gradtx.MultiSteps(sgd(0.1, 0.9), 2),
@@ -192,10 +195,11 @@ def test_a_new_scale_before_slots_is_said_and_a_new_rate_is_not(move):
 
 
 def test_slots_cannot_cross_a_loss_scale(move):
-    with pytest.warns(UserWarning, match="sees scaled gradients"):
-        old = chain(trace(0.9), gradtx.static_loss_scale(8))
+    old, allowed = (chain(*[trace(0.9), gradtx.static_loss_scale(8)][::order]) for order in (1, -1))
+    state = allowed.init(PARAMS)  # The other order no longer starts a run.
+    state["static_loss_scale"]["update_norm"] = state["static_loss_scale"].pop("checked_norm")
     with pytest.raises(ValueError, match="holds scaled gradients"):
-        move(old, old.init(PARAMS), trace(0.9))
+        move(old, state, trace(0.9))
 
 
 def test_master_weights_of_other_bits_are_refused(move):
@@ -256,7 +260,8 @@ def test_a_windows_loss_may_be_there_or_not():
     new = chain(tx, gradtx.reduce_on_plateau())
     loaded = import_state(new, arrays, PARAMS)
     assert np.isnan(loaded["accumulate"].pop("value"))
-    assert "accumulate/value" not in export_state(new, loaded, PARAMS)
+    with pytest.raises(ValueError, match="It lacks 'accumulate/value'"):
+        export_state(new, loaded, PARAMS)
 
 
 def test_a_windows_loss_follows_its_weight():
@@ -272,14 +277,10 @@ def test_a_windows_loss_follows_its_weight():
 
 
 def test_a_foreign_stage_gains_what_the_first_release_did_not_keep():
-    inner = chain(gradtx.master_weights(), accumulate(2), gradtx.polyak_sgd(1.0))
-    tx, params = chain(optax.masked(inner, True)), {"a": jnp.ones(2, jnp.bfloat16)}
-    arrays = export_state(tx, tx.init(params), params)
-    old = {name: x for name, x in arrays.items() if "residual" not in name and "value" not in name}
-    assert len(old) == len(arrays) - 2
-    state = import_state(tx, old, params)["foreign"].inner_state
-    assert np.isnan(state["accumulate"]["value"])
-    assert not state["master_weights"]["bfloat16_residual"]["a"].any()
+    tx = chain(optax.masked(chain(accumulate(2), gradtx.polyak_sgd(1.0)), True))
+    arrays = export_state(tx, tx.init(PARAMS), PARAMS)
+    del arrays["foreign/inner_state/accumulate/value"]
+    assert np.isnan(import_state(tx, arrays, PARAMS)["foreign"].inner_state["accumulate"]["value"])
 
 
 def test_fresh_moments_start_their_own_count():
@@ -291,7 +292,7 @@ def test_fresh_moments_start_their_own_count():
     assert gradtx.metrics(state)["step"] == 10_000
     assert_close(tx.update({"c": jnp.ones(2)}, state)[0], {"c": np.full(2, -0.1)})
 
-    # The remedy that the warning about a shared count gives.
+    # A new leaf in a stage of its own.
     new = chain(masked(tx, gradtx.select("c")), masked(tx, A | B))
     with pytest.warns(
         UserWarning, match="Started afresh: 'adam/count', 'adam/mu/c', 'adam/nu/c'.$"

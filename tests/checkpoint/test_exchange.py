@@ -186,11 +186,11 @@ def test_one_error_lists_every_problem(saved):
 
 def test_partial_starts_afresh_and_warns(saved):
     params = {"dense": PARAMS["dense"], "new": jnp.full(2, 7.0)}
-    tx = chain(ADAM, gradtx.average_params(0.9), optax.scale_by_rss(0.25))
+    tx = chain(gradtx.count_per_leaf(), ADAM, optax.scale_by_rss(0.25), gradtx.average_params(0.9))
     with pytest.warns(UserWarning, match="afresh: 'adam/mu/new'.*Dropped: 'adam/mu/gain'") as seen:
         state = import_state(tx, saved, params, partial=True)
     assert seen[0].filename == __file__
-    assert "'adam/nu/new' start from nothing, but share the count" in str(seen[-1].message)
+    assert state["adam"]["leaf_count"]["new"] == 0 < state["adam"]["leaf_count"]["dense"]["w"]
     fresh = tx.init(params)
     for stage in "average_params", "foreign":
         assert_same_bits(state[stage], fresh[stage])

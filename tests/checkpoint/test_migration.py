@@ -88,19 +88,6 @@ def test_formats_come_and_go_as_in_a_load(trained, wrappers):
         np.testing.assert_allclose(x, saved[name], rtol=tol, atol=1e-5 * bool(tol))
 
 
-def test_an_unfrozen_leaf_is_warned_of_with_the_size_of_its_jolt():
-    for b1, b2 in (0.9, 0.999), (0.8, 0.99):
-        tx = adam(0.01, b1, b2)
-        old = chain(gradtx.freeze(select("embed")), tx)
-        state = old.init(PARAMS)
-        state["adam"]["count"] += 5000
-        _, report, said = migrate(old, state, PARAMS, tx, PARAMS)
-        t = np.arange(1, 1000)
-        jolt = np.max((1 - b1**t) / np.sqrt((1 - b2**t) / (1 - b2 ** (5000 + t))))
-        assert f"{jolt:.1f} times the rate" in said and "count_per_leaf()" in said
-        assert report.started == ["adam/mu/embed", "adam/nu/embed"]
-
-
 @pytest.mark.parametrize("load", [False, True])
 def test_counts_for_each_leaf_come_and_go(load):
     def move(old, state, new, **options):
@@ -120,8 +107,9 @@ def test_counts_for_each_leaf_come_and_go(load):
     # The kept leaves go on as before, and the new one as in a run of its own.
     assert_close(after["head"], train(old, params, grads, state)[0]["head"], 1e-6)
     assert_close(after["embed"], train(rule, params["embed"], grads["embed"])[0], 1e-6)
-    shared, said = move(new, moved, rule)
-    assert "'embed' had taken 2 steps" in said and shared["adam"]["count"] == 5
+    with pytest.raises(ValueError, match="'embed' have taken 2 steps.*is 5.*count_per_leaf"):
+        move(new, moved, rule)
+    shared = run(rule, steps=5)[1]
     own, said = move(rule, shared, new)
     assert own["adam"]["leaf_count"]["embed"] == 5 and not said
     assert not move(new, own, rule)[1]
@@ -162,11 +150,16 @@ def test_slots_follow_their_leaves_between_groups(trained):
             assert_close(run(tx, params, state=state)[0], expected, 1e-6)
 
 
-def test_a_leaf_that_moves_under_another_count_is_warned_of():
+def test_a_leaf_that_moves_under_another_count_is_refused():
     state = groups().init(PARAMS)
     state["partition"]["a"]["adam"]["count"] += 7
-    said = migrate(groups(), state, PARAMS, groups(c="a"), PARAMS)[2]
-    assert "'head/c' had taken 0 steps, but now share the count of 'partition/a/adam'" in said
+    with pytest.raises(ValueError, match="'head/c' have taken 0 .*'partition/a/adam'.*is 7"):
+        migrate(groups(), state, PARAMS, groups(c="a"), PARAMS)
+    new = chain(gradtx.count_per_leaf(), groups(c="a"))
+    counts = migrate(groups(), state, PARAMS, new, PARAMS)[0]["partition"]["a"]["adam"][
+        "leaf_count"
+    ]
+    assert (counts["embed"], counts["head"]["c"]) == (7, 0)
 
 
 SMALL = PARAMS | {"embed": PARAMS["embed"][:4]}
@@ -197,8 +190,10 @@ def test_what_cannot_be_mapped_is_an_error(trained, tx, params, rename, message)
 
 
 def test_dropping_on_request(trained):
-    _, report, _ = migrate(ADAM, trained[1], PARAMS, ADAM, SMALL, {"embed": None})
-    assert report.started == report.dropped == ["adam/mu/embed", "adam/nu/embed"]
+    counting = chain(gradtx.count_per_leaf(), ADAM)
+    _, report, _ = migrate(ADAM, trained[1], PARAMS, counting, SMALL, {"embed": None})
+    assert report.dropped == ["adam/mu/embed", "adam/nu/embed"]
+    assert report.started == [*report.dropped, "adam/leaf_count/embed"]
     lion = gradtx.lion(0.1)
     state, report, _ = migrate(ADAM, trained[1], PARAMS, lion, PARAMS, partial=True)
     assert_same_bits(state["lion"], lion.init(PARAMS)["lion"])

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 
 import gradtx
@@ -120,6 +120,12 @@ def units(stages):
 def is_valid(stages):
     """Nothing but linear stages sees one replica's gradient, and only `accumulate` a scaled one."""
     kinds = [stage.kind for stage in stages]
+    descending = "".join(stage.mask for stage in stages if stage.kind.endswith("sgd"))
+    if len(set(descending)) < len(descending):
+        return False  # Two learning rates for one leaf are refused.
+    for wrapper in {"accumulate", "data_parallel"}.intersection(kinds):
+        if {"trace", *FACTORS}.isdisjoint(kinds[kinds.index(wrapper) :]):
+            return False  # So is a wrapper with nothing to control.
     for single in "data_parallel", "loss scale":
         if single in kinds and not set(kinds[: kinds.index(single)]) <= set(SINGLES):
             return False
@@ -133,6 +139,7 @@ def edited_chains(draw):
     for i in range(3, 3 + draw(st.integers(1, 4))):
         kind, mask = draw(st.sampled_from(BODY)), draw(st.sampled_from(MASKS))
         old.append(Stage(kind, i, mask, is_set=kind.startswith("injected")))
+    assume(is_valid(old))
     # Taking one stage away and adding another of its kind is a change of a hyperparameter, which
     # rightly loads in silence. So a case either adds or removes.
     edits = ["swap", "move", "mask", "lr_in_momentum", draw(st.sampled_from(["add", "remove"]))]

@@ -99,15 +99,39 @@ def test_tensors_and_convolution_kernels():
 
 def test_parameters_that_lag_behind():
     source = state_dict("NAdam")
-    del source["state"]["3"]
     source["state"]["0"] |= {"step": 2, "mu_product": 0.2}
-    with (
-        pytest.warns(UserWarning, match="less often than others"),
-        pytest.warns(UserWarning, match="'tall/bias' start from nothing"),
-    ):
-        state = from_torch(OURS["NAdam"], source, PARAMS, **FLAX)["adam"]
+    with pytest.raises(ValueError, match="have taken 2 steps, but 'adam'.*is 7.*count_per_leaf"):
+        from_torch(OURS["NAdam"], source, PARAMS, **FLAX)
+    del source["state"]["3"]
+    with pytest.raises(ValueError, match="'tall/bias' have taken 0, 2 steps"):
+        from_torch(OURS["NAdam"], source, PARAMS, **FLAX)
+    tx = gradtx.chain(gradtx.count_per_leaf(), OURS["NAdam"])
+    state = from_torch(tx, source, PARAMS, **FLAX)["adam"]
     assert state["count"] == 7 and not state["nu"]["tall"]["bias"].any()
-    assert state["momentum_product"] == source["state"]["1"]["mu_product"]
+    assert sorted(jax.tree.leaves(state["leaf_count"])) == [0, 2, 7, 7]
+    assert np.float32(0.2) in jax.tree.leaves(state["leaf_momentum_product"])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_lagging_parameters_need_no_counts_where_nothing_is_corrected():
+    source = state_dict("Adagrad")
+    source["state"]["0"] |= {"step": 2}
+    del source["state"]["3"]
+    assert from_torch(OURS["Adagrad"], source, PARAMS, **FLAX)["adagrad"]["count"] == 7
+
+
+def test_a_dampened_momentum_that_has_not_started_needs_its_own_count():
+    """PyTorch does not dampen a parameter's first gradient, however late it comes."""
+    source, tx = state_dict("SGD"), gradtx.sgd(1.0, 0.5, dampening=0.75)
+    assert from_torch(tx, source, PARAMS, **FLAX)["trace"]["count"] == 1
+    del source["state"]["3"]
+    with pytest.raises(ValueError, match="'tall/bias' have taken 0 steps.*count_per_leaf"):
+        from_torch(tx, source, PARAMS, **FLAX)
+    tx = gradtx.chain(gradtx.count_per_leaf(), tx)
+    state = from_torch(tx, source, PARAMS, **FLAX)
+    assert sorted(jax.tree.leaves(state["trace"]["leaf_count"])) == [0, 1, 1, 1]
+    updates, _ = jax.jit(tx.update)(jax.tree.map(np.ones_like, PARAMS), state)
+    assert (updates["tall"]["bias"] == -1).all()
 
 
 def test_a_schedule_needs_the_step_where_pytorch_keeps_none():

@@ -47,6 +47,9 @@ for folder, module in zip(FOLDERS, RELEASES.values(), strict=True):
 NEW_LAYOUT = ["accumulated_loss", "linen_int8", "nnx_int8"]
 NEW_ENTRIES = {"accumulated_loss": ["accumulate/value"]}
 
+# The only defaults that have changed, each with its old and its new value.
+NEW_DEFAULTS = {("dynamic_loss_scale", "min_scale", "1"): repr(2**-14)}
+
 # How far the next parameters may be from the release's, where its results have been corrected.
 CORRECTED = {
     # The remainder's last unit and its noise differ, which can tip a bfloat16 to its neighbour.
@@ -132,6 +135,7 @@ def test_signatures_only_gain_optional_parameters(folder):
         if old is None:
             continue
         new = today[name]
+        old = [[key, kind, NEW_DEFAULTS.get((name, key, x), x)] for key, kind, x in old]
         positional = [p for p in old if "POSITIONAL" in p[1]]
         assert new[: len(positional)] == positional, name
         assert [p for p in old if p not in new] == [], name
@@ -180,6 +184,10 @@ def test_a_saved_state_loads_and_continues(name):
 def test_a_pickled_optimizer_continues_from_its_pickled_state(name):
     tx, state = pickle.loads(PICKLES["values"][name]), pickled_state(name)
     assert_is_recorded(name, state)
+    if name in NEW_ENTRIES:
+        with pytest.raises(ValueError, match="upgrade_state"):
+            assert_continues_alike(name, RUNS[name]._replace(tx=tx), state)
+        state = gradtx.upgrade_state(tx, state, RUNS[name].params)
     assert_continues_alike(name, RUNS[name]._replace(tx=tx), state)
 
 

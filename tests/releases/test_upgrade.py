@@ -70,9 +70,10 @@ def test_a_norm_that_0_1_0_named_for_the_update_is_renamed():
 
 
 def test_master_weights_in_a_foreign_stage_start_without_a_remainder():
-    tx = gradtx.chain(optax.masked(gradtx.chain(gradtx.master_weights(), ADAM), True))
+    old = gradtx.chain(optax.masked(gradtx.chain(gradtx.master_weights(), ADAM), True))
+    new = gradtx.chain(gradtx.master_weights(), optax.masked(ADAM, True))
     half = {"w": jnp.ones(2, "bfloat16")}
     wide = {"w": jnp.ones(2)}  # What 0.1.0 showed the inner chain.
-    assert_same_bits(gradtx.upgrade_state(tx, stored(tx, wide), half), tx.init(half))
-    arrays = gradtx.export_state(tx, tx.init(wide), wide)
-    assert_same_bits(gradtx.import_state(tx, arrays, half), tx.init(half))
+    assert_same_bits(gradtx.upgrade_state(new, stored(old, wide), half), new.init(half))
+    arrays = gradtx.export_state(old, old.init(wide), wide)
+    assert_same_bits(gradtx.import_state(new, arrays, half), new.init(half))

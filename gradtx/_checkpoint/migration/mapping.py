@@ -198,6 +198,7 @@ class StateMapping:
             ]
         if lines:
             raise Misuse("the state cannot be carried over." + "".join(f"\n  {x}" for x in lines))
+        self.source.check_counts()
         self._note_late_starts()
 
     def _note_late_starts(self) -> None:

@@ -55,7 +55,8 @@ def migrate_state(
         report: It is called with the `MigrationReport`. `None` keeps quiet.
 
     Raises:
-        ValueError: Some state has no place, has shrunk, or would mean something else.
+        ValueError: Some state has no place, has shrunk, or would mean something else. Or a
+            leaf would share a step count that is not its own, which `count_per_leaf` solves.
 
     Examples:
         >>> tx, old, new = gradtx.adam(0.1), {"a": jnp.ones(2)}, {"b": jnp.ones(3)}
