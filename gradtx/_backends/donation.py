@@ -40,7 +40,8 @@ def _lower(context: Any, x: Any, title: str) -> list[Any]:
             raise ValueError(
                 f"{title}: `jit` would reuse a donated array in {here} memory for {result}, which "
                 f"is in {there} memory, because it pairs arrays of one shape in order. Return the "
-                "donated arguments first and in the order in which they are taken, or give `jit` "
+                "donated arguments first and in the order in which they are taken, as in "
+                "`jit(lambda p, s, g: tx.step(g, s, p), donate_argnums=(0, 1))`, or give `jit` "
                 "all its `in_shardings` and `out_shardings`."
             )
     return [x]

@@ -136,15 +136,15 @@ def _run(
                 return apply
             return any(ends_in_step(program, lane, flow.tree) for lane in lanes)
 
-        check_keywords(program, extra, is_whole)
+        check_keywords(program, extra, flow.tree, is_whole)
         flow = flow.replace(extra=extra, may_apply=apply)
         if wanted is not _Wanted.RAW_UPDATES:
             found = roundings(program, flow, lanes, state if keeps_state else None, apply)
             flow = flow.replace(roundings=found)
-            rounded.extend(found)
+            rounded.extend(found if flow.has_params else ())
         results, new_state = (_new_params if apply else _updates)(program, flow, dict(state))
         new_state = closed(new_state)
-        if (statistics := given_statistics(program, flow.tree, grads)) and is_whole():
+        if (statistics := given_statistics(flow.tree, grads)) and is_whole():
             call = call_between(program, state, new_state)
             statistics = _overwritten(statistics, flow, call, apply)
         results |= statistics

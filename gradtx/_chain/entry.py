@@ -64,7 +64,7 @@ def check_stage_states(program: Program, state: Any) -> None:
 
 
 def check_keywords(
-    program: Program, extra: Mapping[str, Any], is_whole: Callable[[], bool]
+    program: Program, extra: Mapping[str, Any], tree: Tree, is_whole: Callable[[], bool]
 ) -> None:
     """Refuses those keywords, with a meaning of gradtx's own, that could be lost or used twice.
 
@@ -74,7 +74,7 @@ def check_keywords(
     for name, readers in READERS.items():
         if extra.get(name) is None or program.as_optax:
             continue
-        if not {name, ANY_KEYWORD} & program.keywords and is_whole():
+        if not {name, ANY_KEYWORD} & program.keywords and not tree.has_holes and is_whole():
             raise Misuse(
                 f"`{name}=` would have no effect, because the chain has no {readers}. Add the "
                 "stage to the same `gradtx.chain`, or leave the keyword out."
@@ -109,7 +109,7 @@ def enter(
     gradients = map(unbox, tree.split(grads, "the gradients")) if has_params else tree.values
     leaves, backend = [], Xla(program.traces)
     copies = copied_over(axes, tree, state, has_params)
-    statistics = statistics_in(program, tree)
+    statistics = statistics_in(tree)
     for i, (param, grad) in enumerate(zip(tree.values, gradients, strict=True)):
         if i in statistics:
             continue

@@ -43,7 +43,7 @@ def check_order(program: Program, lanes: Sequence[Lane], tree: Tree) -> None:
 def check_steps(lanes: Sequence[Lane], flow: Flow) -> None:
     """Refuses to add to a parameter what is still a gradient or a direction of ascent."""
     for lane in lanes:
-        if may_step(lane.nodes) and not _is_only_rescaled(lane, lanes):
+        if may_step(_own_nodes(lane, lanes, flow)):
             continue
         if moving := [flow.path(x) for x in flow.active if x.members[0] in lane.positions]:
             raise Misuse(
@@ -79,10 +79,11 @@ def ends_in_step(program: Program, lane: Lane, tree: Tree) -> bool:
     return program.lanes_with_step[lane.addresses]
 
 
-def _is_only_rescaled(lane: Lane, lanes: Sequence[Lane]) -> bool:
-    """Whether its last stage is one that other leaves pass on their way to an optimizer."""
-    if any(node.stage._negates is not False for node in lane.nodes):
-        return False
-    depth = len(lane.addresses)
-    longer = [x for x in lanes if x.addresses[:depth] == lane.addresses]
-    return any(node.stage._negates for x in longer for node in x.nodes[depth:])
+def _own_nodes(lane: Lane, lanes: Sequence[Lane], flow: Flow) -> Sequence[Node]:
+    """Its stages, less the factors and clips that it shares with leaves that have an optimizer."""
+    if any(node.stage._negates for node in lane.nodes):
+        return lane.nodes
+    descending = [x for x in lanes if any(node.stage._negates for node in x.nodes)]
+    shared = {address for other in descending for address in other.addresses}
+    pairs = zip(lane.nodes, lane.addresses, strict=True)
+    return [x for x, address in pairs if address not in shared or x.stage._completes_step(flow)]

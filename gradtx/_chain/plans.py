@@ -39,7 +39,7 @@ def blank_flow(program: Program, tree: Tree, replicas: int | None = None) -> Flo
     """A leaf without a value for each trainable array in `tree`."""
     axes = program.replica_axes
     layouts = [layout_of(x, tuple(marked_axes(x).intersection(axes))) for x in tree.values]
-    statistics = statistics_in(program, tree)
+    statistics = statistics_in(tree)
     leaves = tuple(Leaf((i,), x) for i, x in enumerate(layouts) if x and i not in statistics)
     flow = Flow(tree, leaves, replicas=axes, unreduced_axes=axes, assumed_replicas=replicas)
     check_own_parameters(program, flow)

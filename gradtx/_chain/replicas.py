@@ -14,7 +14,7 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.program import Program
 from gradtx._chain.traits import Trait
 from gradtx._spec.axes import varying_axes
-from gradtx._spec.compat import marked_axes
+from gradtx._spec.compat import is_argument_of_shard_map, marked_axes
 from gradtx._spec.errors import Misuse, listing
 from gradtx._spec.trees import Tree, dtype_of, is_array, longest_prefix
 
@@ -52,8 +52,12 @@ def _own_parameters(axis: Hashable, tree: Tree, state: Any, has_params: bool) ->
     own = varying - copies
     if not has_params:
         refuse(own, "Pass `params`, as in `update(grads, state, params)`.")
-    if copies:
-        refuse(own.difference(i for i, _ in slots), _UNMARK)
+    without_slots = own.difference(i for i, _ in slots)
+    refuse(
+        {i for i in without_slots if not is_argument_of_shard_map(tree.values[i])},
+        f"{_UNMARK} If it differs, pass it on as a jitted `shard_map` gives it, or use an "
+        "optimizer with a slot of its shape, such as `sgd(rate, momentum=0.0)`.",
+    )
     scalars = [x for x in jax.tree.leaves(state) if is_array(x) and not x.ndim]
     if scalars and all(axis in varying_axes(x) for x in scalars):
         refuse(
@@ -94,7 +98,8 @@ def check_own_parameters(program: Program, flow: Flow) -> None:
 def _obstacle(program: Program, axis: Hashable) -> str | None:
     """What has to change before the chain can take parameters that differ along `axis`."""
     for node in program.walk():
-        if not node.stage.averages_over:
+        keeps_leaves = node.stage.governs and not node.has(Trait.STACKS_LEAVES)
+        if not node.stage.averages_over and not (keeps_leaves and node.stage.stateless):
             return f"Put data_parallel before {node.title} in the chain."
         if axis in node.stage.averages_over:
             return "Leave `shard_state` off." if node.has(Trait.CUTS_LEAVES) else None

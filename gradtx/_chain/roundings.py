@@ -30,7 +30,7 @@ def roundings(
     """
     narrow = {x.members[0]: x.layout.dtype for x in flow.leaves if x.layout.is_narrow}
     found: dict[int, Rounding | None] = {}
-    for lane in lanes if narrow and flow.has_params else ():
+    for lane in lanes if narrow else ():
         has_rounder = any(node.has(Trait.ROUNDS_PARAMS) for node in lane.nodes)
         if not (is_applied or has_rounder or ends_in_step(program, lane, flow.tree)):
             continue

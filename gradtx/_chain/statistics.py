@@ -22,11 +22,11 @@ COLLECTION = "_overwrite_with_gradient"
 class Call(NamedTuple):
     """What became of one call of the optimizer."""
 
-    skipped: Sequence[Any]
+    skipped: Sequence[Any] = ()
     """For each guard, whether it skipped the call."""
-    earlier_calls: Sequence[Any]
+    earlier_calls: Sequence[Any] = ()
     """For each window, how many calls it held before this one."""
-    replica_axes: Sequence[Hashable]
+    replica_axes: Sequence[Hashable] = ()
 
     def overwritten(self, old: jax.Array, given: jax.Array) -> jax.Array:
         """A statistic's new value: the largest over the replicas and the window so far."""
@@ -40,16 +40,14 @@ class Call(NamedTuple):
         return jnp.where(jnp.isfinite(new), new, old)
 
 
-def statistics_in(program: Program, tree: Tree) -> set[int]:
-    """Their positions. No stage sees them. Optax does not know of them, and trains them."""
-    if program.as_optax:
-        return set()
+def statistics_in(tree: Tree) -> set[int]:
+    """Their positions. No stage sees them."""
     return {at for at, keys in enumerate(tree.keys) if COLLECTION in keys}
 
 
-def given_statistics(program: Program, tree: Tree, grads: PyTree) -> dict[int, jax.Array]:
+def given_statistics(tree: Tree, grads: PyTree) -> dict[int, jax.Array]:
     """By position, the new values that `grads` has."""
-    positions = statistics_in(program, tree)
+    positions = statistics_in(tree)
     nodes = tree.split(grads, "the gradients") if positions else []
     given = {at: unbox(nodes[at]) for at in positions if dtype_of(unbox(nodes[at])) is not None}
     for at, value in given.items():

@@ -10,12 +10,14 @@ import numpy as np
 import optax
 
 from gradtx._chain import driver
+from gradtx._chain.applying import apply_updates
 from gradtx._chain.foreign import GradientTransformation
 from gradtx._chain.plans import blank_state, layout_of, over_arrays
 from gradtx._chain.program import Link, Program, States
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
-from gradtx._optax.precision import rounded_updates, slots_as_in_optax
+from gradtx._optax.finishing import finished_updates
+from gradtx._optax.precision import slots_as_in_optax
 from gradtx._optax.shapes import Shape, by_link, by_name
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import varying_axes
@@ -115,10 +117,10 @@ class Adapter(Transform):
     def _by_optax(
         self, grads: PyTree, state: Any, params: PyTree, extra: Mapping[str, Any], apply: bool
     ) -> tuple[PyTree, Any]:
-        result, state = self._fallback._advance(grads, state, params, extra, apply)
-        if apply or self._is_part:
-            return result, state
-        return rounded_updates(self._program, result, params), state
+        updates, state = self._fallback.update(grads, state, params, **extra)
+        if apply or not self._is_part:
+            updates = finished_updates(self._program, grads, updates, params)
+        return apply_updates(params, updates) if apply else updates, state
 
     def _refuse_shards(self, tree: PyTree) -> None:
         axes = _mapped_axes(jax.tree.leaves(tree)).difference(self._program.replica_axes)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._chain.plans import layout_of
+from gradtx._chain.statistics import statistics_in
 from gradtx._inspect.optax_table import TABLE, Fields, kind_of, own_fields
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
@@ -61,7 +62,8 @@ def _slots(stage: Any) -> dict[str, Slot]:
 
 def _trained(params: PyTree) -> set[tuple[Any, ...]]:
     tree = Tree(params)
-    return {keys for keys, x in zip(tree.keys, tree.values, strict=True) if layout_of(x, ())}
+    arrays = {at for at, x in enumerate(tree.values) if layout_of(x, ())}
+    return {tree.keys[at] for at in arrays - statistics_in(tree)}
 
 
 def _without_holes(slot: PyTree) -> PyTree:

@@ -1,19 +1,12 @@
-"""The slots and the updates of half-precision parameters, where Optax's state is shown."""
+"""The slots of half-precision parameters, where Optax's state is shown."""
 
 from typing import Any
 
 import jax.numpy as jnp
 
-from gradtx._chain.applying import note_rounded
-from gradtx._chain.lanes import lanes_of
 from gradtx._chain.leaf_counts import COUNT
-from gradtx._chain.order import ends_in_step
 from gradtx._chain.program import Program, States
-from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse
-from gradtx._spec.trees import Tree, dtype_of, is_narrow
-from gradtx._storage.landing import add_stochastically, update_towards
-from gradtx._storage.rounding import with_tangent
 from gradtx._storage.slots import SlotPlan
 from gradtx._wrappers.precision import MasterWeights
 
@@ -62,31 +55,3 @@ def slots_as_in_optax(program: Program, kept: States, plan: States) -> States:
         return entry._replace(stores=stores)
 
     return amend(program, kept, plan)
-
-
-def rounded_updates(program: Program, updates: PyTree, params: PyTree) -> PyTree:
-    """The updates that Optax's code has made, changed so that plain addition loses no step."""
-    tree, given = Tree(params), Tree(updates)
-    if params is None or tree.structure != given.structure:
-        return updates
-    values = list(given.values)
-    narrow = [at for at, x in enumerate(tree.values) if is_narrow_pair(x, values[at])]
-    try:
-        lanes = lanes_of(program, tree, narrow)
-    except ValueError:  # Its masks need Optax's view of the tree, so no leaf's stages are known.
-        return updates
-    lanes = [lane for lane in lanes if ends_in_step(program, lane, tree)]
-    for at in (at for lane in lanes for at in lane.positions):
-        param, update = jnp.asarray(tree.values[at]), values[at]
-        target, wide = add_stochastically(param, update), param.astype(jnp.float32)
-        towards = update_towards(target, wide, None, update.dtype)
-        values[at] = with_tangent(towards.astype(update.dtype), update)
-        note_rounded(param, values[at])
-    return given.like(values) if lanes else updates
-
-
-def is_narrow_pair(param: Any, update: Any) -> bool:
-    """Whether these are a narrow parameter, and a real update of its shape."""
-    dtype = dtype_of(update) if hasattr(update, "shape") else None
-    is_real = dtype is not None and dtype.kind != "c"
-    return is_narrow(param) and is_real and update.shape == param.shape

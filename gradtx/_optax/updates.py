@@ -8,7 +8,7 @@ import optax
 
 from gradtx._chain import applying
 from gradtx._optax.constructors import documented_as
-from gradtx._optax.precision import is_narrow_pair
+from gradtx._optax.finishing import is_narrow_pair
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.rows import Rows
 from gradtx._spec.trees import is_narrow

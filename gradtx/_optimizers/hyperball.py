@@ -30,6 +30,7 @@ class Hyperball(MatrixRule):
     eps: Hyper
 
     passes_gradient = False
+    _depends_on_count = False
     _instead = "Pass `matrices`, or give such leaves another optimizer with `partition`."
 
     def slots(self) -> dict[str, Slot]:

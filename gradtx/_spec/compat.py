@@ -61,6 +61,16 @@ def marked_axes(x: Any) -> frozenset[Hashable]:
     return frozenset(equation.params["axes"] if is_mark else ())
 
 
+def is_argument_of_shard_map(x: Any) -> bool:
+    """Whether `x` is known to be one, and so varies only where its `in_specs` cut it up.
+
+    JAX does not promise what this reads either. Where it is missing, the answer is no.
+    """
+    frame = getattr(getattr(x, "_trace", None), "frame", None)
+    traced_for = getattr(getattr(frame, "debug_info", None), "traced_for", None)
+    return traced_for == "shard_map" and getattr(x, "parent", x) is None
+
+
 def how_to_mark_varying(name: str, axis: Hashable) -> str:
     """The source of the call that `mark_varying` makes, for a message."""
     if hasattr(lax, "pcast"):

@@ -35,6 +35,11 @@ class Tree:
     def paths(self) -> list[str]:
         return ["/".join(map(str, keys)) for keys in self.keys]
 
+    @property
+    def has_holes(self) -> bool:
+        """Whether Optax's `masked` or `partition` has hidden some of the model's leaves."""
+        return any(map(is_hole, self.nodes))
+
     def split(self, other: PyTree, what: str) -> list[Any]:
         """What `other` holds at each position. A `None` in it stands for a whole subtree."""
         try:

@@ -22,11 +22,14 @@ class Rounding(NamedTuple):
     """A count of the steps. Without one, the noise comes from the values themselves."""
 
     def defer(self, leaf: Leaf, salt: Any, take_step: Any, update_dtype: Any = None) -> Leaf:
-        """The leaf with its new parameter, or with an update of that dtype which leads there."""
+        """The leaf with its new parameter, or with an update of that dtype which leads there.
+
+        Without the parameter it is the update that is rounded, which float16 might take to zero.
+        """
         if self.seed is None:
             source = {}
         elif self.step is None:
-            source = {"checksum": checksum(leaf.param)}
+            source = {"checksum": jnp.uint32(0) if leaf.param is None else checksum(leaf.param)}
         else:
             source = {"salt": salt, "seed": self.seed, "step": self.step}
         holds = Holds.APPLIED if update_dtype is None else Holds.UPDATE
@@ -38,7 +41,8 @@ class _Round(Operation):
 
     def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
         source, take_step = inputs
-        param, update = leaf.wide_param, still_outside(leaf.value, take_step)
+        update = still_outside(leaf.value, take_step)
+        param = jnp.zeros_like(update) if leaf.param is None else leaf.wide_param
         exact, dtype = param + update, leaf.layout.dtype
         if "step" in source:
             noise = white_noise(leaf, source["salt"] ^ source["seed"], source["step"])

@@ -41,12 +41,15 @@ def noise_from_values(leaf: Leaf, of_param: jax.Array, update: jax.Array) -> jax
     """Uniform uint32 for each element, where no step is counted. `of_param` is a `checksum`.
 
     An element's own values would not do: one that stays put under a steady update would draw the
-    same noise for ever. Here it draws afresh whenever any element of the parameter has moved. A
-    small parameter may well rest for a step, so there any change in the update counts too.
+    same noise for ever. Here it draws afresh whenever any element of the parameter has moved.
     """
-    of_update = checksum(update) if leaf.layout.size <= _SMALL else _bits(update)
-    salt = np.zeros(leaf.layout.lead, np.uint32)
-    return white_noise(leaf, salt, of_param + _GOLDEN * of_update)
+    if leaf.layout.size > _SMALL:
+        salt = np.zeros(leaf.layout.lead, np.uint32)
+        return white_noise(leaf, salt, of_param + _GOLDEN * _bits(update))
+    # A small parameter could rest as a whole. So any change in the update counts too, and the noise
+    # is spread evenly over the elements: if two of them move on average, then one always does.
+    seed = scramble(of_param + _GOLDEN * checksum(update))
+    return _element_sequence(leaf, jnp.broadcast_to(seed, leaf.layout.lead))
 
 
 def checksum(x: jax.Array) -> jax.Array:
@@ -62,7 +65,11 @@ def _bits(x: jax.Array) -> jax.Array:
 
 
 def _element_bits(leaf: Leaf, salt: Any) -> jax.Array:
-    """Scrambles `salt + _GOLDEN * i`, for each element's index `i` in its flattened parameter."""
+    return scramble(_element_sequence(leaf, salt))
+
+
+def _element_sequence(leaf: Leaf, salt: Any) -> jax.Array:
+    """`salt + _GOLDEN * i`, for each element's index `i` in its flattened parameter."""
     layout, shape = leaf.layout, leaf.layout.part
     first = jnp.reshape(salt, layout.lead)
     if leaf.rows is not None:
@@ -70,7 +77,7 @@ def _element_bits(leaf: Leaf, salt: Any) -> jax.Array:
         first += leaf.rows.astype(jnp.uint32) * _steps(math.prod(shape))
     if leaf.shard_index is not None:
         first += leaf.shard_index.astype(jnp.uint32) * _steps(math.prod(layout.part))
-    return scramble(tiles.gradtx_progression(first, _GOLDEN, shape) if shape else first)
+    return tiles.gradtx_progression(first, _GOLDEN, shape) if shape else first
 
 
 def _steps(count: int) -> np.uint32:

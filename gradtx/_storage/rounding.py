@@ -43,6 +43,12 @@ def _round_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.
     return round_stochastically(primals[0], dtype, primals[1]), tangents[0].astype(dtype)
 
 
+def neighbours(x: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The two values that `round_stochastically` chooses from, the one nearer to zero first."""
+    least, most = jnp.uint32(0), jnp.uint32(2**32 - 1)
+    return round_stochastically(x, dtype, least), round_stochastically(x, dtype, most)
+
+
 def nearest(x: jax.Array, dtype: Any) -> jax.Array:
     """`x` rounded to `dtype` but still wide, in a way that XLA cannot optimise away."""
     info = jnp.finfo(dtype)

@@ -61,6 +61,7 @@ class TrustRatio(Rule):
     mask: Any = None
 
     elementwise = True
+    _normalizes = True
     passes_gradient = False
     sparse = False
     _memoryless = True

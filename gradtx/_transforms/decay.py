@@ -49,9 +49,9 @@ class AddDecay(Decay):
         return g + self.weight_decay * leaf.param
 
     def check_order(self, place: Place) -> None:
-        flips = [node for node in place.before if node.stage._negates]
-        if not flips or any(node.stage._negates is not False for node in place.after):
+        if any(node.stage._negates is not False for node in place.after):
             return
+        flips = [node for node in place.before if node.stage._completes_step(place.flow)]
         strengths = known_values(self.weight_decay)
         if len(flips) % 2 and (strengths is None or (strengths > 0).any()):
             raise Misuse(

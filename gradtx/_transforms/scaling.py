@@ -35,6 +35,11 @@ class Scale(_Factor):
 
     _broadcasts = ("step_size",)
 
+    def check_order(self, place: Place) -> None:
+        if callable(self.step_size):  # Before a clip, it may still set what is clipped.
+            next_stage = [x for x in place.after if not (x.stage.governs or x.stage.groups())][:1]
+            refuse(next_stage, lambda stage: stage._normalizes, UNDONE)
+
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return self.step_size * g
 

@@ -56,7 +56,8 @@ class Freeze(Masked):
     def check_start(self, flow: Flow) -> None:
         free = zip(self.routes(flow.tree), flow.tree.values, strict=True)
         nothing_trains = not any(trains and dtype_of(x) is not None for trains, x in free)
-        if flow.leaves and nothing_trains and isinstance(self.mask, Selector):
+        is_whole_model = flow.leaves and not flow.tree.has_holes
+        if is_whole_model and nothing_trains and isinstance(self.mask, Selector):
             raise Misuse(
                 f"{self.mask!r} selects every parameter, so nothing would be trained. It takes the "
                 "leaves to freeze, and `~` gives the others. To freeze all, write `freeze(True)`."

@@ -117,3 +117,9 @@ def test_update_refuses_it_too_unless_it_may_be_another_parts():
         SGD.update(ONES, SGD.init(ONES), rows={"": [0]})
     tx = optax.chain(gradtx.clip(9.0), chain(accumulate(2), SGD))
     assert train(tx, ZERO, GRADS, weight=WEIGHTS)[0] == -2
+
+
+def test_a_group_of_optax_may_ignore_the_weight_or_be_frozen():
+    frozen = chain(gradtx.freeze(select("b")), SGD)
+    tx = optax.partition({"a": chain(accumulate(2), SGD), "b": frozen}, {"a": "a", "b": "b"})
+    assert train(tx, PAIR, PAIR_GRADS, weight=WEIGHTS)[0] == {"a": -2, "b": 0}

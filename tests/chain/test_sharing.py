@@ -236,7 +236,7 @@ def test_shard_over_is_shard_matrices_for_one_optimizer(make):
     assert gradtx.from_config(gradtx.to_config(tx)) == tx
     assert jax.eval_shape(tx.init, params) == jax.eval_shape(make(0.1).init, params)
     once = program(chain(gradtx.shard_matrices("i"), make(0.1))).count("shard_map[")
-    assert program(chain(tx, gradtx.scale_by_muon())).count("shard_map[") == once > 0
+    assert program(chain(tx, gradtx.centralize())).count("shard_map[") == once > 0
 
 
 @pytest.mark.mostly_swept("*Explicit")

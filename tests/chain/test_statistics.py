@@ -70,8 +70,16 @@ def test_it_is_the_largest_over_the_replicas():
     assert jax.jit(step)(tree([1.0, 1.0], [109.0, 5.0]))[STATISTICS]["amax"].tolist() == [109, 109]
 
 
-def test_a_part_hands_it_on():
-    tx = optax.chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(0.1))
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(0.1)),
+        drop_in.chain(drop_in.clip_by_global_norm(1.0), drop_in.adamw(0.1)),
+        drop_in.chain(optax.clip(1.0), drop_in.adamw(0.1)),
+        drop_in.MultiSteps(drop_in.adamw(0.1), 2),
+    ],
+)
+def test_beside_optax(tx):
     assert WAYS["update"](tx, tree([1.0], [109.0]))[STATISTICS]["amax"] == 109
 
 
@@ -93,3 +101,8 @@ def test_value_and_step_on_a_float8_layer():
     step = jax.jit(gradtx.value_and_step(lambda v: model.apply(v, x).sum(), ADAMW))
     (found,) = step(variables, ADAMW.init(variables))[1][STATISTICS].values()
     assert found["input_amax_history"].max() == 109
+
+
+def test_the_drop_in_keeps_optaxs_state():
+    ours, theirs = (jax.tree.structure(x.adam(0.1).init(PARAMS)) for x in (drop_in, optax))
+    assert ours == theirs

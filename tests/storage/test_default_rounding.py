@@ -289,3 +289,20 @@ def test_a_residual_does_not_outlive_its_weight(dtype, bits):
         return gradtx.master_params(tx, state, w)
 
     np.testing.assert_allclose(after_reset(), -1e-5, atol=1.3e-7)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_rounding_keeps_to_a_constraint(sign):
+    limit = gradtx.constrain(lambda w: jnp.clip(w, 0.3, 0.998))
+    w = np.asarray(trained(chain(gradtx.scale(sign * 1e-3), limit), start=0.5)[0], float)
+    assert set(w) == {0.99609375 if sign > 0 else 0.30078125}
+
+
+def test_a_small_leaf_without_a_count_keeps_moving_under_a_steady_update():
+    assert_all_arrive(trained(drop_in.sgd(1e-5), "optax", steps=10_000)[0], 0.9)
+
+
+def test_a_float16_update_does_not_underflow_without_params():
+    tx, g = gradtx.sgd(1e-8), jnp.ones(N, jnp.float16)
+    updates = np.asarray(tx.update(g, tx.init(g))[0], float)
+    assert updates.mean() == pytest.approx(-1e-8, rel=0.25)

@@ -158,3 +158,18 @@ def test_a_marked_weight_is_averaged_even_if_no_slot_shows_it():
         return lax.pmean(tx.step(g, tx.init(w), w)[0], "i")
 
     assert mapped(step, (CUT, P()), P())(G, W[:1]).tolist() == [6.5]
+
+
+def test_once_a_step_has_hidden_the_mark_it_is_refused():
+    tx = chain(DP, SGD)
+
+    def two_steps(g, w):
+        w, state = tx.step(g, tx.init(w), mark_varying(w, ("i",)))
+        return tx.step(g, state, w)[0]
+
+    with pytest.raises(ValueError, match="cannot tell.*unmarked.*momentum=0.0"):
+        mapped(two_steps, (CUT, P()))(G, W[:1])
+
+
+def test_wrappers_that_change_no_value_may_come_first():
+    assert stepped(chain(gradtx.fused(), gradtx.freeze(False), DP, SGD)).tolist() == [8.5, 18]
