@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 
+import jax
 import pytest
 
 from tests.features import (
@@ -81,7 +82,12 @@ def replicas_for(names):
 )
 def test_matches_the_plain_reference(seed, names):
     features = with_rate([FEATURES[name] for name in names])
-    assert_follows_the_model(features, seed, bool(seed % 2), replicas_for(names))
+    # `vmap` turns a window's branch into a select, which JAX refuses for arrays on the host.
+    on_devices = {"offload_state", "accumulate"} <= set(names)
+    replicas = replicas_for(names)
+    if on_devices and replicas > jax.local_device_count():
+        pytest.skip("This chain needs two devices.")
+    assert_follows_the_model(features, seed, bool(seed % 2), replicas, on_devices=on_devices)
 
 
 @pytest.mark.sweep

@@ -76,7 +76,8 @@ class DynamicLossScale(LossScale):
         streak = jnp.where(ok, state["good_steps"] + 1, 0)
         # A run of NaNs takes the scale far below one, where small gradients are lost. It comes
         # back quickly, unless the gradient itself is what keeps it there.
-        has_room = norm * state["loss_scale"] * self.growth_factor < _FLOAT16_MAX
+        scaled_norm = norm.astype(jnp.float32) * state["loss_scale"]
+        has_room = scaled_norm * self.growth_factor < _FLOAT16_MAX
         recovers = (state["loss_scale"] < 1) & has_room & (streak >= _RECOVERY_INTERVAL)
         grow = (streak >= self.growth_interval) | recovers
         change = jnp.where(ok, jnp.where(grow, self.growth_factor, 1.0), self.backoff_factor)

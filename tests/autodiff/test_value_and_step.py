@@ -159,7 +159,7 @@ class ByDepth(gradtx.Rule):
         (gradtx.lamb(1e-2, eps=1e-4), "needs the whole leaf"),
         (BySize(), "reads the leaf's size"),
         (ByDepth(), "needs the whole leaf"),
-        (chain(gradtx.scale_by_adam(eps=1e-4), CLIP), "a later stage needs the whole update"),
+        (chain(gradtx.adam(1.0, eps=1e-4), CLIP), "a later stage needs the whole update"),
         (chain(optax.sgd(0.1, 0.9)), "needs the whole gradient"),
     ],
 )

@@ -149,7 +149,9 @@ def test_equal_shapes_share_their_products():
     [
         gradtx.muon(0.1),
         gradtx.soap(0.1, precondition_frequency=2),
-        gradtx.chain(gradtx.adaptive_grad_clip(0.5), gradtx.adafactor(0.1, 2), gradtx.sm3(0.1)),
+        gradtx.chain(
+            gradtx.adaptive_grad_clip(0.5), gradtx.scale_by_sm3(), gradtx.adafactor(0.1, 2)
+        ),
     ],
     ids=["muon", "soap", "factored"],
 )

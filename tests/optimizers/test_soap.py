@@ -160,7 +160,8 @@ def test_a_refresh_needs_no_gradient_other_than_zero():
 
 @pytest.mark.sweep
 def test_a_first_gradient_after_none_enters_no_moment():
-    tx, g = gradtx.scale_by_soap(eps=0.0), random_tree(0, {"early": (3, 3), "late": (3, 3)})
+    tx = gradtx.chain(gradtx.count_per_leaf(), gradtx.scale_by_soap(eps=0.0))
+    g = random_tree(0, {"early": (3, 3), "late": (3, 3)})
     state, _ = run(tx, {"early": gradients(3, (3, 3)), "late": np.zeros((3, 3, 3), np.float32)})
     update = jax.jit(tx.update)
     _, state = update(g | {"late": None}, state, g)

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import gradtx
 from gradtx import chain
 from tests import plain
-from tests.features import FEATURES, chain_of, in_float64, models_of, step_of
+from tests.features import FEATURES, chain_of, in_float64, models_of, step_of, with_rate
 from tests.helpers import (
     assert_close,
     exact_products,
@@ -27,6 +27,7 @@ pytestmark = [pytest.mark.device, pytest.mark.sweep]
 
 SHAPES = {"a": (3, 128, 256), "b": (3, 5), "v": (3,), "s": ()}  # A TPU's kernels take "a".
 GUARDED = [FEATURES[name] for name in ("skip_nonfinite", "clip_by_global_norm", "scale_by_adam")]
+GUARDED = with_rate(GUARDED)
 WHOLE, ZERO = gradtx.data_parallel("i"), gradtx.data_parallel("i", shard_state=True)
 
 

@@ -34,7 +34,7 @@ CHAINS = {
     "guard": ([], [gradtx.skip_nonfinite(), gradtx.clip_by_global_norm(1.0), ADAM]),
     "accumulate after": ([], [gradtx.accumulate(2), MASTER, ADAM]),
     "accumulate before": ([gradtx.accumulate(2)], [ADAM]),
-    "groups": ([], [gradtx.masked(ADAM, select("a")), gradtx.sgd(0.1, 0.9)]),
+    "groups": ([], [gradtx.masked(gradtx.scale_by_adam(), select("a")), gradtx.sgd(0.1, 0.9)]),
     "measuring": ([], [gradtx.prodigy(estim_lr0=1e-2)]),
     "muon": ([], [gradtx.muon(1e-2)]),
     "soap": ([], [gradtx.soap(1e-2, precondition_frequency=2, max_precond_dim=8)]),

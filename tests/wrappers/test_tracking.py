@@ -84,7 +84,7 @@ CHAINS = {
     "packed": [gradtx.packed(), CLIP, ADAM],
     "packed, no clip": [gradtx.packed(), ADAM],
     "groups": [gradtx.partition({"a": chain(CLIP, ADAM), "b": ADAM}, GROUPS, default="b")],
-    "masked": [gradtx.masked(ADAM, select("layers"))],
+    "masked": [gradtx.masked(ADAM, select("layers")), gradtx.masked(ADAM, ~select("layers"))],
     "injected": [gradtx.inject_hyperparams(gradtx.adamw)(0.1)],
     "offloaded": [gradtx.offload_state(), CLIP, ADAM],
     "muon": [gradtx.muon(0.1, muon_mask=~gradtx.select(min_ndim=3))],
