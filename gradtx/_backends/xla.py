@@ -86,9 +86,9 @@ def _with_salts_at_run_time(jobs: list[Job]) -> list[Job]:
 
     rounding = [job.arguments for job in jobs if may_round(job)]
     salts = {id(x): x for own in rounding for x in jax.tree.leaves(own.inputs) if is_salt(x)}
-    if len(rounding) < 2 or not salts or (always := _always(rounding[0])) is None:
+    if len(rounding) < 2 or not salts or (count := _any_count(rounding[0])) is None:
         return jobs
-    hidden = dict(zip(salts, hints.at_run_time(list(salts.values()), always), strict=True))
+    hidden = dict(zip(salts, hints.at_run_time(list(salts.values()), _always(count)), strict=True))
 
     def with_hidden(arguments: Arguments) -> Arguments:
         inputs = jax.tree.map(lambda x: hidden.get(id(x), x), arguments.inputs)
@@ -105,24 +105,33 @@ def _is_queued(job: Job) -> bool:
 
 def _after(earlier: jax.Array | None, job: Job) -> Job:
     """The job, with a factor that is not ready until `earlier` is."""
-    always = _always(job.arguments)
-    if earlier is None or always is None or not jax.typeof(earlier).sharding.mesh.empty:
+    count = _any_count(job.arguments)
+    if earlier is None or count is None or not jax.typeof(earlier).sharding.mesh.empty:
         return job  # Reading one element of a sharded array would be a collective.
     factor = np.float32(1) if job.arguments.factor is None else job.arguments.factor
-    waiting = lax.platform_dependent(
-        cpu=lambda: jnp.where(always | (earlier[(0,) * earlier.ndim] == 0), factor, 0),
-        tpu=lambda: lax.optimization_barrier((earlier, factor))[1],
-        default=lambda: factor,
-    )
+    waiting = _ready_after(earlier, factor, count)
     return job._replace(arguments=job.arguments._replace(factor=waiting))
 
 
-def _always(arguments: Arguments) -> jax.Array | None:
-    """True, in a way that XLA cannot see, made from any count among the arguments."""
+@jax.jit
+def _ready_after(earlier: jax.Array, factor: Any, count: jax.Array) -> jax.Array:
+    return lax.platform_dependent(
+        cpu=lambda: jnp.where(_always(count) | (earlier[(0,) * earlier.ndim] == 0), factor, 0),
+        tpu=lambda: lax.optimization_barrier((earlier, factor))[1],
+        default=lambda: factor,
+    )
+
+
+def _any_count(arguments: Arguments) -> jax.Array | None:
     for x in jax.tree.leaves(arguments.inputs):
         if isinstance(x, jax.core.Tracer) and x.shape == () and x.dtype == jnp.int32:
-            return (x | 1) != 0
+            return x
     return None
+
+
+def _always(count: jax.Array) -> jax.Array:
+    """True, in a way that XLA cannot see."""
+    return (count | 1) != 0
 
 
 def _in_phases(function: FlatFunction, *arrays: Any) -> Result:
@@ -147,9 +156,10 @@ def _in_phases(function: FlatFunction, *arrays: Any) -> Result:
             return listing.evaluate(wanted, known)
 
         never = [zeros_of(listing.types[i]) if i in reports else old.get(i) for i in wanted]
-        always = _always(arguments)
+        count = _any_count(arguments)
         fits = all(_has_type(x, listing.types[i]) for x, i in zip(never, wanted, strict=True))
-        if in_own_branch and fits and always is not None:
+        if in_own_branch and fits and count is not None:
+            always = _always(count)
             always = hints.ready_after([known[i] for i in after], always) if after else always
             results = lax.platform_dependent(
                 cpu=lambda: lax.cond(always, compute, lambda: never), default=compute
@@ -163,13 +173,16 @@ def _in_phases(function: FlatFunction, *arrays: Any) -> Result:
     reports = [i for i in jax.tree.leaves(written) if old[i] is None and i != value]
     rest = [i for i in listing.outputs if i not in first + reports]
     reduces = any(len(jax.tree.leaves(x)) > 1 for new in written for x in new.values())
-    if closed.effects or not (reduces or reports or len(rest) > 1):
+    if closed.effects:
         return function(*arrays)
-    run(first, in_own_branch=reduces)
-    for report in reports:
-        # On a mesh it ends in a collective, which XLA could not join with others inside a `cond`.
-        run([report], in_own_branch=not on_auto_mesh(arguments.value))
-    run(rest, in_own_branch=len(rest) + len(reports) > 1, after=reports)
+    if reduces or reports or len(rest) > 1:
+        run(first, in_own_branch=reduces)
+        for report in reports:
+            # On a mesh it ends in a collective, which XLA cannot join with others inside a `cond`.
+            run([report], in_own_branch=not on_auto_mesh(arguments.value))
+        run(rest, in_own_branch=len(rest) + len(reports) > 1, after=reports)
+    else:
+        run(listing.outputs, in_own_branch=False)
     result: Result = structure.unflatten([known[i] for i in listing.outputs])
     return result
 

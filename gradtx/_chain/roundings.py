@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.lanes import Lane
@@ -14,8 +13,7 @@ from gradtx._chain.order import ends_in_step
 from gradtx._chain.program import Program, States
 from gradtx._chain.traits import Trait
 from gradtx._storage.landing import Rounding
-
-_SEED = np.zeros((), np.uint32)
+from gradtx._storage.noise import step_key
 
 
 def roundings(
@@ -34,7 +32,8 @@ def roundings(
         has_rounder = any(node.has(Trait.ROUNDS_PARAMS) for node in lane.nodes)
         if not (is_applied or has_rounder or ends_in_step(program, lane, flow.tree)):
             continue
-        default = Rounding(_SEED, None if states is None else _count(lane, states))
+        count = None if states is None else _count(lane, states)
+        default = Rounding(True, None if count is None else step_key(jnp.uint32(0), count))
         for dtype in {narrow[at] for at in lane.positions if at in narrow}:
             rounding: Rounding | None = default
             for node, address in zip(lane.nodes, lane.addresses, strict=True):

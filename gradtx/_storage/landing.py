@@ -10,28 +10,27 @@ from gradtx._spec import numerics
 from gradtx._storage import rounding
 from gradtx._storage.layout import Layout
 from gradtx._storage.leaf import Holds, Leaf, Operation, still_outside
-from gradtx._storage.noise import checksum, noise_from_values, white_noise
+from gradtx._storage.noise import checksum, keyed_noise, noise_from_values
 
 
 class Rounding(NamedTuple):
     """How a parameter's new value is rounded to its dtype."""
 
-    seed: Any = None
-    """A uint32. `None` rounds to the nearest."""
-    step: jax.Array | None = None
-    """A count of the steps. Without one, the noise comes from the values themselves."""
+    is_stochastic: bool
+    key: jax.Array | None = None
+    """This step's `step_key`. Without one, the noise comes from the values themselves."""
 
     def defer(self, leaf: Leaf, salt: Any, take_step: Any, update_dtype: Any = None) -> Leaf:
         """The leaf with its new parameter, or with an update of that dtype which leads there.
 
         Without the parameter it is the update that is rounded, which float16 might take to zero.
         """
-        if self.seed is None:
+        if not self.is_stochastic:
             source = {}
-        elif self.step is None:
+        elif self.key is None:
             source = {"checksum": jnp.uint32(0) if leaf.param is None else checksum(leaf.param)}
         else:
-            source = {"salt": salt, "seed": self.seed, "step": self.step}
+            source = {"salt": salt, "key": self.key}
         holds = Holds.APPLIED if update_dtype is None else Holds.UPDATE
         return leaf.defer(_Round(update_dtype), (source, take_step), holds=holds)
 
@@ -44,8 +43,8 @@ class _Round(Operation):
         update = still_outside(leaf.value, take_step)
         param = jnp.zeros_like(update) if leaf.param is None else leaf.wide_param
         exact, dtype = param + update, leaf.layout.dtype
-        if "step" in source:
-            noise = white_noise(leaf, source["salt"] ^ source["seed"], source["step"])
+        if "key" in source:
+            noise = keyed_noise(leaf, source["salt"] + source["key"])
             target = rounding.round_stochastically(exact, dtype, noise)
         elif "checksum" in source:
             noise = noise_from_values(leaf, source["checksum"], update)
@@ -55,7 +54,7 @@ class _Round(Operation):
         if self.update_dtype is None:
             new = jnp.where(update == 0, leaf.param, target.astype(dtype))
             return rounding.with_tangent(new, exact.astype(dtype)), {}
-        towards = update_towards(target, param, update != 0, self.update_dtype)
+        towards = update_towards(target, param, None, param.dtype)
         return rounding.with_tangent(towards, update).astype(self.update_dtype), {}
 
 

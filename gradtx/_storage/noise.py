@@ -17,14 +17,30 @@ _SMALL = 2**14
 
 def scramble(x: jax.Array) -> jax.Array:
     """A bijection of uint32 in which each input bit affects all: MurmurHash3's finalizer."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    x = _scramble_upper(x)
     return x ^ (x >> 16)
+
+
+def _scramble_upper(x: jax.Array) -> jax.Array:
+    """`scramble` without its last step, which changes only the bits that rounding hardly reads."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+
+
+def step_key(seed: jax.Array, count: jax.Array) -> jax.Array:
+    """A uint32 for `keyed_noise`. Each step takes a stretch of its sequence far from the others."""
+    return scramble(seed) + count.astype(jnp.uint32) * _steps(int(_GOLDEN))
+
+
+def keyed_noise(leaf: Leaf, key: jax.Array) -> jax.Array:
+    """Uniform uint32 for each element, in few instructions, since every leaf compiles them."""
+    return _scramble_upper(_element_sequence(leaf, key))
 
 
 def white_noise(leaf: Leaf, salt: Any, count: jax.Array) -> jax.Array:
     """Uniform uint32 for each element, independent from step to step."""
-    return scramble(_element_bits(leaf, salt) ^ scramble(count.astype(jnp.uint32) + _GOLDEN))
+    of_element = scramble(_element_sequence(leaf, salt))
+    return scramble(of_element ^ scramble(count.astype(jnp.uint32) + _GOLDEN))
 
 
 def even_noise(leaf: Leaf, salt: Any, count: jax.Array) -> jax.Array:
@@ -34,7 +50,7 @@ def even_noise(leaf: Leaf, salt: Any, count: jax.Array) -> jax.Array:
     at random ones. A slow average so follows its true course instead of a random walk around it.
     On a grid as coarse as a byte's the regularity biases it, so there `white_noise` is used.
     """
-    return _element_bits(leaf, salt) + count.astype(jnp.uint32) * _GOLDEN
+    return keyed_noise(leaf, salt) + count.astype(jnp.uint32) * _GOLDEN
 
 
 def noise_from_values(leaf: Leaf, of_param: jax.Array, update: jax.Array) -> jax.Array:
@@ -44,8 +60,8 @@ def noise_from_values(leaf: Leaf, of_param: jax.Array, update: jax.Array) -> jax
     same noise for ever. Here it draws afresh whenever any element of the parameter has moved.
     """
     if leaf.layout.size > _SMALL:
-        salt = np.zeros(leaf.layout.lead, np.uint32)
-        return white_noise(leaf, salt, of_param + _GOLDEN * _bits(update))
+        of_place = keyed_noise(leaf, jnp.broadcast_to(scramble(of_param), leaf.layout.lead))
+        return _scramble_upper(of_place + _bits(update))
     # A small parameter could rest as a whole. So any change in the update counts too, and the noise
     # is spread evenly over the elements: if two of them move on average, then one always does.
     seed = scramble(of_param + _GOLDEN * checksum(update))
@@ -62,10 +78,6 @@ def checksum(x: jax.Array) -> jax.Array:
 
 def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
-
-
-def _element_bits(leaf: Leaf, salt: Any) -> jax.Array:
-    return scramble(_element_sequence(leaf, salt))
 
 
 def _element_sequence(leaf: Leaf, salt: Any) -> jax.Array:

@@ -14,7 +14,7 @@ def round_bits(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
     dropped = 23 - kept
     bits = lax.bitcast_convert_type(x, jnp.uint32)
     rounded = (bits + (noise >> (32 - dropped))) >> dropped << dropped
-    return jnp.where(jnp.isnan(x), np.uint32(0x7FC00000), rounded)
+    return lax.select(x != x, lax.full_like(rounded, 0x7FC00000), rounded)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -27,7 +27,7 @@ from gradtx._spec.values import constructor
 from gradtx._storage import rounding
 from gradtx._storage.landing import Rounding, update_towards
 from gradtx._storage.leaf import Holds, Leaf, Operation, still_outside
-from gradtx._storage.noise import even_noise, scramble
+from gradtx._storage.noise import even_noise, step_key
 from gradtx._storage.residuals import RESIDUALS, ByteResidual, Residual, WideResidual
 from gradtx._storage.slots import SlotTree, put, take
 
@@ -61,7 +61,7 @@ class RoundToNearest(Rounder):
     reads_updates = False
 
     def rounding(self, dtype: np.dtype, state: Any, default: Rounding) -> Rounding | None:
-        return Rounding()
+        return Rounding(is_stochastic=False)
 
 
 class StochasticRounding(Rounder):
@@ -71,7 +71,7 @@ class StochasticRounding(Rounder):
     reads_updates = False
 
     def rounding(self, dtype: np.dtype, state: Any, default: Rounding) -> Rounding | None:
-        return Rounding(scramble(jnp.uint32(self.seed)), jnp.asarray(state["count"]))
+        return Rounding(True, step_key(jnp.uint32(self.seed), jnp.asarray(state["count"])))
 
 
 class MasterWeights(Rounder):

@@ -57,6 +57,8 @@ CORRECTED = {
     # The products are grouped differently, and five iterations magnify their last bits.
     "muon": {"rtol": 0, "atol": 1e-4},
 }
+# The parameters are rounded by other noise, so each step can end a bfloat16 apart. The slots agree.
+OTHER_NOISE = {"stochastic_int8": {"rtol": STEPS_AFTER * 2**-7}}
 # These now take other steps, so they are held to the leaves that the correction leaves alone.
 OTHER_STEPS = {
     "soap": ["b"],  # The moments of a matrix now follow a change of basis.
@@ -118,7 +120,8 @@ def assert_continues_alike(name, run, state):
         for path, x in params.items():
             assert np.isfinite(x).all() and (x != expected["params"][path]).all()
     else:
-        assert_all_close(params, expected["next_params"], params, **CORRECTED.get(name, {}))
+        tolerance = (CORRECTED | OTHER_NOISE).get(name, {})
+        assert_all_close(params, expected["next_params"], params, **tolerance)
     if name not in OTHER_STEPS | CORRECTED:
         recorded = expected["next_state"]
         # A compiler's last bits can tip a byte's stochastic rounding by one unit at each step.
