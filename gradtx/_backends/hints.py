@@ -89,6 +89,11 @@ def _for_any(flag: jax.Array) -> jax.Array:
 _for_any.def_vmap(lambda size, is_batched, flags: (_for_any(jnp.any(flags)), False))
 
 
+def always(integer: jax.Array) -> jax.Array:
+    """True, in a way that XLA cannot see."""
+    return (integer | 1) != 0
+
+
 def _never(arrays: Sequence[jax.Array]) -> jax.Array:
     """False, in a way that XLA cannot see, and only once all the arrays have been computed."""
     arrays = [x for x in arrays if x.size and not in_host_memory(x)]
@@ -115,14 +120,14 @@ def by_precision_of_products(x: Any, exact: Callable[..., Any], rounded: Callabl
     return lax.platform_dependent(x, cpu=exact, default=rounded)
 
 
-def at_run_time(constants: Sequence[np.ndarray], always: jax.Array) -> list[jax.Array]:
-    """The same scalars, which XLA passes to kernels as arguments. `always` is true at run time.
+def at_run_time(constants: Sequence[np.ndarray], is_true: jax.Array) -> list[jax.Array]:
+    """The same scalars, which XLA passes to kernels as arguments. `is_true` is from `always`.
 
     Kernels that differ only in a constant are compiled one by one, where equal ones are shared.
     """
 
     def branch() -> list[jax.Array]:
-        return lax.cond(always, known, lambda: [np.zeros_like(x) for x in constants])
+        return lax.cond(is_true, known, lambda: [np.zeros_like(x) for x in constants])
 
     def known() -> list[Any]:
         return list(constants)

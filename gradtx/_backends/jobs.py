@@ -28,6 +28,13 @@ class Arguments(NamedTuple):
     layer: Any = None
     """Where the arrays are one layer of a stacked parameter's, the index of that layer."""
 
+    def any_count(self) -> jax.Array | None:
+        """An integer among the inputs whose value only the run can tell."""
+        for x in jax.tree.leaves(self.inputs):
+            if isinstance(x, jax.core.Tracer) and x.shape == () and x.dtype == np.int32:
+                return x
+        return None
+
 
 class PerLayer(NamedTuple):
     """An input that has the leaf's rank and its first axis, and so is cut into layers with it."""

@@ -18,7 +18,6 @@ from jax import lax
 from gradtx._backends import hints
 from gradtx._backends.eager import Traces
 from gradtx._backends.jobs import (
-    Arguments,
     FlatFunction,
     Job,
     Operand,
@@ -31,6 +30,7 @@ from gradtx._backends.jobs import (
 )
 from gradtx._backends.listing import Listing
 from gradtx._backends.reductions import reduce_all, squares_of_each
+from gradtx._backends.salts import with_salts_at_run_time
 from gradtx._spec.axes import on_auto_mesh, zeros_of
 
 _LARGE = 2**16
@@ -46,7 +46,7 @@ class Xla:
     def run(self, jobs: Iterable[Job]) -> Iterable[Result]:
         if not is_staging():
             return self._traces.run(jobs)
-        results, previous, jobs = {}, None, _with_salts_at_run_time(list(jobs))
+        results, previous, jobs = {}, None, with_salts_at_run_time(list(jobs))
         # The largest leaf goes last, whatever its name, which suits the TPU best.
         for i, job in sorted(enumerate(jobs), key=lambda pair: pair[1].arguments.value.size):
             if _is_queued(job):
@@ -74,29 +74,6 @@ class Xla:
         return self._jitted[key](*arrays)
 
 
-def _with_salts_at_run_time(jobs: list[Job]) -> list[Job]:
-    """Each leaf's noise has its own salt. As a constant, that would give it kernels of its own."""
-
-    def may_round(job: Job) -> bool:
-        arrays = jax.tree.leaves((job.arguments.param, job.arguments.stored))
-        return any(x.dtype.itemsize < 4 for x in arrays)
-
-    def is_salt(x: Any) -> bool:
-        return isinstance(x, np.ndarray) and x.dtype == np.uint32
-
-    rounding = [job.arguments for job in jobs if may_round(job)]
-    salts = {id(x): x for own in rounding for x in jax.tree.leaves(own.inputs) if is_salt(x)}
-    if len(rounding) < 2 or not salts or (count := _any_count(rounding[0])) is None:
-        return jobs
-    hidden = dict(zip(salts, hints.at_run_time(list(salts.values()), _always(count)), strict=True))
-
-    def with_hidden(arguments: Arguments) -> Arguments:
-        inputs = jax.tree.map(lambda x: hidden.get(id(x), x), arguments.inputs)
-        return arguments._replace(inputs=inputs)
-
-    return [job._replace(arguments=with_hidden(job.arguments)) for job in jobs]
-
-
 def _is_queued(job: Job) -> bool:
     value, stored = job.arguments.value, jax.tree.leaves(job.arguments.stored)
     is_whole = all(x.size <= value.size for x in stored)  # Not so for a few rows of a table.
@@ -105,7 +82,7 @@ def _is_queued(job: Job) -> bool:
 
 def _after(earlier: jax.Array | None, job: Job) -> Job:
     """The job, with a factor that is not ready until `earlier` is."""
-    count = _any_count(job.arguments)
+    count = job.arguments.any_count()
     if earlier is None or count is None or not jax.typeof(earlier).sharding.mesh.empty:
         return job  # Reading one element of a sharded array would be a collective.
     factor = np.float32(1) if job.arguments.factor is None else job.arguments.factor
@@ -115,23 +92,16 @@ def _after(earlier: jax.Array | None, job: Job) -> Job:
 
 @jax.jit
 def _ready_after(earlier: jax.Array, factor: Any, count: jax.Array) -> jax.Array:
+    def divided_by_one() -> jax.Array:
+        # XLA would copy any cheaper arithmetic into each of the leaf's loops.
+        is_ready = hints.always(count) | (earlier[(0,) * earlier.ndim] == 0)
+        return jnp.asarray(factor / is_ready)
+
     return lax.platform_dependent(
-        cpu=lambda: jnp.where(_always(count) | (earlier[(0,) * earlier.ndim] == 0), factor, 0),
+        cpu=divided_by_one,
         tpu=lambda: lax.optimization_barrier((earlier, factor))[1],
         default=lambda: factor,
     )
-
-
-def _any_count(arguments: Arguments) -> jax.Array | None:
-    for x in jax.tree.leaves(arguments.inputs):
-        if isinstance(x, jax.core.Tracer) and x.shape == () and x.dtype == jnp.int32:
-            return x
-    return None
-
-
-def _always(count: jax.Array) -> jax.Array:
-    """True, in a way that XLA cannot see."""
-    return (count | 1) != 0
 
 
 def _in_phases(function: FlatFunction, *arrays: Any) -> Result:
@@ -156,10 +126,10 @@ def _in_phases(function: FlatFunction, *arrays: Any) -> Result:
             return listing.evaluate(wanted, known)
 
         never = [zeros_of(listing.types[i]) if i in reports else old.get(i) for i in wanted]
-        count = _any_count(arguments)
+        count = arguments.any_count()
         fits = all(_has_type(x, listing.types[i]) for x, i in zip(never, wanted, strict=True))
         if in_own_branch and fits and count is not None:
-            always = _always(count)
+            always = hints.always(count)
             always = hints.ready_after([known[i] for i in after], always) if after else always
             results = lax.platform_dependent(
                 cpu=lambda: lax.cond(always, compute, lambda: never), default=compute

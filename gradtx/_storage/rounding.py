@@ -11,10 +11,14 @@ from jax import lax
 
 def round_bits(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
     """The bits of a float32, rounded stochastically to `kept` bits of mantissa."""
+    return jnp.where(jnp.isnan(x), np.uint32(0x7FC00000), _round_number(x, kept, noise))
+
+
+def _round_number(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
+    """`round_bits` for all but NaN, which the noise could turn into a number."""
     dropped = 23 - kept
     bits = lax.bitcast_convert_type(x, jnp.uint32)
-    rounded = (bits + (noise >> (32 - dropped))) >> dropped << dropped
-    return lax.select(x != x, lax.full_like(rounded, 0x7FC00000), rounded)
+    return (bits + (noise >> (32 - dropped))) >> dropped << dropped
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -28,7 +32,8 @@ def round_stochastically(x: jax.Array, dtype: Any, noise: jax.Array) -> jax.Arra
         x = jnp.where(overflows, x, jnp.clip(x, float(info.min), float(info.max)))
 
     def rounded(y: jax.Array) -> jax.Array:
-        return lax.bitcast_convert_type(round_bits(y, info.nmant, noise), jnp.float32)
+        number = lax.bitcast_convert_type(_round_number(y, info.nmant, noise), jnp.float32)
+        return lax.select(lax.ne(y, y), y, number)
 
     if info.minexp <= np.finfo(np.float32).minexp:
         return rounded(x).astype(dtype)

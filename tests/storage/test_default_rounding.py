@@ -1,5 +1,7 @@
 """With no stage added, narrow parameters lose no step, by whatever way the step is taken."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -265,6 +267,14 @@ def test_leaves_of_one_shape_share_their_kernels():
     kernels = [block for block in text.split("\n\n") if "bf16[8,8]" in block]
     assert all(salt in text for salt in salts)
     assert not any(f"constant({salt})" in x for x in kernels[:-1] for salt in salts)
+
+
+def test_leaves_of_one_shape_take_their_operands_in_one_order():
+    params = [jax.ShapeDtypeStruct((n, 8), jnp.bfloat16) for n in (2, 8, 8, 8, 16)]
+    text = compile_step(ADAMW, params, use_step=True).as_text()
+    operands = re.findall(r"^%fused\S* \((.*)\) -> bf16\[8,8\]", text, re.MULTILINE)
+    assert len(operands) == 3
+    assert len({re.sub(r"\S+: ", "", x) for x in operands}) == 1
 
 
 def test_our_apply_updates_does_not_round_twice():
