@@ -91,7 +91,8 @@ OTHER_WAYS = {
     "drop-in without a count": (drop_in.sgd(RATE), "optax"),
     "drop-in without a count, by step": (drop_in.sign_sgd(RATE), "step"),
     "drop-in beside Optax": (drop_in.chain(drop_in.sgd(RATE / 64), optax.scale(64.0)), "optax"),
-    "drop-in round Optax": (drop_in.chain(drop_in.clip(1.0), optax.adam(RATE)), "optax"),
+    # With decay, Optax's own bfloat16 moments would shorten its updates before anything rounds.
+    "drop-in round Optax": (drop_in.chain(drop_in.clip(1.0), optax.adam(RATE, 0.0, 0.0)), "optax"),
     "drop-in, injected": (drop_in.inject_hyperparams(drop_in.adamw)(RATE), "optax"),
     "inside Optax": (optax.chain(optax.clip(1.0), ADAMW), "optax"),
     "round Optax": (chain(gradtx.skip_nonfinite(), optax.adam(RATE)), "optax"),
@@ -258,6 +259,18 @@ def test_derivatives_pass_through_the_rounding(way):
 
     slope = jax.jit(jax.grad(total))
     assert slope(0.0) == slope(1e-5) == -64
+
+
+def test_equal_leaves_are_rounded_independently():
+    params, tx = [jnp.ones(N, jnp.bfloat16)] * 2, gradtx.sgd(2.0**-9)  # Half of a spacing.
+    a, b = jax.jit(tx.step)(params, tx.init(params), params)[0]
+    assert 0.4 < np.mean(a == b) < 0.6
+
+
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, 0xFFFFFFFF])
+def test_a_gpus_nan_is_not_rounded_to_a_number(bits):
+    w, g = jnp.ones(N, jnp.bfloat16), np.full(N, bits, np.uint32).view(np.float32)
+    assert jnp.isnan(jax.jit(SGD.step)(g, SGD.init(w), w)[0]).all()
 
 
 def test_leaves_of_one_shape_share_their_kernels():
