@@ -26,6 +26,10 @@ class Residual(Value):
         """What to store beside a parameter of `dtype` whose float32 value is `reached`."""
         raise NotImplementedError
 
+    def encode_missed(self, master: jax.Array, reached: jax.Array, dtype: Any) -> jax.Array:
+        """As `encode`, where a long step may have ended many spacings from the master weight."""
+        return self.encode(master, reached, dtype)
+
     def moved(
         self, stored: jax.Array, param: jax.Array, update: jax.Array, noise: jax.Array
     ) -> jax.Array:
@@ -43,16 +47,26 @@ class Residual(Value):
 
 
 class WideResidual(Residual):
+    """A float32. One of more than two spacings belongs to a value that the user has replaced.
+
+    The exception is marked by its last bit, which a remainder within a spacing does not need.
+    """
+
     slot = Slot(exact=True)
 
     def __call__(self, stored: jax.Array, param: jax.Array) -> jax.Array:
         wide = param.astype(jnp.float32)
-        # More than two spacings belong to an earlier value, which the user has since replaced.
-        is_stale = jnp.abs(stored) > 512 * _unit(wide, param.dtype)
-        return wide + jnp.where(is_stale, 0, stored)
+        is_unmarked = (lax.bitcast_convert_type(stored, jnp.int32) & 1) == 0
+        return wide + jnp.where(_is_far(stored, wide, param.dtype) & is_unmarked, 0, stored)
 
     def encode(self, master: jax.Array, reached: jax.Array, dtype: Any) -> jax.Array:
         return master - reached
+
+    def encode_missed(self, master: jax.Array, reached: jax.Array, dtype: Any) -> jax.Array:
+        rest = master - reached
+        mark = _is_far(rest, reached, dtype).astype(jnp.int32)
+        bits = lax.bitcast_convert_type(rest, jnp.int32) | mark
+        return rounding.with_tangent(lax.bitcast_convert_type(bits, jnp.float32), rest)
 
 
 class ByteResidual(Residual):
@@ -83,6 +97,10 @@ class ByteResidual(Residual):
         unit = _unit(nearest, dtype)
         # A byte holds -128 but not 128, so a tie between two parameters goes to the upper one.
         return jnp.where(master - nearest > 127.5 * unit, nearest + 256 * unit, nearest)
+
+
+def _is_far(remainder: jax.Array, x: jax.Array, dtype: Any) -> jax.Array:
+    return jnp.abs(remainder) > 512 * _unit(x, dtype)
 
 
 def _unit(x: jax.Array, dtype: Any) -> jax.Array:

@@ -146,12 +146,14 @@ class _Settle(Operation):
         reached = self.residual.parameter(master, dtype)
         if self.applies:
             output = jnp.where(moves, reached.astype(dtype), leaf.param)
+            new = self.residual.encode(master, reached, dtype)
         else:
             # The caller adds in half precision, and misses if the difference had to be rounded.
             towards = update_towards(reached, param, moves, dtype)
             output, reached = towards.astype(dtype), rounding.nearest(param + towards, dtype)
-        new = self.residual.encode(master, reached, dtype).astype(old.dtype)
-        return output, {name: put(whole, leaf.rows, numerics.select(moves, new, old))}
+            new = self.residual.encode_missed(master, reached, dtype)
+        kept = numerics.select(moves, new.astype(old.dtype), old)
+        return output, {name: put(whole, leaf.rows, kept)}
 
 
 @constructor
