@@ -10,8 +10,22 @@ import gradtx.flax
 import gradtx.optax
 from tests.helpers import assert_close
 
+flax = pytest.importorskip("flax")
 nnx = pytest.importorskip("flax.nnx")
 pytestmark = pytest.mark.skipif(not hasattr(nnx, "with_vars"), reason="This Flax is too old.")
+
+
+@pytest.fixture(params=["jit", "eager"])
+def jit(request):
+    if request.param == "eager":
+        return lambda f: f
+    with nnx.var_defaults(hijax=True):
+        variable = nnx.Param(jnp.ones(2))
+    try:
+        jax.jit(lambda x: x.set_value(jnp.zeros(2)))(variable)
+    except flax.errors.ImmutableVariableError:
+        pytest.skip("This Flax lets nobody assign to such a variable under `jit`.")
+    return jax.jit
 
 
 def recipe(library):
@@ -36,8 +50,7 @@ def trained(holder, tx, jit):
     return (model.kernel[...], model.bias[...]), optimizer, model
 
 
-@pytest.mark.mostly_swept("flax-gradtx-jit", "ours-gradtx.optax-jit")
-@pytest.mark.parametrize("jit", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.mostly_swept("jit-flax-gradtx", "jit-ours-gradtx.optax", "eager-ours-gradtx")
 @pytest.mark.parametrize("library", [gradtx, gradtx.optax])
 @pytest.mark.parametrize("holder", ["flax", "ours"])
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -47,18 +60,18 @@ def test_it_trains_as_with_optax(holder, library, jit):
     assert_close(trained(holder, recipe(library), jit)[0], wanted)
 
 
-def test_step_assigns_to_the_variables():
+def test_step_assigns_to_the_variables(jit):
     with nnx.var_defaults(hijax=True):
         params = {"w": nnx.Param(jnp.ones(2))}
     tx = gradtx.sgd(0.25, 0.9)
     step = gradtx.value_and_step(lambda params: jnp.sum(params["w"][...]), tx)
-    jax.jit(lambda params: step(params, tx.init(params))[0])(params)
+    jit(lambda params: step(params, tx.init(params))[0])(params)
     assert params["w"][...].tolist() == [0.75, 0.75]
 
 
 @pytest.mark.sweep
-def test_the_optimizer_is_inspected_saved_and_resumed(tmp_path):
-    _, optimizer, model = trained(gradtx.flax.Optimizer, recipe(gradtx), jax.jit)
+def test_the_optimizer_is_inspected_saved_and_resumed(tmp_path, jit):
+    _, optimizer, model = trained(gradtx.flax.Optimizer, recipe(gradtx), jit)
     with nnx.var_defaults(hijax=True):
         assert "adam" in str(gradtx.summary(optimizer.tx, nnx.state(model)))
         gradtx.flax.save_optimizer(tmp_path / "saved", optimizer, model)

@@ -45,7 +45,7 @@ def _refuse_nnx_state(tree: Tree) -> None:
     others = [
         tree.paths[i]
         for i, node in enumerate(tree.nodes)
-        if isinstance(node, nnx.Variable) and not issubclass(node.type, nnx.Param)
+        if isinstance(node, nnx.Variable) and not isinstance(node, nnx.Param)
     ]
     if others:
         raise Misuse(

@@ -2,7 +2,6 @@
 
 import re
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,10 +38,14 @@ def apart(w, updates):
     return gradtx.apply_updates(w, jax.tree.map(jnp.copy, updates))
 
 
+def by_equinox(w, updates):
+    return pytest.importorskip("equinox").apply_updates(w, updates)
+
+
 WAYS = {
     "step": by_step,
     "optax": by_update(optax.apply_updates),
-    "equinox": by_update(eqx.apply_updates),
+    "equinox": by_update(by_equinox),
     "ours": by_update(gradtx.apply_updates),
     "apart": by_update(apart),
     "no params": by_update(gradtx.apply_updates, with_params=False),
