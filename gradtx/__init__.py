@@ -1,12 +1,8 @@
 """Optimizers for JAX with Optax's names: right in half precision, fast and lean."""
 
-from gradtx import _legacy, schedules
-from gradtx._autodiff.row_grad import value_and_row_grad
-from gradtx._autodiff.value_and_step import value_and_step
-from gradtx._chain.aliases import (
+from optax import (
     ArrayTree,
     EmptyState,
-    GradientTransformationExtraArgs,
     MaskOrFn,
     OptState,
     Params,
@@ -17,15 +13,19 @@ from gradtx._chain.aliases import (
     TransformUpdateFn,
     Updates,
 )
+
+from gradtx import _legacy, schedules
+from gradtx._autodiff.row_grad import value_and_row_grad
+from gradtx._autodiff.value_and_step import value_and_step
 from gradtx._chain.applying import apply_updates
 from gradtx._chain.chain import chain, identity, named_chain
-from gradtx._chain.foreign import GradientTransformation
+from gradtx._chain.foreign import GradientTransformation, GradientTransformationExtraArgs
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._checkpoint.checkpoints import load_state, save_state
 from gradtx._checkpoint.exchange import export_state, import_state
-from gradtx._checkpoint.migration.migrate import migrate_state
-from gradtx._checkpoint.migration.report import MigrationReport
+from gradtx._checkpoint.migrate import migrate_state
+from gradtx._checkpoint.report import MigrationReport
 from gradtx._checkpoint.upgrade import upgrade_state
 from gradtx._config.reader import from_config
 from gradtx._config.writer import to_config
@@ -111,6 +111,7 @@ from gradtx._transforms.plateau import reduce_on_plateau
 from gradtx._transforms.scaling import scale, scale_by_learning_rate, scale_by_schedule
 from gradtx._transforms.sharing import shard_matrices
 from gradtx._transforms.unitwise import adaptive_grad_clip, centralize
+from gradtx._wrappers import conflicts as _conflicts
 from gradtx._wrappers.accumulation import MultiSteps, accumulate
 from gradtx._wrappers.compression import compress_state
 from gradtx._wrappers.counting import count_per_leaf
@@ -126,6 +127,7 @@ from gradtx._wrappers.packing import packed
 from gradtx._wrappers.precision import master_weights, round_to_nearest, stochastic_rounding
 from gradtx._wrappers.tracking import track_norms
 
+_conflicts.register()
 _legacy.register_old_names()
 
 __version__ = "0.2.0"

@@ -5,6 +5,8 @@ import sys
 import types
 from typing import Any
 
+import optax
+
 from gradtx._chain import applying, driver
 from gradtx._optimizers import matrices, muon
 from gradtx._optimizers.missed_weights import MuonLabels
@@ -31,6 +33,7 @@ def register_old_names() -> None:
             module = types.ModuleType(f"gradtx.{old}{suffix}")
             vars(module).update(__getattr__=functools.partial(_find, packages), __path__=[])
             sys.modules[module.__name__] = module
+    sys.modules["gradtx._chain.aliases"] = optax  # A state may hold its `EmptyState`.
     vars(driver)["apply_updates"] = applying.apply_updates
     vars(decay)["Shrink"] = decay.DecoupledDecay
     vars(muon)["ScaleByShape"] = muon.ConsistentRms

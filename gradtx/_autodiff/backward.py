@@ -9,17 +9,23 @@ import jax.numpy as jnp
 
 from gradtx._autodiff.loops import Conversion, Loop, is_stacked_output
 from gradtx._backends import hints
-from gradtx._backends.by_layer import has_effects
 from gradtx._backends.listing import Instruction, Listing
 from gradtx._chain.plans import over_arrays
-from gradtx._spec import jaxprs
+from gradtx._spec import compat, jaxprs
 
 # Ordering the work on a smaller leaf would cost more time than its gradient takes memory.
 _LARGE = 2**16
 # After these, a stacked gradient is still its loop's output, layer for layer.
 _KEEPS_LAYERS = {"conj", "convert_element_type", "copy", "sharding_constraint"}
 # XLA may do these anew inside each reader, which so reads the parameter itself.
-_VIEWS = _KEEPS_LAYERS | {"transpose", "reshape", "broadcast_in_dim", "squeeze", "slice", "pvary"}
+_VIEWS = _KEEPS_LAYERS | {
+    "transpose",
+    "reshape",
+    "broadcast_in_dim",
+    "squeeze",
+    "slice",
+    compat.MARK_VARYING,
+}
 
 
 class Consumer(Protocol):
@@ -79,7 +85,7 @@ class BackwardPass:
         self.value = found[0](
             [jnp.asarray(self._values[i]) for i in listing.outputs[len(params) :]]
         )
-        self.has_effects = any(map(has_effects, self._backward))
+        self.has_effects = any(compat.has_effects(x.equation) for x in self._backward)
         """Whether it prints or writes, and so must not run again."""
 
     def outside(self, x: Any) -> Any:
@@ -95,7 +101,7 @@ class BackwardPass:
         instructions = [x for x in self._backward if id(x) in needed]
         loops, due = self._schedule(consumers, instructions, notes)
         values: dict[int, Any] = dict(self._values)
-        marks = [x for x in self._listing.instructions if x.name == "pvary"]
+        marks = [x for x in self._listing.instructions if x.name == compat.MARK_VARYING]
         unmarked = {new: old for x in marks for new, old in zip(x.outputs, x.inputs, strict=True)}
         results, earlier = {}, None
         if after:

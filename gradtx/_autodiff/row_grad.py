@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradtx._autodiff.trained import trained_leaves
-from gradtx._spec import jaxprs, numerics
+from gradtx._spec import compat, jaxprs, numerics
 from gradtx._spec.arguments import Flag, PyTree, check_argument
 from gradtx._spec.axes import vary, varying_axes
 from gradtx._spec.errors import Misuse, blaming
@@ -23,7 +23,7 @@ from gradtx._spec.selectors import Mask, evaluate
 from gradtx._spec.trees import Tree
 
 # The primitives after which a table is still the same table.
-_KEEPS_ROWS = {"copy", "sharding_constraint", "reshard", "pvary"}
+_KEEPS_ROWS = {"copy", "sharding_constraint", "reshard", compat.MARK_VARYING}
 
 
 @functools.partial(

@@ -1,29 +1,60 @@
 """Moving the optimizer's work on each gradient into the backward pass that computes it."""
 
 import collections
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh
 
-from gradtx._autodiff.backward import BackwardPass
+from gradtx._autodiff.backward import BackwardPass, Consumer
 from gradtx._autodiff.explicit import ExplicitPass
 from gradtx._backends.by_layer import Verdicts, carried, one_layer
 from gradtx._backends.jobs import Backend, Job, Operand, Reduction, Result, Stored
+from gradtx._spec.arguments import PyTree
 
 Step = tuple[Job, Backend]
 
 
+class Scheduled(Backend):
+    """The back end that has `inner` do its work on a gradient inside the backward pass."""
+
+    loop_rank = 2
+
+    def __init__(self, scheduler: "Scheduler", inner: Backend) -> None:
+        self._scheduler, self.inner = scheduler, inner
+
+    def run(self, jobs: Iterable[Job]) -> list[Result]:
+        return self._scheduler.run((job, cast(Scheduled, job.backend).inner) for job in jobs)
+
+    def reduce(self, operands: Sequence[Operand], reduction: Reduction) -> list[jax.Array]:
+        return self._scheduler.reduce(operands, reduction, self.inner)
+
+    def squares(self, operands: Sequence[Operand]) -> list[jax.Array]:
+        return self._scheduler.squares(operands, self.inner)
+
+    def extended(self, wrap: Callable[[Backend], Backend]) -> Backend:
+        return Scheduled(self._scheduler, self.inner.extended(wrap))
+
+    @property
+    def queue(self) -> object:
+        return self._scheduler  # Each call of `run` costs a backward pass.
+
+    def enter_auto_axes(self, mesh: AbstractMesh, outside: PyTree, inside: PyTree) -> None:
+        self._scheduler.enter_auto_axes(mesh, outside, inside)
+
+
 class Scheduler:
-    """Takes the jobs and the reductions of one step, in place of their back ends.
+    """Places the jobs and the reductions of one step in its backward pass.
 
     It knows a gradient by its identity. Work on any other value goes straight to the back end, so
     whatever a chain does, the result is that of the plain step.
     """
 
     def __init__(self, backward: BackwardPass) -> None:
-        self._backward: Any = backward
+        self._traced = backward
+        self._backward: BackwardPass | ExplicitPass = backward
         self._norm: list[jax.Array] = []
         self._verdicts = Verdicts()
         self.notes: dict[int, str] = {}
@@ -36,13 +67,12 @@ class Scheduler:
         else:
             self._known = {at: (x, []) for at, x in backward.gradients.items()}
 
-    def enter_auto_axes(self, mesh: Any, outside: Any, inside: Any) -> None:
-        """The stages get `inside` for `outside`, because they run on Auto axes."""
-        self._backward = ExplicitPass(self._backward, mesh, outside, inside)
+    def enter_auto_axes(self, mesh: AbstractMesh, outside: PyTree, inside: PyTree) -> None:
+        self._backward = ExplicitPass(self._traced, mesh, outside, inside)
 
     def run(self, jobs: Iterable[Step]) -> list[Result]:
         jobs, results, positions = list(jobs), {}, {}
-        consumers, waiting = dict[int, Any](), collections.defaultdict(list)
+        consumers, waiting = dict[int, Consumer](), collections.defaultdict(list)
         for i, (job, backend) in enumerate(jobs):
             steps = self._steps_to(job.members, job.arguments.value)
             if steps is not None and (job.replaces_param or jax.tree.leaves(job.arguments.stored)):
@@ -63,35 +93,36 @@ class Scheduler:
         return [results[i] for i in range(len(jobs))]
 
     def reduce(
-        self, operands: dict[tuple[int, ...], Operand], reduction: Reduction, backend: Backend
+        self, operands: Sequence[Operand], reduction: Reduction, backend: Backend
     ) -> list[jax.Array]:
         own, others = self._reduce(operands, lambda x: backend.reduce([x], reduction))
-        parts = backend.reduce(list(others.values()), reduction) if others else []
+        parts = backend.reduce(others, reduction) if others else []
         return parts + jax.tree.leaves(own)
 
-    def squares(
-        self, operands: dict[tuple[int, ...], Operand], backend: Backend
-    ) -> list[jax.Array]:
+    def squares(self, operands: Sequence[Operand], backend: Backend) -> list[jax.Array]:
         def squares(x: Operand) -> list[jax.Array]:  # It may be given one layer.
             return backend.squares([x._replace(runs=x.array.shape[: len(x.runs)])])
 
         own, others = self._reduce(operands, squares)
-        found = dict(zip(others, backend.squares(list(others.values())), strict=True))
-        for at, (sums,) in own.items():
-            runs = operands[(at,)].runs
-            found[(at,)] = sums.reshape(runs) if runs else jnp.sum(sums)
-        return [found[members] for members in operands]
+        sums_of_others, found = iter(backend.squares(others)), []
+        for x in operands:
+            if x.members[0] not in own:
+                found.append(next(sums_of_others))
+                continue
+            (sums,) = own[x.members[0]]
+            found.append(sums.reshape(x.runs) if x.runs else jnp.sum(sums))
+        return found
 
     def _reduce(
-        self, operands: dict[tuple[int, ...], Operand], reduce: Callable[[Operand], Any]
-    ) -> tuple[dict[int, Any], dict[tuple[int, ...], Operand]]:
+        self, operands: Sequence[Operand], reduce: Callable[[Operand], Any]
+    ) -> tuple[dict[int, Any], list[Operand]]:
         """By position, the results for the gradients that it knows, and the other operands."""
-        consumers, others = dict[int, Any](), {}
-        for members, operand in operands.items():
-            if (steps := self._steps_to(members, operand.array)) is None:
-                others[members] = operand
+        consumers, others = dict[int, Consumer](), []
+        for operand in operands:
+            if (steps := self._steps_to(operand.members, operand.array)) is None:
+                others.append(operand)
             else:
-                consumers[members[0]] = _Reduce(steps, self._verdicts, operand, reduce)
+                consumers[operand.members[0]] = _Reduce(steps, self._verdicts, operand, reduce)
         own = self._pass(consumers) if consumers else {}
         if own:
             # XLA would take a later pass for this one, and keep its gradients for it.
@@ -99,15 +130,15 @@ class Scheduler:
             self._norm = [jnp.sum(jnp.concatenate(parts))]
         return own, others
 
-    def _pass(self, consumers: dict[int, Any]) -> dict[int, Any]:
+    def _pass(self, consumers: dict[int, Consumer]) -> dict[int, Any]:
         notes: dict[int, str] = {}
-        results: dict[int, Any] = self._backward.run(consumers, self._norm, notes)
+        results = self._backward.run(consumers, self._norm, notes)
         # A gradient that any one pass keeps takes its memory, whatever the other passes do.
         kept = {at: note for at, note in self.notes.items() if note.startswith("kept")}
         self.notes |= notes | kept
         return results
 
-    def _steps_to(self, members: tuple[int, ...], value: Any) -> list[Step] | None:
+    def _steps_to(self, members: tuple[int, ...], value: jax.Array) -> list[Step] | None:
         known, steps = self._known.get(members[0], (None, []))
         if value is not known:
             value = self._backward.outside(value)

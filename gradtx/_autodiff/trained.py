@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.trees import Tree, dtype_of, is_array
 
 _LINEN_STATE = ("batch_stats", "cache", "intermediates")
@@ -24,7 +24,7 @@ def trained_leaves(tree: Tree) -> dict[int, Any]:
     numbers = [tree.paths[i] for i, x in found.items() if not is_array(x)]
     if 0 < len(numbers) < len(found):
         raise Misuse(
-            f"the parameters should be arrays, but there are Python numbers at {listing(numbers)}. "
+            f"the parameters should be arrays, but there are Python numbers at {quoted(numbers)}. "
             "Make each an array to train it. Leave a setting such as a dropout rate out of "
             "`params`, as `eqx.partition(model, eqx.is_array)` does."
         )
@@ -49,7 +49,7 @@ def _refuse_nnx_state(tree: Tree) -> None:
     ]
     if others:
         raise Misuse(
-            f"`params` should hold only parameters, but the variables {listing(others)} are not "
+            f"`params` should hold only parameters, but the variables {quoted(others)} are not "
             f"`nnx.Param`s. {_SPLIT} To train another kind, make it a subclass of `nnx.Param`."
         )
 
@@ -58,6 +58,6 @@ def _refuse_linen_state(params: Any) -> None:
     is_variables = isinstance(params, Mapping) and "params" in params
     if others := [name for name in _LINEN_STATE if is_variables and name in params]:
         raise Misuse(
-            f"`params` should hold only parameters, but has Linen's {listing(others)}. Pass "
+            f"`params` should hold only parameters, but has Linen's {quoted(others)}. Pass "
             "`variables['params']`, and give the loss the other collections as an argument."
         )

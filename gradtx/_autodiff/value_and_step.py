@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._autodiff.backward import BackwardPass
-from gradtx._autodiff.scheduler import Scheduler
+from gradtx._autodiff.scheduler import Scheduled, Scheduler
 from gradtx._autodiff.trained import trained_leaves
 from gradtx._backends.jobs import is_staging
 from gradtx._backends.listing import Listing
+from gradtx._backends.xla import Xla
 from gradtx._chain.chain import as_transform
 from gradtx._chain.plans import over_arrays
 from gradtx._chain.program import Program
@@ -101,7 +102,8 @@ class TrainStep:
         if scheduler is None:
             return (value, *tx.step(grads, state, params, **extra)), gradients, {}
         with blaming("value_and_step"):
-            new = tx._advance(grads, state, params, extra, True, scheduler)
+            backend = Scheduled(scheduler, Xla(tx._program.traces))
+            new = tx._advance(grads, state, params, extra, True, backend)
         return (value, *new), gradients, scheduler.notes
 
     def _loss_in(self, value: Any) -> jax.Array:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._backends.listing import Instruction, Listing
+from gradtx._spec import compat
 
-_COPIES = {"copy", "stop_gradient", "pvary", "broadcast_in_dim", "convert_element_type"}
+_COPIES = {"copy", "stop_gradient", compat.MARK_VARYING, "broadcast_in_dim", "convert_element_type"}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 

@@ -95,7 +95,7 @@ def _traced(job: Job) -> tuple[Listing, Any]:
 def _why_not(job: Job, whole: Listing, own: set[int], index: int) -> str | None:
     """`own` are the numbers of the leaf's arrays, and `index` is that of the layer's index."""
     layers, layer = len(job.arguments.value), list[Listing]()
-    if any(map(has_effects, whole.instructions)):
+    if any(compat.has_effects(x.equation) for x in whole.instructions):
         return "a stage has side effects, which would happen once for each layer"
 
     def trace_one(index: jax.Array) -> None:
@@ -128,11 +128,6 @@ class Verdicts:
         if key not in self._found:
             self._found[key] = loopable(job)
         return self._found[key]
-
-
-def has_effects(instruction: Instruction) -> bool:
-    """Whether it prints or writes. JAX counts naming a mapped axis as an effect too."""
-    return any(type(x).__name__ != "NamedAxisEffect" for x in instruction.equation.effects)
 
 
 def _listing(closed: Any) -> Listing:

@@ -5,10 +5,8 @@ under `jit`. The floating-point constants of that trace then become arguments.
 """
 
 import collections
-import contextlib
 import dataclasses
 import functools
-import gc
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +17,7 @@ import numpy as np
 
 from gradtx._backends.jobs import FlatFunction, Job, Result, jitted
 from gradtx._backends.listing import Listing
+from gradtx._spec import compat
 
 _MOST = 1024  # Entries in each cache.
 # A dispatch costs more than a leaf this small, so several share one where there are many.
@@ -67,22 +66,6 @@ class Traces:
 
 
 _PROBE = jax.jit(lambda: None)
-
-
-@contextlib.contextmanager
-def without_garbage_collection() -> Iterator[None]:
-    """Pauses Python's search for cycles, which would double the time of a step on many leaves.
-
-    A step makes some dozen objects for each leaf, and all of them are freed when it ends. Meanwhile
-    their number alone would set off a search through the whole heap.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Call(NamedTuple):
@@ -167,7 +150,6 @@ def _setting(x: Any) -> Hashable:
         return tuple(map(_setting, x))
     if hasattr(x, "eqns"):
         return _key(Listing(x if hasattr(x, "in_avals") else jax.extend.core.ClosedJaxpr(x, ())))
-    is_function = callable(x) or hasattr(x, "call_wrapped")
-    if not isinstance(x, Hashable) or (is_function and not isinstance(x, type)):
+    if not isinstance(x, Hashable) or compat.is_function(x):
         raise _NotShareable
     return x

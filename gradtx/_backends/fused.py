@@ -51,7 +51,7 @@ class _Entry(NamedTuple):
         return self.kernel, self.split
 
 
-class Fused:
+class Fused(Backend):
     """Lives for one call of `update`."""
 
     def __init__(self, fallback: Backend, report: Report) -> None:
@@ -71,7 +71,9 @@ class Fused:
             # Outside `jit` nothing can be written in place, and each call would be compiled.
             if kernel is not None and staging:
                 places = [arrays.setdefault(id(x), (len(arrays), x))[0] for x in own]
-                bare, split = job._replace(arguments=None), split_of(job.arguments)
+                # An entry outlives the trace, so it has its arguments' places, and no arrays.
+                bare = job._replace(arguments=function.arguments(places), backend=Backend())
+                split = split_of(job.arguments)
                 entries[i] = _Entry(bare, function, places, kernel, results, split)
         others = [i for i in range(len(jobs)) if i not in entries]
         done = dict(zip(others, self._fallback.run(jobs[i] for i in others), strict=True))

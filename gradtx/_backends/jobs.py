@@ -7,6 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 from jax import lax
+from jax.sharding import AbstractMesh
+
+from gradtx._spec.arguments import PyTree
 
 Stored = tuple[dict[str, Any], ...]
 """For each operation on a leaf, the arrays that it keeps in the state, by name."""
@@ -18,14 +21,14 @@ Result = tuple[jax.Array, Stored]
 class Arguments(NamedTuple):
     """The arrays that a leaf's function takes."""
 
-    value: Any
-    factor: Any
-    """A scalar by which the value is multiplied first, or `None`."""
-    param: Any
+    value: jax.Array
+    factor: jax.Array | None
+    """A scalar by which the value is multiplied first."""
+    param: jax.Array | None
     stored: Stored
-    inputs: Any
+    inputs: PyTree
     """All else that is only read, such as scalars and masks."""
-    layer: Any = None
+    layer: jax.Array | None = None
     """Where the arrays are one layer of a stacked parameter's, the index of that layer."""
 
     def any_count(self) -> jax.Array | None:
@@ -39,18 +42,27 @@ class Arguments(NamedTuple):
 class PerLayer(NamedTuple):
     """An input that has the leaf's rank and its first axis, and so is cut into layers with it."""
 
-    array: Any
+    array: jax.Array
+
+
+class LeafFunction(Protocol):
+    """A pure function of one leaf's arrays. Equal ones share a trace."""
+
+    def __call__(self, arguments: Arguments) -> Result: ...
+
+    def for_one_layer(self) -> "LeafFunction":
+        """The function for arrays of shape `(1, ...)`, cut from the first axis of this one's."""
 
 
 class Job(NamedTuple):
     """All the work that is pending on one leaf."""
 
-    function: Any
-    """From `Arguments` to a `Result`. Equal functions share a trace."""
-    arguments: Any
-    """Its `Arguments`."""
+    function: LeafFunction
+    arguments: Arguments
     members: tuple[int, ...]
-    """The leaf's positions in the tree, for messages."""
+    """The leaf's positions in the tree."""
+    backend: "Backend"
+    """The leaf's own. It may reach another one of the same `queue`."""
     elementwise: bool
     """Whether the time goes into streaming the leaf through memory, and not into products."""
     replaces_param: bool
@@ -63,8 +75,9 @@ class Operand(NamedTuple):
     """A leaf's value, as a reduction reads it: `array` in `dtype`, times any `factor`."""
 
     array: jax.Array
-    factor: Any
+    factor: jax.Array | None
     dtype: np.dtype
+    members: tuple[int, ...]
     runs: tuple[int, ...] = ()
     """For `Backend.squares`, the shape of the result, as `gradtx_sums` takes it."""
 
@@ -72,28 +85,47 @@ class Operand(NamedTuple):
 Reduction = Callable[[jax.Array], jax.Array]
 
 
-class Backend(Protocol):
+class Backend:
+    """Runs the work of one call of the optimizer. One back end may wrap another."""
+
+    loop_rank: int | None = None
+    """If it takes leaves one after another: the rank from which it may go layer by layer."""
+
     def run(self, jobs: Iterable[Job]) -> Iterable[Result]:
         """The result of each job. They do not depend on each other."""
+        raise NotImplementedError
 
     def reduce(self, operands: Sequence[Operand], reduction: Reduction) -> list[jax.Array]:
         """Partial results that together cover every element of the operands once."""
+        raise NotImplementedError
 
     def squares(self, operands: Sequence[Operand]) -> list[jax.Array]:
         """For each operand, the sum of the squares in each of its `runs`."""
+        raise NotImplementedError
+
+    def extended(self, wrap: Callable[["Backend"], "Backend"]) -> "Backend":
+        """This back end with `wrap` round the part of it that does the arithmetic."""
+        return wrap(self)
+
+    @property
+    def queue(self) -> object:
+        """Jobs whose back ends have the same one are handed over in one call of `run`."""
+        return self
+
+    def enter_auto_axes(self, mesh: AbstractMesh, outside: PyTree, inside: PyTree) -> None:
+        """Tells it that the stages get `inside` for `outside`, because they run on Auto axes."""
 
 
 class FlatFunction(NamedTuple):
     """A job's function on a list of distinct arrays, as tracing and calling want it."""
 
-    function: Any
+    function: LeafFunction
     structure: Any
     places: tuple[int, ...]
     """For each leaf of the `Arguments`, which of the arrays it is."""
 
     def __call__(self, *arrays: Any) -> Result:
-        result: Result = self.function(self.arguments(arrays))
-        return result
+        return self.function(self.arguments(arrays))
 
     def arguments(self, arrays: Sequence[Any]) -> Arguments:
         arguments: Arguments = self.structure.unflatten([arrays[i] for i in self.places])

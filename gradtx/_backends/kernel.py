@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -12,10 +12,11 @@ from gradtx._backends.algebra import Patterns
 from gradtx._backends.jobs import FlatFunction, replaced_arrays
 from gradtx._backends.listing import Instruction, Listing
 from gradtx._backends.tiles import BLOCK
+from gradtx._spec import compat
 
 PROGRESSION, BLOCK_MAX, SPREAD = "gradtx_progression", "gradtx_block_max", "gradtx_spread"
 SUMS = "gradtx_sums"
-COPIES = {"copy", "stop_gradient", "pvary", "broadcast_in_dim", "gradtx_computed_once"}
+COPIES = {"copy", "stop_gradient", compat.MARK_VARYING, "broadcast_in_dim", "gradtx_computed_once"}
 """For one element these do nothing."""
 ELEMENTWISE = COPIES | {
     *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp", "square"),
@@ -136,7 +137,7 @@ def _join_broadcasts(listing: Listing) -> None:
     filled_with: dict[int, int] = {}
     for n, instruction in enumerate(listing.instructions):
         equation, inputs, outputs = instruction
-        if instruction.name == "pvary" and inputs[0] in filled_with:
+        if instruction.name == compat.MARK_VARYING and inputs[0] in filled_with:
             filled_with[outputs[0]] = filled_with[inputs[0]]
         if instruction.name != "broadcast_in_dim":
             continue
@@ -199,7 +200,8 @@ def kernel_for(
     # An update that follows from the new slots is left to XLA, which fuses it with whatever reads
     # it. From a kernel it would be a temporary the size of the model.
     if replaces_param or not upstream.issuperset(replaces):
-        replaces.setdefault(value, arguments.param if replaces_param else None)
+        param = cast(int, arguments.param)  # Here the arguments are the numbers of values.
+        replaces.setdefault(value, param if replaces_param else None)
     replaces = {new: old for new, old in replaces.items() if new not in arrays}
     if len(set(replaces.values())) < len(replaces):  # Two slots were given as one array.
         replaces = dict.fromkeys(replaces)

@@ -36,7 +36,7 @@ def on_host(x: jax.Array) -> jax.Array:
     return jax.device_put(x, x.sharding.with_memory_kind(HOST))
 
 
-def beside(new: jax.Array, old: Any) -> jax.Array:
+def to_memory_of(new: jax.Array, old: Any) -> jax.Array:
     """`new` in the kind of memory that `old` is in."""
     if not in_host_memory(old):
         return new
@@ -44,7 +44,7 @@ def beside(new: jax.Array, old: Any) -> jax.Array:
     return on_host(new) if is_traced else jax.device_put(new, old.sharding)
 
 
-def sharding_beside(sharding: Any, x: Any) -> Any:
+def sharding_in_memory_of(sharding: Any, x: Any) -> Any:
     """`sharding`, in host memory if `x` is there."""
     return sharding.with_memory_kind(HOST) if in_host_memory(x) else sharding
 
@@ -64,7 +64,7 @@ def with_layer(array: jax.Array, layer: jax.Array, index: Any) -> jax.Array:
     """The inverse of `layer_of`. The result is in the kind of memory that `array` is in."""
 
     def store(axis: int, index: Any, array: jax.Array, layer: jax.Array) -> jax.Array:
-        layer = beside(on_device(layer), array)
+        layer = to_memory_of(on_device(layer), array)
         return lax.dynamic_update_slice_in_dim(
             array, layer, index, axis, allow_negative_indices=False
         )
@@ -83,7 +83,7 @@ def _along(f: Callable[..., jax.Array], axis: int, index: Any, *arrays: jax.Arra
 
     def batched(size: int, is_batched: list[bool], index: Any, *arrays: jax.Array) -> Any:
         stacked = [
-            x if has_axis else beside(lax.broadcast(on_device(x), (size,)), x)
+            x if has_axis else to_memory_of(lax.broadcast(on_device(x), (size,)), x)
             for x, has_axis in zip(arrays, is_batched[1:], strict=True)
         ]
         return _along(f, axis + 1, index, *stacked), True

@@ -9,6 +9,8 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from gradtx._spec import compat
+
 Function = Callable[..., Sequence[Any]]
 
 
@@ -47,14 +49,8 @@ def _primitive() -> Any:
 def _lower(platform: str | None, context: Any, *values: Any, call: PlatformCall) -> Any:
     function = call.portable
     if platform is not None:
-        function = call.native(platform, _may_be_split(context.module_context.axis_context))
+        function = call.native(platform, compat.may_be_split(context))
     return mlir.lower_fun(function, multiple_results=True)(context, *values)
-
-
-def _may_be_split(axes: Any) -> bool:
-    if hasattr(axes, "manual_axes"):  # Inside a map, which need not cover all of the mesh.
-        return any(n > 1 for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
-    return bool(getattr(axes, "num_devices", 1) > 1)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], call: PlatformCall) -> Any:

@@ -38,7 +38,7 @@ def reduce_all(operands: Sequence[Operand], reduction: Reduction) -> list[jax.Ar
 
 
 def squares_of_each(operands: Sequence[Operand]) -> list[jax.Array]:
-    return [_squares(*operand) for operand in _unshared(list(operands))]
+    return [_squares(x.array, x.factor, x.dtype, x.runs) for x in _unshared(list(operands))]
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._backends import hints
-from gradtx._backends.jobs import Arguments, Job, Result
+from gradtx._backends.jobs import Arguments, Job, LeafFunction, Result
 
 
 def with_salts_at_run_time(jobs: list[Job]) -> list[Job]:
@@ -49,7 +49,7 @@ class _WithOwnScalars(NamedTuple):
     its operands in another order than the rest, and that is a second kernel for every shape.
     """
 
-    function: Any
+    function: LeafFunction
     salt: int
     scalars: tuple[int, ...]
     """Like `salt`, these are positions among the inputs."""
@@ -60,5 +60,7 @@ class _WithOwnScalars(NamedTuple):
         for i in self.scalars:
             inputs[i] = jnp.where(always, inputs[i], 0)
         own = arguments._replace(inputs=jax.tree.unflatten(structure, inputs))
-        result: Result = self.function(own)
-        return result
+        return self.function(own)
+
+    def for_one_layer(self) -> "_WithOwnScalars":
+        return self._replace(function=self.function.for_one_layer())

@@ -4,7 +4,6 @@ Left to itself, the TPU's compiler fetches all of them at the start of the step,
 saved. So each leaf's fetch is made to wait until an earlier leaf is finished.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from gradtx._backends.jobs import (
     flatten,
     is_staging,
 )
-from gradtx._backends.memory import beside, in_host_memory, layer_of, on_device, with_layer
+from gradtx._backends.memory import in_host_memory, layer_of, on_device, to_memory_of, with_layer
 from gradtx._spec.axes import varying_axes, zeros_of
 
 # With two leaves on the device, one can travel while the other is worked on.
@@ -30,8 +29,10 @@ _IN_FLIGHT = 2
 _LARGE = 2**22
 
 
-class Streaming:
+class Streaming(Backend):
     """Lives for one call of `update`. What a job writes goes to the memory that it came from."""
+
+    loop_rank: int = 3
 
     def __init__(self, inner: Backend) -> None:
         self.inner, self._verdicts = inner, Verdicts()
@@ -59,6 +60,9 @@ class Streaming:
 
     def squares(self, operands: Sequence[Operand]) -> list[jax.Array]:
         return self.inner.squares(operands)
+
+    def extended(self, wrap: Callable[[Backend], Backend]) -> Backend:
+        return Streaming(self.inner.extended(wrap))
 
     def _run_one(self, job: Job) -> Result:
         if is_staging() and _is_worth_a_loop(job):
@@ -90,7 +94,7 @@ def _is_worth_a_loop(job: Job) -> bool:
     mesh = jax.typeof(value).sharding.mesh
     # Taking one layer would gather all of them, if the compiler has split the first axis.
     may_be_split = any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
-    return value.ndim >= 3 and value.size >= _LARGE and not may_be_split
+    return value.ndim >= Streaming.loop_rank and value.size >= _LARGE and not may_be_split
 
 
 def _first_results(job: Job, places: Any) -> Result:
@@ -105,22 +109,6 @@ def _first_results(job: Job, places: Any) -> Result:
         new = jax.typeof(old[new])  # It is also a slot's value, but has to be on the device.
     fits = not isinstance(new, int) and carried_type(new) == carried_type(jax.typeof(value))
     return value if fits else first(new), jax.tree.map(first, written)
-
-
-def decorating(decorate: Callable[[Backend], Backend]) -> Callable[[Any], Backend]:
-    """Applies `decorate` once to each back end, and where the slots are on the device already."""
-
-    @functools.cache
-    def decorated(backend: Any) -> Backend:
-        if isinstance(backend, Streaming):
-            return Streaming(decorate(backend.inner))
-        return decorate(backend)
-
-    return decorated
-
-
-def streaming(backend: Backend) -> Streaming:
-    return backend if isinstance(backend, Streaming) else Streaming(backend)
 
 
 def _reads_host(job: Job) -> bool:
@@ -149,6 +137,6 @@ _together.defjvp(lambda primals, tangents: (_together(*primals), *tangents), sym
 
 def _sent_back(written: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
     return {
-        name: jax.tree.map(beside, new, stored[name]) if name in stored else new
+        name: jax.tree.map(to_memory_of, new, stored[name]) if name in stored else new
         for name, new in written.items()
     }

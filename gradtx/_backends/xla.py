@@ -7,7 +7,7 @@ queue, or it copies most leaves into on-chip memory and back. The GPU's needs no
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jax import lax
 from gradtx._backends import hints
 from gradtx._backends.eager import Traces
 from gradtx._backends.jobs import (
+    Backend,
     FlatFunction,
     Job,
     Operand,
@@ -36,12 +37,12 @@ from gradtx._spec.axes import on_auto_mesh, zeros_of
 _LARGE = 2**16
 
 
-class Xla:
+class Xla(Backend):
     """Lives for one call of `update`. Leaves with equal functions and types share one trace."""
 
     def __init__(self, traces: Traces) -> None:
         self._traces = traces
-        self._jitted: dict[Hashable, Callable[..., Result]] = {}
+        self._jitted: dict[tuple[FlatFunction, bool], Callable[..., Result]] = {}
 
     def run(self, jobs: Iterable[Job]) -> Iterable[Result]:
         if not is_staging():

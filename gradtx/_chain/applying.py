@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._backends.memory import beside, on_device
+from gradtx._backends.memory import on_device, to_memory_of
 from gradtx._chain.entry import check_trainable
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.rows import Rows
 from gradtx._spec.trees import Tree, dtype_of, is_narrow, unbox
-from gradtx._storage.landing import add_stochastically
+from gradtx._storage.param_rounding import add_stochastically
 
 # An update that `update` has rounded for a parameter comes out the same if it is rounded again.
 # Knowing it by its identity only spares that work, which would double the time to compile.
@@ -43,7 +43,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
                 f"at {tree.paths[position]!r}, the update has shape {np.shape(update)}, but the "
                 f"parameter {np.shape(param)}."
             )
-        return beside(added(on_device(param), update), param)
+        return to_memory_of(added(on_device(param), update), param)
 
     with blaming("apply_updates"):
         nodes = tree.split(updates, "the updates")

@@ -4,10 +4,12 @@ import functools
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+from gradtx._chain.conflicts import check_conflicts
 from gradtx._chain.foreign import GradientTransformation
 from gradtx._chain.program import Link
 from gradtx._chain.rule import Rule
-from gradtx._chain.transform import Transform, Wrapper
+from gradtx._chain.stage import Stage, Wrapper
+from gradtx._chain.transform import Transform
 from gradtx._spec.values import Value, constructor
 
 
@@ -76,7 +78,7 @@ def scoped(wrapper: Wrapper, inner: Any, where: str) -> tuple[Link, ...]:
 
 def checked(links: Iterable[Link]) -> Chain:
     result = Chain(tuple(links))
-    result._program.check()
+    check_conflicts(result._program)
     return result
 
 
@@ -126,5 +128,5 @@ def identity() -> Transform:
     return Chain(())
 
 
-def _rank(stage: Any) -> tuple[bool, bool]:
+def _rank(stage: Stage) -> tuple[bool, bool]:
     return not (isinstance(stage, Rule) and stage.slots()), stage.stateless

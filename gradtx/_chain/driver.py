@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._backends.memory import beside, in_host_memory, on_device, sharding_beside
+from gradtx._backends.jobs import Backend
+from gradtx._backends.memory import in_host_memory, on_device, sharding_in_memory_of, to_memory_of
+from gradtx._backends.xla import Xla
 from gradtx._chain.applying import note_rounded
 from gradtx._chain.entry import check_call, check_keywords, enter
 from gradtx._chain.flow import Flow
 from gradtx._chain.lanes import Lane, lanes_of
 from gradtx._chain.meshes import mesh_of, plan_shardings, sharding_on, with_auto_axes
 from gradtx._chain.order import check_order, check_steps, ends_in_step
-from gradtx._chain.plans import blank_flow, blank_state, build_state, over_arrays
+from gradtx._chain.plans import blank_flow, blank_state, build_state, for_one_replica, over_arrays
 from gradtx._chain.program import Program, States
 from gradtx._chain.roundings import roundings
 from gradtx._chain.statistics import Call, call_between, given_statistics, update_to
@@ -25,7 +27,7 @@ from gradtx._spec.errors import Misuse
 from gradtx._spec.rows import Rows
 from gradtx._spec.trees import Tree, dtype_of, is_array, is_hole, is_mutable, unbox
 from gradtx._storage.leaf import Holds, Leaf, compute
-from gradtx._storage.slots import closed, put
+from gradtx._storage.slots import materialize, put
 
 
 def init(
@@ -45,9 +47,7 @@ def init(
 
     if mesh is None or (mesh.manual_axes and not mesh.explicit_axes):
         return _committed(build_state(plan, tree), tree)
-    # Outside its map, a stage that averages later still keeps one replica's copy.
-    alone = program.plan(blank_flow(program, tree).replace(unreduced_axes=()))
-    shardings = plan_shardings(alone, tree, mesh)
+    shardings = plan_shardings(for_one_replica(plan), tree, mesh)
     if mesh.explicit_axes:
         return with_auto_axes(build, params, mesh, shardings)
     of_arrays, arrays = over_arrays(build, params)
@@ -60,12 +60,14 @@ def step(
     state: States,
     params: PyTree,
     extra: Mapping[str, Any],
-    scheduler: Any = None,
+    backend: Backend | None = None,
 ) -> tuple[PyTree, States]:
     """Returns the new parameters and the new state."""
-    ran = _run(program, grads, state, params, extra, _Wanted.PARAMS, scheduler)
+    ran = _run(program, grads, state, params, extra, _Wanted.PARAMS, backend or Xla(program.traces))
     pairs = zip(ran.results, ran.tree.values, strict=True)
-    return ran.tree.updated([x if new is None else beside(new, x) for new, x in pairs]), ran.state
+    return ran.tree.updated(
+        [x if new is None else to_memory_of(new, x) for new, x in pairs]
+    ), ran.state
 
 
 def update(
@@ -78,7 +80,7 @@ def update(
 ) -> tuple[PyTree, States]:
     """Returns the updates and the new state. Those of a part are never rounded to `params`."""
     wanted = _Wanted.RAW_UPDATES if is_part else _Wanted.UPDATES
-    ran = _run(program, grads, state, params, extra, wanted, None)
+    ran = _run(program, grads, state, params, extra, wanted, Xla(program.traces))
     for at in ran.rounded:
         note_rounded(ran.tree.values[at], ran.results[at])
     pairs = zip(ran.results, ran.tree.values, strict=True)
@@ -108,7 +110,7 @@ def _run(
     params: PyTree,
     extra: Mapping[str, Any],
     wanted: _Wanted,
-    scheduler: Any,
+    backend: Backend,
 ) -> _Outcome:
     keeps_state = not (given_state is None or is_hole(given_state)) or program.remembers
     state, apply = given_state if keeps_state else blank_state(program), wanted is _Wanted.PARAMS
@@ -121,13 +123,12 @@ def _run(
     rounded: list[int] = []
 
     def run_on_auto_axes(inside: tuple[Any, ...]) -> tuple[list[Any], States]:
-        if scheduler:
-            scheduler.enter_auto_axes(mesh.abstract_mesh, args, inside)
+        backend.enter_auto_axes(mesh.abstract_mesh, args, inside)
         return run(inside)
 
     def run(args: tuple[Any, ...]) -> tuple[list[Any], States]:
         grads, state, params, extra = args
-        flow = enter(program, grads, state, params, scheduler)
+        flow = enter(program, grads, state, params, backend)
         lanes = _checked_lanes(program, flow, apply)
 
         def is_whole() -> bool:
@@ -143,7 +144,7 @@ def _run(
             flow = flow.replace(roundings=found)
             rounded.extend(found if flow.has_params else ())
         results, new_state = (_new_params if apply else _updates)(program, flow, dict(state))
-        new_state = closed(new_state)
+        new_state = materialize(new_state)
         if (statistics := given_statistics(flow.tree, grads)) and is_whole():
             call = call_between(program, state, new_state)
             statistics = _overwritten(statistics, flow, call, apply)
@@ -165,14 +166,14 @@ def _run(
 
 
 def _new_params(program: Program, flow: Flow, state: States) -> tuple[dict[int, Any], States]:
-    flow, state = program.run(flow, state)
+    flow, state = program.rewritten.run(flow, state)
     leaves = {x.members[0]: x for x in compute(leaf.applied() for leaf in flow.leaves)}
     return {at: _new_param(leaf, flow.tree.values[at]) for at, leaf in leaves.items()}, state
 
 
 def _updates(program: Program, flow: Flow, state: States) -> tuple[dict[int, Any], States]:
     dtypes = {leaf.members: _update_dtype(program, leaf) for leaf in flow.leaves}
-    flow, state = program.run(flow, state)
+    flow, state = program.rewritten.run(flow, state)
     leaves = compute(_narrowed(flow, leaf, dtypes[leaf.members]) for leaf in flow.leaves)
     return {leaf.members[0]: _update(leaf, dtypes[leaf.members]) for leaf in leaves}, state
 
@@ -245,4 +246,4 @@ def _committed(state: States, tree: Tree) -> States:
     if len(homes) != 1:
         return state
     home = homes.pop()
-    return jax.device_put(state, jax.tree.map(lambda x: sharding_beside(home, x), state))
+    return jax.device_put(state, jax.tree.map(lambda x: sharding_in_memory_of(home, x), state))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._backends.xla import Xla
+from gradtx._backends.jobs import Backend
 from gradtx._chain.flow import Flow
 from gradtx._chain.plans import layout_of
 from gradtx._chain.program import Program
@@ -17,7 +17,7 @@ from gradtx._chain.traits import ANY_KEYWORD, READERS, Trait
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import gather, is_bound, vary
-from gradtx._spec.errors import OVERWRITTEN, Misuse, listing
+from gradtx._spec.errors import OVERWRITTEN, Misuse, quoted
 from gradtx._spec.rows import NO_HEIGHT, UNKNOWN_HEIGHT, Rows
 from gradtx._spec.trees import Tree, dtype_of, is_array, unbox
 from gradtx._storage.leaf import Leaf
@@ -33,15 +33,15 @@ def check_call(program: Program, grads: PyTree, state: Any, params: PyTree) -> N
     if not is_state(state):
         if names and (is_state(grads) or is_state(params)):
             raise Misuse("the arguments are swapped. Their order is (grads, state, params).")
-        found = listing(state) if isinstance(state, Mapping) else f"a {type(state).__name__}"
+        found = quoted(state) if isinstance(state, Mapping) else f"a {type(state).__name__}"
         raise Misuse(
             f"the state should be the dict from this optimizer's `init`, with the stages "
-            f"{listing(program.state_names) or 'none'}, but found {found or 'an empty one'}. "
+            f"{quoted(program.state_names) or 'none'}, but found {found or 'an empty one'}. "
             "`import_state` and `from_optax` convert other states."
         )
     check_stage_states(program, state)
     for node in program.walk():
-        for axis in node.stage.averages_over:
+        for axis in node.averages_over:
             if not is_bound(axis):
                 raise Misuse(
                     f"{node.title} must run inside a `pmap` or `shard_map` over the axis {axis!r}. "
@@ -58,7 +58,7 @@ def check_stage_states(program: Program, state: Any) -> None:
                 f"the state of {node.title} should be a dict with its `count`, but is a "
                 f"{type(own).__name__}. {OVERWRITTEN.format(node.name)}"
             )
-        for label, group in node.stage.groups().items():
+        for label, group in node.groups.items():
             if isinstance(own, Mapping) and isinstance(own.get(label), Mapping):
                 check_stage_states(group, own[label])
 
@@ -101,13 +101,11 @@ def check_trainable(param: Any, change: Any, tree: Tree, position: int) -> None:
     )
 
 
-def enter(
-    program: Program, grads: PyTree, state: Any, params: PyTree, scheduler: Any = None
-) -> Flow:
+def enter(program: Program, grads: PyTree, state: Any, params: PyTree, backend: Backend) -> Flow:
     has_params, axes = params is not None, program.replica_axes
     tree = Tree(params if has_params else grads)
     gradients = map(unbox, tree.split(grads, "the gradients")) if has_params else tree.values
-    leaves, backend = [], Xla(program.traces)
+    leaves = []
     copies = copied_over(axes, tree, state, has_params)
     statistics = statistics_in(tree)
     for i, (param, grad) in enumerate(zip(tree.values, gradients, strict=True)):
@@ -123,14 +121,14 @@ def enter(
             check_trainable(param, grad, tree, i)
             continue
         param = _as_array(param) if has_params else None
-        leaf = Leaf((i,), layout, param=param, backend=backend, scheduler=scheduler)
+        leaf = Leaf((i,), layout, param=param, backend=backend)
         try:
             leaves.append(_with_gradient(leaf, grad, copies[i]))
         except Misuse as error:
             raise Misuse(f"at {tree.paths[i]!r}, {error}") from None
-    flow = Flow(tree, tuple(leaves), has_params=has_params, replicas=axes, unreduced_axes=axes)
+    flow = Flow(tree, tuple(leaves), has_params=has_params)
     check_own_parameters(program, flow)
-    return flow.replace(by_layer=program.by_layer(tree))
+    return flow
 
 
 def _as_array(x: Any) -> jax.Array:

@@ -3,23 +3,48 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradtx._backends.jobs import Backend
 from gradtx._chain.traits import Trait
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree, Scalar
-from gradtx._spec.errors import NO_PARAMS, Misuse, listing
+from gradtx._spec.axes import Axes
+from gradtx._spec.errors import NO_PARAMS, Misuse, quoted
+from gradtx._spec.selectors import Mask, evaluate
 from gradtx._spec.trees import Tree, dtype_of, rebox
-from gradtx._storage.landing import Rounding
 from gradtx._storage.leaf import Leaf, compute
+from gradtx._storage.param_rounding import Rounding
 from gradtx._storage.slots import Slot, SlotPlan
-from gradtx._storage.squares import Squares
+
+
+class Scope(NamedTuple):
+    """What a stage's place in the chain decides for it. It is known once the chain is built."""
+
+    title: str = ""
+    """The stage's, for the messages of work that it defers."""
+    governed_by: Trait = Trait.NONE
+    """The traits of the wrappers that govern it."""
+    replicas: Axes = ()
+    """The mapped axes over which the chain averages gradients."""
+    unreduced_axes: Axes = ()
+    """Those of `replicas` that have not been averaged over yet."""
+    formats: tuple[tuple[Mask | None, str], ...] = ()
+    """Masks, each with the format of its leaves' slots. A later one wins."""
+    on_host: bool = False
+    """Whether slots are kept in host memory."""
+    shared_over: Axes = ()
+    """The axes over which rules are to share whole arrays out."""
+    counts_leaves: bool = False
+    """Whether rules keep a step count for each leaf."""
+    measure_norm: "Callable[[Flow], Flow] | None" = None
+    """Sets `Flow.norm` in place of the engine's own reduction."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,35 +52,17 @@ class Flow:
     tree: Tree
     """The whole tree of parameters, or of gradients when no parameters were passed."""
     leaves: tuple[Leaf, ...]
+    scope: Scope = Scope()  # noqa: RUF009
+    """That of the stage whose turn it is."""
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The keyword arguments of `update`."""
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """What a stage has left for a later one. The engine only hands it on."""
     has_params: bool = True
-    title: str = ""
-    """The stage that is running, for the messages of work that it defers."""
-    governed_by: Trait = Trait.NONE
-    """The traits of the wrappers that govern that stage."""
     take_step: jax.Array | None = None
     """False when this step is skipped. `None` when no wrapper can skip it."""
     norm: jax.Array | None = None
     """The 2-norm of the leaves, if a stage has computed it."""
-    by_layer: Sequence[bool] | None = None
-    """If a stage tracks the leaves' norms: for each position, whether it wants one a layer."""
-    squares: tuple[Squares, ...] | None = None
-    """Each leaf's share of `norm`, if they are tracked."""
-    gradient: tuple[Squares, ...] | None = None
-    """The same, as it was before the first stage changed the gradient."""
-    replicas: tuple[Hashable, ...] = ()
-    """The mapped axes over which the chain averages gradients."""
-    unreduced_axes: tuple[Hashable, ...] = ()
-    """Those of `replicas` that have not been averaged over yet."""
-    storage: Mapping[int, str] = dataclasses.field(default_factory=dict)
-    """By position, the name of the format in which slots are kept, if not the wide one."""
-    slots_on_host: bool = False
-    """Whether slots are kept in host memory."""
-    shared_over: tuple[Hashable, ...] = ()
-    """The axes over which rules have been asked to share whole arrays out."""
-    counts_leaves: bool = False
-    """Whether rules keep a step count for each leaf."""
     may_apply: bool = False
     """Whether a stage may return new parameters, because nothing else will read the updates."""
     roundings: Mapping[int, Rounding | None] = dataclasses.field(default_factory=dict)
@@ -64,8 +71,6 @@ class Flow:
     # Only `plan` reads these.
     is_gradient: bool = True
     """True until a stage turns the gradient into a direction or an update."""
-    later: tuple[Any, ...] = ()
-    """The nodes of the program that come after the stage, and that it does not govern."""
     assumed_replicas: int | None = None
     """Stands in for the size of a mapped axis when the state is laid out outside the map."""
 
@@ -73,7 +78,17 @@ class Flow:
         return dataclasses.replace(self, **changes)
 
     def with_leaves(self, leaves: Iterable[Leaf]) -> "Flow":
-        return self.replace(leaves=tuple(leaves), norm=None, squares=None)
+        return self.replace(leaves=tuple(leaves), norm=None)
+
+    def with_notes(self, **notes: object) -> "Flow":
+        return self.replace(notes={**self.notes, **notes})
+
+    def through(self, wrap: Callable[[Backend], Backend]) -> "Flow":
+        """The flow whose leaves' work also passes through the back end that `wrap` makes."""
+        backends = {x: x.extended(wrap) for x in {leaf.backend for leaf in self.leaves}}
+        return self.replace(
+            leaves=tuple(x._replace(backend=backends[x.backend]) for x in self.leaves)
+        )
 
     def only_if(self, condition: jax.Array | None) -> "Flow":
         """The flow in which the step is also skipped unless `condition` holds."""
@@ -106,7 +121,7 @@ class Flow:
             return leaf.map(_times, factor)
 
         norm = None if self.norm is None else self.norm * factor
-        return self.replace(leaves=tuple(map(scale, self.leaves)), norm=norm, squares=None)
+        return self.replace(leaves=tuple(map(scale, self.leaves)), norm=norm)
 
     def rounded(self, leaf: Leaf, update_dtype: np.dtype | None = None) -> Leaf:
         """A narrow leaf with its new parameter, or with an update that leads there exactly."""
@@ -131,13 +146,21 @@ class Flow:
         return flow
 
     def storage_of(self, leaf: Leaf) -> str | None:
-        return self.storage.get(leaf.members[0])
+        """The name of the format in which its slots are kept, if that is not the wide one."""
+        return self._formats.get(leaf.members[0])
+
+    @functools.cached_property
+    def _formats(self) -> dict[int, str]:
+        formats: dict[int, str] = {}
+        for mask, name in self.scope.formats:
+            formats |= {at: name for at, chosen in enumerate(evaluate(mask, self.tree)) if chosen}
+        return formats
 
     def slot_plan(self, slot: Slot) -> SlotPlan:
         """The entry of a stage's plan for one slot of all these leaves."""
         stores = [(leaf, slot.store(leaf.layout, self.storage_of(leaf))) for leaf in self.leaves]
         kept = [(leaf, store) for leaf, store in stores if store]
-        return SlotPlan(slot, kept, self.unreduced_axes, self.slots_on_host)
+        return SlotPlan(slot, kept, self.scope.unreduced_axes, self.scope.on_host)
 
     def commit(self, new: PyTree, old: PyTree) -> PyTree:
         """The scalars to store: `new` in the dtypes of `old`, or `old` if the step is skipped."""
@@ -153,7 +176,7 @@ class Flow:
 
     def replica_rms(self, norm: jax.Array) -> jax.Array:
         """One figure for norms that still differ between replicas: their root mean square."""
-        axes = self.unreduced_axes
+        axes = self.scope.unreduced_axes
         return numerics.sqrt(lax.pmean(norm * norm, axes)) if axes else norm
 
     def as_tree(self, array_of: Callable[[Leaf], Any]) -> PyTree:
@@ -172,7 +195,7 @@ class Flow:
         paths = [self.path(leaf) for leaf in self.active if leaf.rows is not None]
         if paths:
             raise Misuse(
-                f"cannot take the `Rows` gradient of {listing(paths)}, because {reason}. Route the "
+                f"cannot take the `Rows` gradient of {quoted(paths)}, because {reason}. Route the "
                 "table past this stage with `partition`, or pass `rows.to_dense(height)`; "
                 "`lazy_rows` keeps the idle rows of a dense gradient still."
             )

@@ -2,26 +2,28 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from gradtx._backends import hints
+from gradtx._backends.jobs import Backend
 from gradtx._chain.applying import apply_updates
 from gradtx._chain.flow import Flow
 from gradtx._chain.order import Place
-from gradtx._chain.plans import Opaque, over_arrays
+from gradtx._chain.plans import Opaque
 from gradtx._chain.program import Link, States
+from gradtx._chain.stage import Stage
 from gradtx._chain.traits import ANY_KEYWORD, Trait
-from gradtx._chain.transform import Stage, Transform
+from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import on_auto_mesh, vary, varying_axes
-from gradtx._spec.errors import Misuse, listing
-from gradtx._spec.trees import Tree, dtype_of, is_array, longest_prefix, parameter_of, unbox
+from gradtx._spec.errors import Misuse, quoted
+from gradtx._spec.trees import Keys, Tree, dtype_of, is_array, longest_prefix, parameter_of, unbox
 from gradtx._spec.values import Call
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.residuals import RESIDUALS
@@ -45,21 +47,8 @@ class Foreign(Stage):
             return frozenset({ANY_KEYWORD})
         return frozenset(ANY_KEYWORD if p.kind is p.VAR_KEYWORD else p.name for p in parameters)
 
-    def _requires(self, keyword: str, flow: Flow) -> bool:
-        if keyword in self._keywords or ANY_KEYWORD not in self._keywords:
-            return keyword in self._keywords
-
-        # Optax's chains take any keyword, so only a call without it shows whether a part needs it.
-        def call(params: PyTree) -> Any:
-            tree = Tree(params)
-            wide = flow.replace(tree=tree).as_tree(functools.partial(_wide_param, tree))
-            return self.update_fn(wide, self.init_fn(wide), wide)
-
-        try:
-            jax.eval_shape(*over_arrays(call, flow.tree.source))
-        except Exception as error:
-            return f"'{keyword}'" in str(error) or f"{keyword}=" in str(error)
-        return False
+    def settings(self, flow: Flow) -> dict[Keys, Any]:
+        return injected_values(self.plan(flow), flow.tree)
 
     def _state_shapes(self, flow: Flow) -> Tree:
         return Tree(self.plan(flow).shapes(flow.tree))
@@ -102,7 +91,7 @@ class Foreign(Stage):
                     return x
                 # `data_parallel` reads off a slot whether its parameter is each device's own.
                 own = varying_axes(tree.values[at]) if x.ndim else ()
-                return vary(vary(x, flow.unreduced_axes), tuple(own))
+                return vary(vary(x, flow.scope.unreduced_axes), tuple(own))
 
             state = Tree(self.init_fn(flow.replace(tree=tree).as_tree(param)))
             return state.like(list(map(settled, parameter_of(state, tree), state.values)))
@@ -116,7 +105,7 @@ class Foreign(Stage):
         resting = [x for x in flow.leaves if not x.active or x.present is not None]
         if resting and _has_count_and_slots(Tree(state), flow.tree):
             raise Misuse(
-                f"the gradient of {listing(map(flow.path, resting))} is `None`, but this foreign "
+                f"the gradient of {quoted(map(flow.path, resting))} is `None`, but this foreign "
                 "stage has one step count for all leaves. Use gradtx's own optimizer after "
                 "`count_per_leaf()`, pass zeros, or `freeze` a leaf that is never trained."
             )
@@ -140,8 +129,7 @@ class _AnyTransformation(type):
     def __instancecheck__(cls, x: Any) -> bool:
         if cls is not GradientTransformation:
             return super().__instancecheck__(x)
-        theirs = getattr(sys.modules.get("optax"), "GradientTransformation", Transform)
-        return isinstance(x, Transform | theirs)
+        return isinstance(x, optax.GradientTransformation)
 
 
 class GradientTransformation(Transform, metaclass=_AnyTransformation):
@@ -161,6 +149,7 @@ class GradientTransformation(Transform, metaclass=_AnyTransformation):
     stage: Foreign
 
     _shows_stages = False
+    _runs_stages = False
 
     def __init__(self, init: Callable[..., Any], update: Callable[..., Any]) -> None:
         if not (callable(init) and callable(update)):
@@ -189,7 +178,7 @@ class GradientTransformation(Transform, metaclass=_AnyTransformation):
         params: PyTree,
         extra: Mapping[str, Any],
         apply: bool,
-        scheduler: Any = None,
+        backend: Backend | None = None,
     ) -> tuple[PyTree, Any]:
         return (self.step if apply else self.update)(grads, state, params, **extra)
 
@@ -203,6 +192,30 @@ class GradientTransformation(Transform, metaclass=_AnyTransformation):
         # The name of the function that made the closure: "scale_by_lbfgs", say.
         maker = getattr(self.stage.update_fn, "__qualname__", "").split(".<locals>")[0]
         return (Link(self.stage, origin=maker),)
+
+
+# Every transform of ours takes further keywords, and hands on those that a function accepts.
+GradientTransformationExtraArgs = GradientTransformation
+
+
+def injected_values(state: Opaque, params: Tree) -> dict[Keys, Any]:
+    """`Stage.settings` for the states of Optax's `inject_hyperparams` in foreign state."""
+    paths = Tree(state.shapes(params)).keys
+    wanted = [i for i, keys in enumerate(paths) if keys[-2:-1] == ("hyperparams",)]
+    if not wanted:
+        return {}
+
+    def first_values() -> list[jax.Array]:
+        zeros = [jnp.zeros(x.shape, x.dtype) if dtype_of(x) else None for x in params.values]
+        values = Tree(state.init(Tree(params.like(zeros)))).values
+        return [values[i] for i in wanted]
+
+    def is_scheduled(keys: Keys) -> bool:
+        schedule = (*keys[:-2], "hyperparams_states", keys[-1])
+        return any(path[: len(schedule)] == schedule for path in paths)
+
+    pairs = zip((paths[i] for i in wanted), jax.jit(first_values)(), strict=True)
+    return {keys: None if is_scheduled(keys) else x for keys, x in pairs}
 
 
 def _wide_param(tree: Tree, leaf: Leaf) -> jax.Array:

@@ -35,13 +35,13 @@ def _through_program(program: Program, lanes: list[Lane], tree: Tree, at: Addres
 
 
 def _through_node(node: Node, lanes: list[Lane], tree: Tree, at: Address) -> Iterator[Lane]:
-    address, groups = (*at, node.name), node.stage.groups()
+    address, groups = (*at, node.name), node.groups
     entering = [lane.then(node, address) for lane in lanes]
     if not (groups or node.has(Trait.IS_BYPASSED | Trait.FREEZES)):
         yield from _through_program(node.inner, entering, tree, at)
         return
     with blaming(node.title):
-        routes = node.stage.routes(tree)
+        routes = node.stage.routes(tree) or ()
     for label, group in groups.items():
         yield from _through_program(
             group, _taking(label, routes, entering), tree, (*address, label)

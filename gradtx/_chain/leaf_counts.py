@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Collection, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,18 @@ from jax import lax
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import States
 from gradtx._spec import numerics
-from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.trees import unbox
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import Slot, SlotTree
 
+if TYPE_CHECKING:
+    from gradtx._chain.rule import Rule
+
 COUNT = "leaf_count"
 
 
-def leaf_slots(rule: Any) -> dict[str, Slot]:
+def leaf_slots(rule: "Rule") -> dict[str, Slot]:
     """One number for each leaf: its count, and what else the rule carries from step to step."""
 
     def number(first: Any, dtype: Any = None) -> Slot:
@@ -37,7 +40,7 @@ def refuse_resting_leaves(flow: Flow, slots: Collection[SlotTree], needs_one_cou
         resting += [(at,) for at, grad in enumerate(flow.tree.values) if grad is None]
     for members in resting:
         if any(unbox(slot.nodes[members[0]]) is not None for slot in slots):
-            paths = listing(flow.tree.paths[at] for at in members)
+            paths = quoted(flow.tree.paths[at] for at in members)
             fix = "Pass zeros" if needs_one_count else "Put `count_per_leaf()` before the optimizer"
             raise Misuse(
                 f"the gradient of {'one of ' * (len(members) > 1)}{paths} is `None`, but all "
@@ -49,7 +52,7 @@ def refuse_resting_leaves(flow: Flow, slots: Collection[SlotTree], needs_one_cou
 class LeafCounts:
     """Calls `Rule.scalars` once, on a vector of all the counts, and advances those."""
 
-    def __init__(self, rule: Any, flow: Flow, state: States, last: dict[str, Any]) -> None:
+    def __init__(self, rule: "Rule", flow: Flow, state: States, last: dict[str, Any]) -> None:
         self._rule, self._flow, self._last = rule, flow, last
         self._slots = leaf_slots(rule)
         self.trees = {name: SlotTree(name, state, flow.tree) for name in self._slots}

@@ -16,4 +16,4 @@ def loss_value(flow: Flow) -> Any:
     if value is None or jnp.shape(value) != ():
         found = "none was passed" if value is None else f"it has shape {jnp.shape(value)}"
         raise Misuse(f"it needs a scalar loss, as in `update(..., value=loss)`, but {found}.")
-    return mean_across(numerics.cast(value, flow.scalar_dtype), flow.replicas)
+    return mean_across(numerics.cast(value, flow.scalar_dtype), flow.scope.replicas)

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from gradtx._backends.memory import HOST, sharding_beside
+from gradtx._backends.memory import HOST, sharding_in_memory_of
 from gradtx._backends.shards import remembering_shardings
 from gradtx._chain.plans import Opaque, map_plan, over_arrays
 from gradtx._chain.program import States
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.trees import Tree, is_array, parameter_of
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import SlotPlan, Store
@@ -34,7 +34,9 @@ def mesh_of(arrays: Iterable[Any]) -> Any:
 def sharding_on(mesh: Any, x: Any) -> NamedSharding:
     """The sharding of `x`, which is taken as replicated if it has none."""
     sharding = named_sharding(x)
-    return sharding_beside(NamedSharding(mesh, sharding.spec if sharding else PartitionSpec()), x)
+    return sharding_in_memory_of(
+        NamedSharding(mesh, sharding.spec if sharding else PartitionSpec()), x
+    )
 
 
 def with_auto_axes(f: Callable[[Any], Any], args: PyTree, mesh: Any, shardings: PyTree) -> Any:
@@ -73,7 +75,7 @@ def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = N
     """A sharding for each array of the state: its parameter's, as far as that fits."""
 
     def fit(spec: tuple[Any, ...], shape: tuple[int, ...]) -> NamedSharding:
-        return NamedSharding(mesh, _fit(spec, shape, mesh, shard_over))
+        return NamedSharding(mesh, fitted_spec(spec, shape, mesh, shard_over))
 
     def of_slot(entry: SlotPlan, leaf: Leaf, store: Store) -> Any:
         layout, shapes = leaf.layout, store.shapes
@@ -85,7 +87,7 @@ def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = N
             return jax.tree.map(lambda x: fit(lead + spec, x.shape), shapes)
         if cut := [axis for part in spec for axis in axes_of(part) if axis in mapped]:
             raise Misuse(
-                f"{tree.paths[leaf.members[0]]!r} is sharded over {listing(cut)}, so its state "
+                f"{tree.paths[leaf.members[0]]!r} is sharded over {quoted(cut)}, so its state "
                 "cannot also be divided among the replicas. Put data_parallel first in the chain, "
                 "and leave `shard_state` off."
             )
@@ -119,7 +121,9 @@ def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = N
     return map_plan(of_entry, plan)
 
 
-def _fit(spec: tuple[Any, ...], shape: tuple[int, ...], mesh: Any, extra: Any) -> PartitionSpec:
+def fitted_spec(
+    spec: tuple[Any, ...], shape: tuple[int, ...], mesh: Any, extra: Any
+) -> PartitionSpec:
     """`spec` without the axes that do not divide `shape`, and with `extra` where it does."""
 
     def divides(axes: tuple[Any, ...], length: int) -> bool:

@@ -1,7 +1,7 @@
 """A rule as an operation on one leaf, whatever its layout and its formats."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +9,22 @@ import jax.numpy as jnp
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics
 from gradtx._spec.errors import Misuse, blaming
-from gradtx._storage.leaf import Leaf, Operation, still_outside
+from gradtx._storage.leaf import Leaf, Operation, mask_update
 from gradtx._storage.slots import Store
+
+if TYPE_CHECKING:
+    from gradtx._chain.rule import Rule
 
 Scalars = dict[str, Any]
 
 # Under this key, which no slot can have, an operation returns numbers to sum over all leaves.
-FOUND = ""
+REDUCTIONS = ""
 
 
 class RuleOperation(Operation):
     """One rule's `apply` or `measure`, on a leaf or on each member of a stack."""
 
-    rule: Any
+    rule: "Rule"
     """The `Rule`, without its fields that are arrays. Those are among the inputs."""
     title: str
     route: Hashable
@@ -47,15 +50,24 @@ class RuleOperation(Operation):
             own = scalars if place is None else jax.tree.map(lambda x: x[place], scalars)
             view = LeafView(member, self.route, salt, count)
             result, written = self._run(rule, member, view, stored, own, take_step)
-            return still_outside(result, unpadded), written
+            return mask_update(result, unpadded), written
 
-        arrays = {k: getattr(leaf, k) for k in ("array", "param", "refine", "present", "touched")}
+        arrays = {
+            k: getattr(leaf, k)
+            for k in ("array", "param", "to_master_weight", "present", "touched")
+        }
         with blaming(self.title):
             run = jax.vmap(on_member) if leaf.layout.stack else on_member
             return run(arrays, stored, salt, place, leaf.unpadded())
 
     def _run(
-        self, rule: Any, leaf: Leaf, view: LeafView, stored: Any, scalars: Scalars, take_step: Any
+        self,
+        rule: "Rule",
+        leaf: Leaf,
+        view: LeafView,
+        stored: Any,
+        scalars: Scalars,
+        take_step: Any,
     ) -> tuple[jax.Array, dict[str, Any]]:
         g, touched = leaf.value, leaf.touched if rule.sparse else None
         slots = Slots(
@@ -64,12 +76,12 @@ class RuleOperation(Operation):
         if self.measuring:
             found = rule.measure(g, slots, scalars, view)
             found = jax.tree.map(lambda x: numerics.select(leaf.present, x, 0), found)
-            return g, slots._written() | {FOUND: found}
+            return g, slots._written() | {REDUCTIONS: found}
         result = rule.apply(g, slots, scalars, view)
         if jnp.shape(result) != g.shape:
             raise Misuse(f"it turned a gradient of shape {g.shape} into {jnp.shape(result)}.")
         moves = leaf.present
         if self.stores or not leaf.layout.idle_rows_move:
             moves = numerics.both(moves, touched)
-        found = {FOUND: slots._found} if slots._found else {}
-        return still_outside(numerics.cast(result, g.dtype), moves), slots._written() | found
+        found = {REDUCTIONS: slots._reductions} if slots._reductions else {}
+        return mask_update(numerics.cast(result, g.dtype), moves), slots._written() | found

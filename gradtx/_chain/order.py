@@ -12,7 +12,7 @@ from gradtx._chain.lanes import Lane
 from gradtx._chain.plans import blank_flow
 from gradtx._chain.program import Node, Program
 from gradtx._chain.traits import Trait
-from gradtx._spec.errors import Misuse, blaming, listing
+from gradtx._spec.errors import Misuse, blaming, quoted
 from gradtx._spec.trees import Tree
 
 
@@ -32,7 +32,7 @@ def check_order(program: Program, lanes: Sequence[Lane], tree: Tree) -> None:
     for lane in lanes:
         if lane.addresses in program.lanes_in_order:
             continue
-        flow, paths = blank_flow(program, tree), listing(tree.paths[i] for i in lane.positions)
+        flow, paths = blank_flow(program, tree), quoted(tree.paths[i] for i in lane.positions)
         for i, node in enumerate(lane.nodes):
             place = Place(lane.nodes[:i], lane.nodes[i + 1 :], list(node.inner.everything()), flow)
             with blaming(f"{node.title}, for {paths}" if len(lanes) > 1 else node.title):
@@ -47,7 +47,7 @@ def check_steps(lanes: Sequence[Lane], flow: Flow) -> None:
             continue
         if moving := [flow.path(x) for x in flow.active if x.members[0] in lane.positions]:
             raise Misuse(
-                f"no learning rate reaches {listing(moving)}, so a step would climb the "
+                f"no learning rate reaches {quoted(moving)}, so a step would climb the "
                 "gradient. Give every leaf an optimizer, such as `adam(1e-3)`, or end the chain "
                 "with `scale_by_learning_rate`. To keep leaves still, `freeze` them."
             )

@@ -41,7 +41,7 @@ def blank_flow(program: Program, tree: Tree, replicas: int | None = None) -> Flo
     layouts = [layout_of(x, tuple(marked_axes(x).intersection(axes))) for x in tree.values]
     statistics = statistics_in(tree)
     leaves = tuple(Leaf((i,), x) for i, x in enumerate(layouts) if x and i not in statistics)
-    flow = Flow(tree, leaves, replicas=axes, unreduced_axes=axes, assumed_replicas=replicas)
+    flow = Flow(tree, leaves, assumed_replicas=replicas)
     check_own_parameters(program, flow)
     return flow
 
@@ -69,6 +69,11 @@ def map_plan(f: Callable[..., Any], plan: Any, *states: Any) -> Any:
     if isinstance(plan, dict):
         return {key: map_plan(f, plan[key], *(state[key] for state in states)) for key in plan}
     return None if plan is None else f(plan, *states)
+
+
+def for_one_replica(plan: States) -> States:
+    """Outside its map, a stage that averages later keeps one replica's copy of its slots."""
+    return map_plan(lambda x: x._replace(per_replica=()) if isinstance(x, SlotPlan) else x, plan)
 
 
 def build_state(plan: States, tree: Tree) -> States:

@@ -1,24 +1,22 @@
 """A chain, made ready to run: its stages are named, and each wrapper holds those it governs."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from gradtx._backends.eager import Traces
-from gradtx._chain.flow import Flow
-from gradtx._chain.norms import with_gradient_measured
-from gradtx._chain.traits import ANY_KEYWORD, Trait
+from gradtx._chain.flow import Flow, Scope
+from gradtx._chain.traits import Trait
 from gradtx._spec import numerics
-from gradtx._spec.axes import vary
-from gradtx._spec.errors import blaming, listing
-from gradtx._spec.trees import Tree
-from gradtx._storage.leaf import Holds, Leaf, compute
-from gradtx._storage.slots import closed
+from gradtx._spec.axes import Axes
+from gradtx._spec.errors import blaming, quoted
+from gradtx._storage.leaf import Leaf
+
+if TYPE_CHECKING:  # A stage is a transform, and so runs by a program of its own.
+    from gradtx._chain.stage import Stage, Wrapper
 
 States = dict[str, Any]
 """Each stage's state, or the plan of it, by the stage's name."""
@@ -27,8 +25,7 @@ States = dict[str, Any]
 class Link(NamedTuple):
     """A stage's place in a flat chain."""
 
-    stage: Any
-    """A `Stage`. That class is defined in terms of programs, so it cannot be named here."""
+    stage: "Stage"
     name: str | None = None
     """The name that the user chose for its state."""
     span: int | None = None
@@ -37,31 +34,62 @@ class Link(NamedTuple):
     """The constructor that the user called, for messages."""
 
 
-class Node(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """A stage's place in a program."""
+
     name: str
-    origin: str
-    stage: Any
+    """Its key in the state."""
+    stage: "Stage"
+    link: Link | None
+    """As the user wrote it. `None` if `Wrapper.rewrite` has added the stage."""
     inner: "Program"
+    """The stages that it governs. Their states lie beside its own."""
+    groups: Mapping[Any, "Program"] = dataclasses.field(default_factory=dict)
+    """The programs that it holds, by label. Their states are nested in its own."""
+    scope: Scope = Scope()  # noqa: RUF009
+
+    def replace(self, **changes: Any) -> "Node":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def origin(self) -> str:
+        return self.link.origin if self.link else ""
 
     @property
     def title(self) -> str:
         return self.name if self.origin in ("", self.name) else f"{self.origin} ({self.name!r})"
+
+    @property
+    def wrapper(self) -> "Wrapper | None":
+        """The stage, if it is a wrapper."""
+        return cast("Wrapper", self.stage) if self.stage.governs else None
+
+    @property
+    def averages_over(self) -> Axes:
+        return self.wrapper.averages_over if self.wrapper else ()
 
     def has(self, traits: Trait) -> bool:
         """Whether the stage declares any of `traits`."""
         return bool(self.stage._traits & traits)
 
     @property
-    def only_arranges(self) -> bool:
+    def preserves_updates(self) -> bool:
         """Whether it governs every leaf that is trained, and at most rounds or skips its update."""
-        keeps_updates = not self.stage.reads_updates or self.has(Trait.ROUNDS_PARAMS)
-        return self.stage.governs and keeps_updates and not self.has(Trait.IS_BYPASSED)
+        if not self.wrapper or self.groups or self.has(Trait.IS_BYPASSED):
+            return False
+        return not self.wrapper.reads_updates or self.has(Trait.ROUNDS_PARAMS)
 
     def family(self) -> Iterator["Node"]:
         """This node and all that it governs or holds in groups."""
         yield self
-        for program in (*self.stage.groups().values(), self.inner):
+        for program in (*self.groups.values(), self.inner):
             yield from program.everything()
+
+    def with_programs(self, change: Callable[["Program"], "Program"]) -> "Node":
+        """The node with `change` applied to its groups and then to what it governs."""
+        groups = {label: change(program) for label, program in self.groups.items()}
+        return self.replace(groups=groups, inner=change(self.inner))
 
 
 class Program:
@@ -75,20 +103,16 @@ class Program:
 
     @staticmethod
     def of(links: Sequence[Link]) -> "Program":
-        named = list(zip(links, _names(links), strict=True))
+        return _with_scopes(_nested(links))
 
-        def nest(start: int, stop: int) -> Program:
-            nodes = []
-            while start < stop:
-                link, name = named[start]
-                end = start + 1
-                if link.stage.governs:
-                    end = stop if link.span is None else min(end + link.span, stop)
-                nodes.append(Node(name, link.origin, link.stage, nest(start + 1, end)))
-                start = end
-            return Program(nodes)
-
-        return nest(0, len(named))
+    @functools.cached_property
+    def rewritten(self) -> "Program":
+        """The program that runs, with the stages that its wrappers add."""
+        wrappers = [node.wrapper for node in self.everything() if node.wrapper]
+        program = self
+        for rewrite in dict.fromkeys(x.rewrite for x in wrappers):
+            program = rewrite(program)
+        return self if program is self else _with_scopes(program)
 
     def walk(self) -> Iterator[Node]:
         """The nodes whose states share this program's dict, in order."""
@@ -108,7 +132,7 @@ class Program:
     def remembers(self) -> bool:
         """Whether any result depends on the state."""
         stages = [node.stage for node in self.everything() if not node.stage.stateless]
-        return any(stage.has_schedule or not stage._memoryless for stage in stages)
+        return any(stage.has_schedule or not stage.ignores_state for stage in stages)
 
     @functools.cached_property
     def traces(self) -> Traces:
@@ -119,91 +143,68 @@ class Program:
         return [node.name for node in self.walk() if not node.stage.stateless]
 
     @property
-    def replica_axes(self) -> tuple[Hashable, ...]:
-        return tuple(dict.fromkeys(a for node in self.walk() for a in node.stage.averages_over))
+    def replica_axes(self) -> Axes:
+        return tuple(dict.fromkeys(axis for node in self.walk() for axis in node.averages_over))
 
     @property
     def keywords(self) -> set[str]:
         return {name for node in self.everything() for name in node.stage._keywords}
 
-    def by_layer(self, tree: Tree) -> list[bool] | None:
-        """`Flow.by_layer`, for all the stages that track leaves."""
-        wishes = [x.stage.by_layer(tree) for x in self.everything() if x.has(Trait.TRACKS_LEAVES)]
-        return list(map(any, zip(*wishes, strict=True))) if wishes else None
+    def plan(
+        self,
+        flow: Flow,
+        visit: Callable[[Node, Flow], None] | None = None,
+        beyond: Sequence[Node] = (),
+    ) -> States:
+        """What the state holds, from shapes alone.
 
-    def requires(self, keyword: str, flow: Flow) -> bool:
-        """Whether any stage is known to read this keyword when it is given `flow`."""
-        if keyword in self.keywords or ANY_KEYWORD not in self.keywords:
-            return keyword in self.keywords
-        answers = []
-        self.plan(flow, lambda node, seen: answers.append(node.stage._requires(keyword, seen)))
-        return any(answers)
-
-    def rebuilt(self, stages: Iterator[Any]) -> "Program":
-        """The same program with its first stages, in order, replaced."""
-        return Program(
-            [
-                node._replace(stage=next(stages, node.stage), inner=node.inner.rebuilt(stages))
-                for node in self.nodes
-            ]
-        )
-
-    def check(self, before: Sequence[Node] = (), after: Sequence[Node] = ()) -> None:
-        """Lets each stage refuse the stages around it."""
+        Args:
+            visit: It is shown each stage and its leaves.
+            beyond: The nodes that come after this program.
+        """
+        plans = {}
         for i, node in enumerate(self.nodes):
-            earlier = [*before, *Program(self.nodes[:i]).everything()]
-            later = [*Program(self.nodes[i + 1 :]).everything(), *after]
-            with blaming(node.title):
-                governed = list(node.inner.everything())
-                node.stage.check(earlier, governed if node.stage.governs else later)
-                node.stage.check_beyond(later)
-            for program in (*node.stage.groups().values(), node.inner):
-                program.check([*earlier, node], later)
-
-    def plan(self, flow: Flow, visit: Callable[[Node, Flow], None] | None = None) -> States:
-        """What the state holds, from shapes alone. `visit` is shown each stage and its leaves."""
-        plans, beyond = {}, flow.later
-        for i, node in enumerate(self.nodes):
-            stage, later = node.stage, Program(self.nodes[i + 1 :]).everything()
-            flow = flow.replace(later=(*later, *beyond))
+            later = (*Program(self.nodes[i + 1 :]).everything(), *beyond)
+            flow = governed = flow.replace(scope=node.scope)
             with blaming(node.title):
                 if visit:
                     visit(node, flow)
-                own = stage.plan_for(flow, node.inner) if stage.governs else stage.plan(flow)
-                for label, part in stage.divide(flow).items():
-                    own[label] = stage.groups()[label].plan(part, visit)
-                governed = _governed(node, stage.arrange(flow, node.inner))
-            if not stage.stateless:
-                plans[node.name] = {"count": np.int32(0), **own} if stage.counted else own
-            plans |= node.inner.plan(governed, visit)
-            passes = flow.is_gradient and all(_passes_gradient(x, flow) for x in node.family())
-            flow = _flow_after(node, flow).replace(is_gradient=passes)
+                if node.wrapper:
+                    own = node.wrapper.plan_for(flow, node.inner)
+                    for label, part in node.wrapper.divide(flow).items():
+                        own[label] = node.groups[label].plan(part, visit, later)
+                    governed = node.wrapper.arrange(flow, node.inner)
+                else:
+                    own = node.stage.plan(flow)
+            if not node.stage.stateless:
+                plans[node.name] = {"count": np.int32(0), **own} if node.stage.counted else own
+            plans |= node.inner.plan(governed, visit, later)
+            if flow.is_gradient:
+                passes = all(_passes_gradient(x.stage, flow, later) for x in node.family())
+                flow = flow.replace(is_gradient=passes)
         return plans
 
     def run(self, flow: Flow, states: States) -> tuple[Flow, States]:
-        """Gives each stage its turn. The results still hold deferred work: see `closed`."""
+        """Gives each stage its turn. The results still hold deferred work: see `materialize`."""
         may_apply = flow.may_apply
         for node in self.nodes:
-            is_unmeasured = flow.by_layer is not None and flow.gradient is None
-            if is_unmeasured and not (len(self.nodes) == 1 and node.only_arranges):
-                flow = with_gradient_measured(flow, self.has(Trait.READS_NORM))
-            stage, inner = node.stage, Inner(node, states)
+            inner = Inner(node, states)
             state: Any = states.get(node.name)
-            flow = flow.replace(title=node.title, may_apply=may_apply and node is self.nodes[-1])
+            flow = flow.replace(scope=node.scope, may_apply=may_apply and node is self.nodes[-1])
             # Where another library's state has no room for a count, it is `None`.
-            count = state["count"] if stage.counted else None
+            count = state["count"] if node.stage.counted else None
             with blaming(node.title):
-                if count is not None:
-                    stage = stage.at(count)
-                if stage.governs:
-                    leaves, new = stage.wrap(flow, state, inner)
+                if wrapper := node.wrapper:
+                    wrapper = wrapper if count is None else wrapper.at(count)
+                    leaves, new = wrapper.wrap(flow, state, inner)
                     result = flow.with_leaves(leaves)
                 else:
+                    stage = node.stage if count is None else node.stage.at(count)
                     result, new = stage.run(flow, state)
             if count is not None:
                 new = new | {"count": flow.commit(numerics.next_count(count), count)}
-            states = inner.states if stage.stateless else inner.states | {node.name: new}
-            flow = _flow_after(node, result)
+            states = inner.states if node.stage.stateless else inner.states | {node.name: new}
+            flow = result
         if may_apply and flow.roundings:
             # Here the leaves may still be stacks or shards, which then leave in the narrow dtype.
             flow = flow.with_leaves(map(flow.rounded, flow.leaves))
@@ -211,8 +212,13 @@ class Program:
 
     def idle(self, states: States) -> States:
         """The states after a call in which this program did not run."""
-        nodes = [node for node in self.walk() if not node.stage.stateless]
-        return states | {node.name: node.stage.idle(states[node.name]) for node in nodes}
+        new = dict(states)
+        for node in self.walk():
+            if node.groups:
+                new[node.name] = {k: x.idle(states[node.name][k]) for k, x in node.groups.items()}
+            elif not node.stage.stateless:
+                new[node.name] = node.stage.idle(states[node.name])
+        return new
 
 
 class Inner:
@@ -222,61 +228,54 @@ class Inner:
         self.node, self.program, self.states = node, node.inner, states
 
     def __call__(self, flow: Flow) -> tuple[Leaf, ...]:
-        flow, self.states = self.program.run(_governed(self.node, flow), self.states)
+        if self.node.wrapper and self.node.wrapper.reads_updates:
+            flow = flow.replace(may_apply=False)
+        flow, self.states = self.program.run(flow, self.states)
         return flow.leaves
 
-    def when(self, due: Any, flow: Flow) -> list[Leaf]:
-        """Runs the stages only if `due`. Otherwise they cost nothing, and no parameter moves."""
-        # Work that was deferred outside the branch must not end up inside it.
-        flow, program = _governed(self.node, flow.computed()), self.program
-        for squares in flow.gradient or ():  # These may belong to another group's leaves.
-            squares.sums()
-        # Applying inside the branch spares the other calls a pass over the parameters.
-        holds = Holds.APPLIED if flow.may_apply else Holds.UPDATE
-        unreduced = tuple(axis for axis in flow.unreduced_axes if axis not in program.replica_axes)
 
-        def unchanged(leaf: Leaf) -> jax.Array:
-            layout = leaf.layout
-            if flow.may_apply:
-                return numerics.cast(leaf.param, layout.dtype)
-            zeros = jnp.full(layout.lead + layout.part, numerics.no_change(layout.wide))
-            return vary(zeros, layout.axes + unreduced)
+def _nested(links: Sequence[Link]) -> Program:
+    names = _names(links)
 
-        def run(states: States) -> tuple[list[Any], States]:
-            result, states = program.run(flow, states)
-            leaves = [leaf.masked(flow.take_step) for leaf in result.leaves]
-            leaves = compute(leaf.applied() if flow.may_apply else leaf for leaf in leaves)
-            outputs = [unchanged(x) if x.holds is Holds.ABSENT else x.output for x in leaves]
-            return outputs, closed(states)
+    def nest(start: int, stop: int) -> Program:
+        nodes = []
+        while start < stop:
+            link, end, groups = links[start], start + 1, {}
+            if link.stage.governs:
+                end = stop if link.span is None else min(end + link.span, stop)
+                held = cast("Wrapper", link.stage).groups()
+                groups = {label: _nested(tx._links()) for label, tx in held.items()}
+            nodes.append(Node(names[start], link.stage, link, nest(start + 1, end), groups))
+            start = end
+        return Program(nodes)
 
-        def wait(states: States) -> tuple[list[Any], States]:
-            return list(map(unchanged, flow.leaves)), program.idle(states)
-
-        states = {name: self.states[name] for name in program.state_names}
-        if isinstance(due, jax.core.Tracer):
-            outputs, states = lax.cond(due, run, wait, states)
-        else:  # An eager `cond` would be compiled at every call.
-            outputs, states = (run if due else wait)(states)
-        self.states = self.states | states
-        return [leaf.with_value(x, holds) for leaf, x in zip(flow.leaves, outputs, strict=True)]
+    return nest(0, len(links))
 
 
-def _governed(node: Node, flow: Flow) -> Flow:
-    """The flow as the stages that `node` governs get it."""
-    may_apply = flow.may_apply and not node.stage.reads_updates
-    return flow.replace(governed_by=flow.governed_by | node.stage._traits, may_apply=may_apply)
+def _with_scopes(program: Program, scope: Scope | None = None) -> Program:
+    """The program in which each node has its scope. `scope` is that of the first."""
+    if scope is None:
+        scope = Scope(replicas=program.replica_axes, unreduced_axes=program.replica_axes)
+    nodes = []
+    for node in program.nodes:
+        node = node.replace(scope=scope._replace(title=node.title))
+        if node.wrapper:
+            governed = node.wrapper.configure(_averaged(scope, node.averages_over))
+            governed = governed._replace(governed_by=scope.governed_by | node.stage._traits)
+            node = node.with_programs(functools.partial(_with_scopes, scope=governed))
+            scope = _averaged(scope, node.averages_over + node.inner.replica_axes)
+        nodes.append(node)
+    return Program(nodes)
 
 
-def _flow_after(node: Node, flow: Flow) -> Flow:
-    averaged = {axis for member in node.family() for axis in member.stage.averages_over}
-    return flow.replace(unreduced_axes=tuple(a for a in flow.unreduced_axes if a not in averaged))
+def _averaged(scope: Scope, axes: Axes) -> Scope:
+    return scope._replace(unreduced_axes=tuple(x for x in scope.unreduced_axes if x not in axes))
 
 
-def _passes_gradient(node: Node, flow: Flow) -> bool:
-    stage = node.stage
+def _passes_gradient(stage: "Stage", flow: Flow, later: Sequence[Node]) -> bool:
     if stage.passes_gradient is not None:
-        return bool(stage.passes_gradient)
-    optimizer_follows = any(x.stage.descends or x.has(Trait.FOREIGN) for x in flow.later)
+        return stage.passes_gradient
+    optimizer_follows = any(x.stage.descends or x.has(Trait.FOREIGN) for x in later)
     return optimizer_follows and not stage.descends and not stage._has_slots(flow)
 
 
@@ -285,7 +284,7 @@ def _names(links: Sequence[Link]) -> list[str]:
     taken = set(chosen)
     if len(taken) < len(chosen):
         repeated = sorted(name for name in taken if chosen.count(name) > 1)
-        raise ValueError(f"The names in a chain must differ, but {listing(repeated)} is repeated.")
+        raise ValueError(f"The names in a chain must differ, but {quoted(repeated)} is repeated.")
     names = []
     for link in links:
         name, n = link.name or link.stage.name, 1

@@ -15,7 +15,7 @@ from gradtx._chain.program import Program
 from gradtx._chain.traits import Trait
 from gradtx._spec.axes import varying_axes
 from gradtx._spec.compat import is_argument_of_shard_map, marked_axes
-from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.trees import Tree, dtype_of, is_array, longest_prefix
 
 _UNMARK = "If it is replicated and only marked as varying, give the optimizer the unmarked one."
@@ -38,7 +38,7 @@ def _own_parameters(axis: Hashable, tree: Tree, state: Any, has_params: bool) ->
     def refuse(positions: set[int], reason: str) -> None:
         if positions:
             raise Misuse(
-                f"data_parallel cannot tell whether {listing(tree.paths[i] for i in positions)} "
+                f"data_parallel cannot tell whether {quoted(tree.paths[i] for i in positions)} "
                 f"is replicated or differs along {axis!r}, as an expert does. {reason}"
             )
 
@@ -86,11 +86,11 @@ def _slots(state: Tree, params: Tree) -> list[tuple[int, Any]]:
 
 def check_own_parameters(program: Program, flow: Flow) -> None:
     """Refuses a parameter that differs between replicas, where a stage would take it for a copy."""
-    for axis in flow.replicas:
+    for axis in program.replica_axes:
         own = [leaf for leaf in flow.leaves if axis in leaf.layout.user_axes]
         if own and (fix := _obstacle(program, axis)):
             raise Misuse(
-                f"data_parallel: {listing(map(flow.path, own))} varies over {axis!r}, so each "
+                f"data_parallel: {quoted(map(flow.path, own))} varies over {axis!r}, so each "
                 f"device has its own, as with experts. {fix} {_UNMARK}"
             )
 
@@ -98,9 +98,9 @@ def check_own_parameters(program: Program, flow: Flow) -> None:
 def _obstacle(program: Program, axis: Hashable) -> str | None:
     """What has to change before the chain can take parameters that differ along `axis`."""
     for node in program.walk():
-        keeps_leaves = node.stage.governs and not node.has(Trait.STACKS_LEAVES)
-        if not node.stage.averages_over and not (keeps_leaves and node.stage.stateless):
+        keeps_leaves = node.stage.governs and not node.has(Trait.REARRANGES)
+        if not node.averages_over and not (keeps_leaves and node.stage.stateless):
             return f"Put data_parallel before {node.title} in the chain."
-        if axis in node.stage.averages_over:
-            return "Leave `shard_state` off." if node.has(Trait.CUTS_LEAVES) else None
+        if axis in node.averages_over:
+            return "Leave `shard_state` off." if node.has(Trait.REARRANGES) else None
     return None

@@ -12,8 +12,8 @@ from gradtx._chain.lanes import Lane
 from gradtx._chain.order import ends_in_step
 from gradtx._chain.program import Program, States
 from gradtx._chain.traits import Trait
-from gradtx._storage.landing import Rounding
 from gradtx._storage.noise import step_key
+from gradtx._storage.param_rounding import Rounding
 
 
 def roundings(
@@ -37,9 +37,9 @@ def roundings(
         for dtype in {narrow[at] for at in lane.positions if at in narrow}:
             rounding: Rounding | None = default
             for node, address in zip(lane.nodes, lane.addresses, strict=True):
-                if node.has(Trait.ROUNDS_PARAMS):
+                if node.wrapper and node.has(Trait.ROUNDS_PARAMS):
                     state = None if node.stage.stateless else _state_at(address, states)
-                    rounding = node.stage.rounding(dtype, state, default)
+                    rounding = node.wrapper.rounding(dtype, state, default)
             found |= {at: rounding for at in lane.positions if narrow.get(at) == dtype}
     return found
 

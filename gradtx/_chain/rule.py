@@ -9,24 +9,24 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from gradtx._chain.engine import Scalars, Sweep
 from gradtx._chain.flow import Flow
 from gradtx._chain.leaf_counts import LeafCounts, leaf_slots, refuse_resting_leaves
+from gradtx._chain.periodic import run_if_due
 from gradtx._chain.program import States
-from gradtx._chain.revision import revised
-from gradtx._chain.transform import Stage
+from gradtx._chain.runner import RuleRunner, Scalars, storage_for
+from gradtx._chain.stage import Stage
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics
 from gradtx._spec.arguments import check_not_flushed
 from gradtx._spec.errors import Misuse, blaming
 from gradtx._storage.leaf import Leaf
-from gradtx._storage.slots import Slot, closed
+from gradtx._storage.slots import Slot, SlotPlan, materialize
 
 # A field of one of these names would hide a method that the engine calls.
 _RESERVED = {
-    *("slots", "carried", "scalars", "apply", "reaches", "routes", "groups", "divide", "arrange"),
-    *("plan", "run", "at", "check", "check_beyond", "check_order", "check_start", "fields"),
-    "stacked_axes",
+    *("slots", "carried", "scalars", "apply", "reaches", "routes", "stacked_axes", "slot_units"),
+    *("plan", "run", "at", "check_order", "check_start", "fields", "settings", "is_disposable"),
+    "periodic_update",
 }
 
 
@@ -138,16 +138,16 @@ class Rule(Stage):
     def plan(self, flow: Flow) -> States:
         _check_entries([*self.slots(), *self.carried()])
         routes = self.routes(flow.tree)
-        flow = self._own_leaves(flow, routes)
+        flow = _own_leaves(self, flow, routes)
         carried = {
             name: jnp.asarray(x, flow.scalar_dtype) if numerics.is_real(x) else jnp.asarray(x)
             for name, x in self.carried().items()
         }
-        plans = self._slot_plans(flow, routes)
-        if self._counts_leaves(flow):
+        plans = _slot_plans(self, flow, routes)
+        if counts_leaves(self, flow):
             _check_entries([*plans, *leaf_slots(self)])
-            alike = flow.replace(unreduced_axes=(), slots_on_host=False)
-            plans |= {name: alike.slot_plan(slot) for name, slot in leaf_slots(self).items()}
+            for name, slot in leaf_slots(self).items():
+                plans[name] = flow.slot_plan(slot)._replace(per_replica=(), on_host=False)
         return carried | plans
 
     def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
@@ -156,91 +156,89 @@ class Rule(Stage):
         t: Any = None if count is None else jnp.asarray(count).astype(flow.scalar_dtype) + 1
         scalars = self.scalars(t, last)
         routes = self.routes(flow.tree)
-        own = self._own_leaves(flow, routes)
-        counts = LeafCounts(self, own, state, last) if self._counts_leaves(flow) else None
-        sweep = Sweep(self, own, state, routes, counts)
-        if self._depends_on_count and not counts:
-            refuse_resting_leaves(own, sweep.trees.values(), self._measures)
-        if self._measures and own.active:
-            scalars = self.conclude(scalars, sweep.measure(scalars))
-        done = {leaf.members: leaf for leaf in sweep.apply(scalars)}
+        own = _own_leaves(self, flow, routes)
+        counts = LeafCounts(self, own, state, last) if counts_leaves(self, flow) else None
+        runner = RuleRunner(self, own, state, routes, counts)
+        if self.depends_on_count and not counts:
+            refuse_resting_leaves(own, runner.trees.values(), has_measure(self))
+        if has_measure(self) and own.active:
+            scalars = self.conclude(scalars, runner.measure(scalars))
+        done = {leaf.members: leaf for leaf in runner.apply(scalars)}
         leaves = [done.get(leaf.members, leaf) for leaf in flow.leaves]
         carried = flow.commit({name: scalars[name] for name in last}, last)
-        state = state | carried | sweep.trees | (counts.trees if counts else {})
-        revises = type(self)._revision is not Rule._revision
-        if revises and (revision := self._revision(scalars, sweep.totals())):
-            state = revised(*revision, own, closed(state), scalars, counts)
+        state = state | carried | runner.trees | (counts.trees if counts else {})
+        is_periodic = type(self).periodic_update is not Rule.periodic_update
+        if is_periodic and (periodic := self.periodic_update(scalars, runner.totals())):
+            state = run_if_due(*periodic, own, materialize(state), scalars, counts)
         return flow.with_leaves(leaves), state
 
     def _slots_for(self, route: Hashable) -> dict[str, Slot]:
         """`slots`, for a rule in which their shapes depend on the route. The names must not."""
         return self.slots()
 
-    def _storage(self, flow: Flow, leaf: Leaf) -> str | None:
-        """The format of its slots. Blocks of flat shards could not be put together to matrices."""
-        is_regrouped = not self.elementwise and leaf.layout.shard_axis is not None
-        storage = flow.storage_of(leaf)
-        return "bfloat16" if storage and is_regrouped else storage
-
     @property
     def _is_costly(self) -> bool:
         """Whether replicas gain by sharing its work out and exchanging the results."""
         return self.batched
 
-    def _revision(self, scalars: Scalars, totals: Scalars) -> "tuple[Rule, jax.Array] | None":
+    def periodic_update(self, scalars: Scalars, totals: Scalars) -> "tuple[Rule, jax.Array] | None":
         """A rule that changes only the slots, and whether it is due after this step.
 
-        It runs for all leaves in one branch. `totals` are the sums of `slots._found`.
+        It runs for all leaves in one branch. `totals` are the sums of `slots._reductions`.
         """
         return None
 
-    def _slot_plans(self, flow: Flow, routes: Sequence[Hashable] | None) -> States:
-        plans = {name: flow.with_leaves(()).slot_plan(slot) for name, slot in self.slots().items()}
-        slots_for = functools.cache(self._slots_for)
-        for leaf in flow.leaves:
-            for name, slot in slots_for(routes and routes[leaf.members[0]]).items():
-                if store := slot.store(leaf.layout, self._storage(flow, leaf)):
-                    plans[name].stores.append((leaf, store))
-
-        def by_leaf(name: str, leaf: Leaf) -> Slot:
-            return slots_for(routes and routes[leaf.members[0]])[name]
-
-        return {n: x._replace(by_leaf=functools.partial(by_leaf, n)) for n, x in plans.items()}
-
-    def _counts_leaves(self, flow: Flow) -> bool:
-        """Whether it is asked to, and has slots whose meaning may depend on the count."""
-        reads_count = type(self).scalars is not Rule.scalars
-        return flow.counts_leaves and reads_count and bool(self.slots())
-
     @property
-    def _depends_on_count(self) -> bool:
-        """Whether slots that have missed steps give wrong results, as Adam's do."""
-        reads_count = type(self).scalars is not Rule.scalars
-        return reads_count and bool(self.slots()) and getattr(self, "bias_correction", True)
+    def depends_on_count(self) -> bool:
+        return _reads_count(self) and getattr(self, "bias_correction", True)
 
     @property
     def _normalizes(self) -> bool:
         return any(slot.nonnegative and not slot.exact for slot in self.slots().values())
 
-    @property
-    def _measures(self) -> bool:
-        return type(self).measure is not Rule.measure
-
     def _has_slots(self, flow: Flow) -> bool:
         return bool(self.slots())
 
-    def _own_leaves(self, flow: Flow, routes: Sequence[Hashable] | None) -> Flow:
-        """The leaves that the rule reaches, once it is clear that it can take them."""
-        if routes:
-            flow = flow.with_leaves(x for x in flow.leaves if self.reaches(routes[x.members[0]]))
-        if not self.elementwise:
-            flow.refuse_rows("it needs whole arrays")
-            for leaf in flow.leaves:
-                if leaf.layout.user_axes:
-                    raise Misuse(
-                        f"it needs whole arrays, but `shard_map` has cut {flow.path(leaf)!r} over "
-                        f"{leaf.layout.user_axes}. Run the optimizer outside it, under `jit`."
-                    )
-        if not self.sparse or any(slot.shape for slot in self.slots().values()):
-            flow.refuse_rows("its result depends on every row")
-        return flow
+
+def has_measure(rule: Rule) -> bool:
+    return type(rule).measure is not Rule.measure
+
+
+def counts_leaves(rule: Rule, flow: Flow) -> bool:
+    return flow.scope.counts_leaves and _reads_count(rule)
+
+
+def _reads_count(rule: Rule) -> bool:
+    """Whether it has slots whose meaning may depend on the count."""
+    return type(rule).scalars is not Rule.scalars and bool(rule.slots())
+
+
+def _slot_plans(rule: Rule, flow: Flow, routes: Sequence[Hashable] | None) -> dict[str, SlotPlan]:
+    plans = {name: flow.with_leaves(()).slot_plan(slot) for name, slot in rule.slots().items()}
+    slots_for = functools.cache(rule._slots_for)
+    for leaf in flow.leaves:
+        for name, slot in slots_for(routes and routes[leaf.members[0]]).items():
+            if store := slot.store(leaf.layout, storage_for(rule, flow, leaf)):
+                plans[name].stores.append((leaf, store))
+
+    def by_leaf(name: str, leaf: Leaf) -> Slot:
+        return slots_for(routes and routes[leaf.members[0]])[name]
+
+    return {n: x._replace(by_leaf=functools.partial(by_leaf, n)) for n, x in plans.items()}
+
+
+def _own_leaves(rule: Rule, flow: Flow, routes: Sequence[Hashable] | None) -> Flow:
+    """The leaves that the rule reaches, once it is clear that it can take them."""
+    if routes:
+        flow = flow.with_leaves(x for x in flow.leaves if rule.reaches(routes[x.members[0]]))
+    if not rule.elementwise:
+        flow.refuse_rows("it needs whole arrays")
+        for leaf in flow.leaves:
+            if leaf.layout.user_axes:
+                raise Misuse(
+                    f"it needs whole arrays, but `shard_map` has cut {flow.path(leaf)!r} over "
+                    f"{leaf.layout.user_axes}. Run the optimizer outside it, under `jit`."
+                )
+    if not rule.sparse or any(slot.shape for slot in rule.slots().values()):
+        flow.refuse_rows("its result depends on every row")
+    return flow

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +15,20 @@ from jax import lax
 from gradtx._backends import hints
 from gradtx._backends.devices import Devices
 from gradtx._backends.jobs import is_staging
-from gradtx._backends.memory import beside, on_device
-from gradtx._chain.dealing import deal
+from gradtx._backends.memory import on_device, to_memory_of
+from gradtx._chain.balance import balance
 from gradtx._chain.flow import Flow
-from gradtx._chain.operation import FOUND, RuleOperation
+from gradtx._chain.operation import REDUCTIONS, RuleOperation
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import is_bound, vary, varying_axes
-from gradtx._spec.errors import Misuse, listing, warn
+from gradtx._spec.errors import Misuse, quoted, warn
 from gradtx._spec.jaxprs import flops
 from gradtx._storage.layout import Layout
 from gradtx._storage.leaf import Holds, Leaf
 from gradtx._storage.slots import Store
+
+if TYPE_CHECKING:
+    from gradtx._chain.rule import Rule
 
 BUDGET = 2**21
 """The most elements in a batch of several matrices on one device."""
@@ -51,16 +54,16 @@ class _Unit(NamedTuple):
     position: int
 
 
-def devices_for(rule: Any, flow: Flow) -> Devices | None:
+def devices_for(rule: "Rule", flow: Flow) -> Devices | None:
     """The devices that share the rule's work out, if any do."""
     if rule.elementwise:
         return None
-    averaged = tuple(axis for axis in flow.replicas if axis not in flow.unreduced_axes)
+    averaged = tuple(axis for axis in flow.scope.replicas if axis not in flow.scope.unreduced_axes)
     if any(leaf.layout.shard_axis is not None for leaf in flow.leaves):
         return Devices(averaged)
-    axes = flow.shared_over or (averaged if rule._is_costly else ())
-    if early := [axis for axis in axes if axis in flow.unreduced_axes]:
-        raise Misuse(f"replicas cannot share its work before data_parallel over {listing(early)}.")
+    axes = flow.scope.shared_over or (averaged if rule._is_costly else ())
+    if early := [axis for axis in axes if axis in flow.scope.unreduced_axes]:
+        raise Misuse(f"replicas cannot share its work before data_parallel over {quoted(early)}.")
     if not axes or (not is_staging() and not all(map(is_bound, axes))):
         return None
     devices = Devices(axes) if all(map(is_bound, axes)) else _on_mesh(axes, flow)
@@ -71,12 +74,14 @@ def _on_mesh(axes: tuple[Hashable, ...], flow: Flow) -> Devices | None:
     meshes = [jax.typeof(x).sharding.mesh for x in flow.tree.values if isinstance(x, jax.Array)]
     mesh = next((x for x in [jax.sharding.get_abstract_mesh(), *meshes] if not x.empty), None)
     if mesh is None:
-        warn(f"{flow.title}: there is no mesh with {listing(axes)}, so no matrix is shared out.")
+        warn(
+            f"{flow.scope.title}: there is no mesh with {quoted(axes)}, so no matrix is shared out."
+        )
         return None
     if unknown := [axis for axis in axes if axis not in mesh.auto_axes]:
         raise Misuse(
-            f"it cannot share matrices over {listing(unknown)}. Under `jit`, the mesh has the axes "
-            f"{listing(mesh.auto_axes)}."
+            f"it cannot share matrices over {quoted(unknown)}. Under `jit`, the mesh has the axes "
+            f"{quoted(mesh.auto_axes)}."
         )
     return Devices(axes, mesh)
 
@@ -100,18 +105,23 @@ def share(tasks: Sequence[Task], devices: Devices) -> list[tuple[jax.Array, dict
     def most(kind: int) -> int:
         return max(1, BUDGET // (devices.size * tasks[kind].layout.size))
 
-    def play(device: int, given: Any) -> PyTree:
+    def run(device: int, given: Any) -> PyTree:
         batches, common = given
         return {kind: functions[kind](x, common[kind]) for kind, x in batches[device].items()}
 
-    rounds, hands = deal(kinds, devices.size, most, cost)
+    rounds, assignments = balance(kinds, devices.size, most, cost)
     for kind, units in rounds:
         table.put(units, devices.map(functions[kind], table.take(units), common[kind]))
-    if hands:
-        batches = [{kind: table.take(units) for kind, units in hand.items()} for hand in hands]
-        branches = [functools.partial(play, device) for device in range(devices.size)]
-        for hand, results in zip(hands, devices.switch(branches, (batches, common)), strict=True):
-            for kind, units in hand.items():
+    if assignments:
+        batches = [
+            {kind: table.take(units) for kind, units in assignment.items()}
+            for assignment in assignments
+        ]
+        branches = [functools.partial(run, device) for device in range(devices.size)]
+        for assignment, results in zip(
+            assignments, devices.switch(branches, (batches, common)), strict=True
+        ):
+            for kind, units in assignment.items():
                 table.put(units, results[kind])
     return list(map(_from_units, tasks, table.arrays, table.found))
 
@@ -136,7 +146,7 @@ class _Table:
             arrays, (value, written) = self.arrays[task], _rows(results, source)
             with_rows = functools.partial(_with_rows, rows)
             arrays["array"] = self._latest = with_rows(arrays["array"], value)
-            self.found[task].append(written.pop(FOUND, {}))
+            self.found[task].append(written.pop(REDUCTIONS, {}))
             for name, new in written.items():
                 arrays["stored"][name] = jax.tree.map(with_rows, arrays["stored"][name], new)
 
@@ -210,9 +220,9 @@ def _from_units(
     def put_back(x: jax.Array, old: Any, is_sharded: bool = True) -> jax.Array:
         x = x.reshape(layout.lead + layout.shape[:axes] + x.shape[1 + axes :])
         x = layout.own_shard(x) if is_sharded and layout.shard_axis is not None else x
-        return beside(vary(x, tuple(varying_axes(old))), old)
+        return to_memory_of(vary(x, tuple(varying_axes(old))), old)
 
-    written = {FOUND: jax.tree.map(lambda *xs: jnp.concatenate(xs), *found)}
+    written = {REDUCTIONS: jax.tree.map(lambda *xs: jnp.concatenate(xs), *found)}
     for name, store in task.stores.items():
         put_slot = functools.partial(put_back, is_sharded=store.mirrors)
         written[name] = jax.tree.map(put_slot, arrays["stored"][name], task.stored[name])

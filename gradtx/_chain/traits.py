@@ -1,22 +1,20 @@
-"""What stages declare about themselves, so that none of them has to know another's class."""
+"""What stages declare about themselves, so that the engine need not know their classes."""
 
 import enum
 
 
 class Trait(enum.Flag):
     NONE = 0
-    SPANS_TREE = enum.auto()
-    """It has to see all the leaves, and so cannot stand in a group."""
     SKIPS_STEPS = enum.auto()
     """It decides whether the stages after it take a step."""
     COMBINES_CALLS = enum.auto()
     """What it hands on is made of the gradients of several calls."""
-    STACKS_LEAVES = enum.auto()
-    """It hands on several leaves as one. It has a method `around`, which others may call early."""
-    CUTS_LEAVES = enum.auto()
-    """It hands on a flat part of each leaf."""
+    UNSCALES = enum.auto()
+    """The gradients that reach it are multiplied by its `loss_scale`, which it takes out."""
+    REARRANGES = enum.auto()
+    """It hands on stacks or shards in place of the leaves."""
     ROUNDS_PARAMS = enum.auto()
-    """It decides how narrow parameters are rounded. It has a method `rounding`."""
+    """It decides how narrow parameters are rounded."""
     IS_FACTOR = enum.auto()
     """It multiplies by a number of the user's choice, which may serve as the learning rate."""
     DECAYS = enum.auto()
@@ -25,8 +23,6 @@ class Trait(enum.Flag):
     """It takes the update that it is given to be the final one."""
     READS_NORM = enum.auto()
     """It needs the norm of all its leaves before any of them can go on."""
-    TRACKS_LEAVES = enum.auto()
-    """It records each leaf's norms. It has the methods `by_layer` and `after_guard`."""
     IS_BYPASSED = enum.auto()
     """Some leaves go past the stages that it governs, and are still trained."""
     FREEZES = enum.auto()

@@ -13,7 +13,7 @@ from gradtx._chain.norms import p_norm
 from gradtx._spec import numerics
 from gradtx._spec.arguments import Scalar
 from gradtx._spec.axes import max_across, sum_across
-from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.rows import NO_HEIGHT, UNKNOWN_HEIGHT
 from gradtx._storage.layout import Layout
 from gradtx._storage.leaf import Leaf
@@ -99,15 +99,15 @@ class Slots:
         self._stored, self._encoded = stored, dict[str, Any]()
         self._old = {name: store.read(stored[name], view._leaf) for name, store in stores.items()}
         self._values = dict(self._old)
-        self._found: dict[str, jax.Array] = {}
-        """Numbers that `apply` leaves to be summed over all leaves, for `Rule._revision`."""
+        self._reductions: dict[str, jax.Array] = {}
+        """Numbers that `apply` leaves to be summed over all leaves, for `Rule.periodic_update`."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
 
     def __getitem__(self, name: str) -> jax.Array:
         if name not in self._values:
-            raise Misuse(f"it has no slot {name!r}; `slots()` declares {listing(self._values)}.")
+            raise Misuse(f"it has no slot {name!r}; `slots()` declares {quoted(self._values)}.")
         return self._values[name]
 
     def __setitem__(self, name: str, value: jax.Array) -> None:

@@ -3,20 +3,17 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from gradtx._chain.chain import as_transform
 from gradtx._chain.transform import Transform
-from gradtx._checkpoint import files, roles
-from gradtx._checkpoint.exchange import exported, imported
-from gradtx._checkpoint.float8 import tree_of_state, tree_to_load
-from gradtx._checkpoint.index import StateIndex
-from gradtx._checkpoint.reprs import rebuilt
-from gradtx._checkpoint.shown import as_shown, view_like, view_of
-from gradtx._checkpoint.view import StateView
+from gradtx._checkpoint import files, old_chains
+from gradtx._checkpoint.checkpoint import read_arrays
+from gradtx._checkpoint.exchange import exported
+from gradtx._checkpoint.float8 import tree_to_load
+from gradtx._checkpoint.restore import Options, restore
+from gradtx._checkpoint.table import StateTable
 from gradtx._spec.arguments import Flag, PyTree, check_argument, wrong_type
 from gradtx._spec.errors import blaming
-from gradtx._spec.trees import Tree
 
 _REMOTE = re.compile(r"(gs|gcs|s3a?|r2|az|abfss?|wasbs?|adl|oss|hdfs|hf|s?ftp|https?|file):", re.I)
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]+:")
@@ -38,7 +35,7 @@ def save_state(path: str | os.PathLike[str], tx: Transform, state: PyTree, param
 def save(
     caller: str,
     path: str | os.PathLike[str],
-    tx: Any,
+    tx: Transform,
     state: PyTree,
     params: PyTree,
     notes: dict[str, str],
@@ -46,9 +43,8 @@ def save(
     """`save_state`, with further metadata."""
     file, tx = _as_path(path, caller), as_transform(tx, caller)
     with blaming(caller):
-        view = view_of(tx, state, tree_of_state(tx, params, state))
-        stages = roles.encode(roles.describe(view.index, view.replicas), view.index.trained)
-        files.write(file, exported(view), {"optimizer": repr(tx), "stages": stages} | notes)
+        arrays, stages = exported(tx, state, params)
+        files.write(file, arrays, {"optimizer": repr(tx), "stages": stages} | notes)
 
 
 def load_state(
@@ -57,6 +53,8 @@ def load_state(
     params: PyTree,
     like: PyTree = None,
     partial: bool = False,
+    *,
+    saved_from: Transform | None = None,
 ) -> PyTree:
     """The state of `tx` from a file of `save_state`. The other arguments are `import_state`'s.
 
@@ -64,11 +62,17 @@ def load_state(
         ValueError: The file is empty, truncated, altered, foreign or of a newer version, or it
             does not fit the optimizer and the parameters.
     """
-    return load("load_state", path, tx, params, like, partial)[0]
+    return load("load_state", path, tx, params, like, partial, saved_from)[0]
 
 
 def load(
-    caller: str, path: str | os.PathLike[str], tx: Any, params: PyTree, like: PyTree, partial: bool
+    caller: str,
+    path: str | os.PathLike[str],
+    tx: Transform,
+    params: PyTree,
+    like: PyTree,
+    partial: bool,
+    saved_from: Transform | None,
 ) -> tuple[PyTree, dict[str, str]]:
     """`load_state`, with the file's metadata."""
     file, tx = _as_path(path, caller), as_transform(tx, caller)
@@ -77,36 +81,15 @@ def load(
     with blaming(failure):
         arrays, metadata = files.read(file)
     with blaming(caller):
-        params = tree_to_load(tx, params, like, arrays)
-        view = view_like(tx, params, like)
+        table = StateTable(tx, tree_to_load(tx, params, like, arrays), like)
     with blaming(failure):
-        origin = f"\nIt was saved from {metadata.get('optimizer', '')[:500]}."
-        stages = _saved_stages(metadata, view, params)
-        state = imported(view, dict(sorted(arrays.items())), stages, partial, origin)
-        return as_shown(view, state, like), metadata
-
-
-def _saved_stages(
-    metadata: dict[str, str], view: StateView, params: PyTree
-) -> list[roles.Role] | None:
-    """The chain that wrote a file, as far as the file tells."""
-    if "stages" in metadata:
-        return roles.decode(metadata["stages"], view.index.trained)
-    # Release 0.1.0 recorded only the `repr`.
-    text, index = metadata.get("optimizer", ""), view.index
-    if _without_addresses(text) != _without_addresses(repr(index.tx)):
-        tx = rebuilt(text)
-        if tx is None:
-            return None
-        try:
-            index = StateIndex(tx, Tree(params))
-        except (TypeError, ValueError):  # Its masks may not fit today's parameters.
-            return None
-    return roles.describe(index, None if index.program.replica_axes else 1)
-
-
-def _without_addresses(text: str) -> str:
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
+        optimizer = metadata.get("optimizer", "")
+        if "stages" not in metadata and saved_from is None:
+            old_chains.check_unedited(optimizer, tx)
+            saved_from = tx
+        saved = read_arrays(dict(sorted(arrays.items())), table, metadata.get("stages"), saved_from)
+        saved = saved._replace(advice=f"It was saved from {optimizer[:500]}. {saved.advice}")
+        return restore(saved, table, Options(partial))[0], metadata
 
 
 def _as_path(path: str | os.PathLike[str], caller: str) -> Path:

@@ -1,22 +1,102 @@
-"""The step count by which a rule corrects its slots: the stage's, or each leaf's own."""
+"""Step counts: where a new stage joins a run, and the count by which a rule corrects its slots."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import numpy as np
 
 from gradtx._chain.foreign import Foreign
 from gradtx._chain.leaf_counts import COUNT
-from gradtx._chain.rule import Rule
-from gradtx._checkpoint.matching import Entries
-from gradtx._spec.errors import listing
+from gradtx._chain.rule import Rule, has_measure
+from gradtx._chain.stage import Stage
+from gradtx._checkpoint.forms import Saved
+from gradtx._checkpoint.names import group_of
+from gradtx._checkpoint.records import Values
+from gradtx._checkpoint.transfer import Problems, Transfer
+from gradtx._spec.errors import quoted
+
+_CLOCKS = ("count", "windows")
+"""The entries at which a stage may read its schedules."""
 
 _PER_LEAF = "leaf_"  # `count_per_leaf` puts it before the name of each scalar that it copies.
 
 
-def depends_on_count(stage: Any) -> bool:
-    """Whether it is a rule whose fresh slots give wrong steps under an old count, as Adam's do."""
-    return isinstance(stage, Rule) and stage._depends_on_count
+def fit_counts(transfer: Transfer, saved: Values, restart: bool, problems: Problems) -> None:
+    """A count belongs to its stage's slots. A stage without any joins at the run's step.
+
+    With `restart`, schedules start from 0 instead.
+    """
+    stage, values, kept = transfer.stage, transfer.values, transfer.kept
+    if stage.is_opaque:
+        _join_injection(transfer)
+    elif transfer.has_slots and not kept:
+        transfer.restart(*transfer.members)
+    elif not (kept and stage.node.stage.depends_on_count):
+        _join_run(transfer, saved, restart, problems)
+    for field, path in transfer.paths.items():
+        scalar = copied_scalar(field, transfer.members)
+        if scalar and field not in values and path in kept and scalar in saved[kept[path].name]:
+            values[field] = saved[kept[path].name][scalar]
+    if restart:
+        _restart_schedules(transfer, problems)
+    if problem := _wrong_ages(transfer, saved):
+        problems.wrong_counts.append(problem)
+
+
+def schedule_counts(transfer: Transfer) -> list[str]:
+    """The counts in foreign state that have no slot beside them, as Optax's schedules have."""
+    counts = [field for field in transfer.members if field.rpartition("/")[2] == "count"]
+    return [x for x in counts if not any(slot.startswith(group_of(x)) for slot in transfer.paths)]
+
+
+def _join_run(transfer: Transfer, saved: Values, restart: bool, problems: Problems) -> None:
+    name = transfer.name
+    for field in (x for x in _CLOCKS if x in transfer.members and x not in transfer.values):
+        steps = _steps_taken(saved, name)
+        if steps is None and transfer.stage.node.stage.has_schedule and not restart:
+            problems.losses.append(
+                f"{name!r} has a schedule, but the state does not say how many steps have been "
+                f"taken. Add that as '{name}/count' to `export_state`'s dict, as an int32"
+            )
+        transfer.values[field] = Saved.of(np.array([steps or 0], np.int32))
+
+
+def _join_injection(transfer: Transfer) -> None:
+    """Optax's `inject_hyperparams` counts the steps, and again for each of its schedules."""
+    for field in schedule_counts(transfer):
+        owner, is_injected, _ = field.partition("hyperparams_states/")
+        if is_injected and f"{owner}count" in transfer.values:
+            transfer.values.setdefault(field, transfer.values[f"{owner}count"])
+
+
+def _restart_schedules(transfer: Transfer, problems: Problems) -> None:
+    own = transfer.stage.node.stage
+    if transfer.stage.is_opaque:
+        clocks = schedule_counts(transfer)
+    elif own.has_schedule or own._schedules():
+        clocks = [x for x in _CLOCKS if x in transfer.values]
+        if clocks and transfer.has_slots:
+            problems.wrong_counts.append(
+                f"the schedule of {transfer.name!r} cannot restart, because its slots go by the "
+                "same count. Shift the schedule by the steps taken instead."
+            )
+    else:
+        clocks = []
+    transfer.restart(*clocks)
+    transfer.values |= dict.fromkeys(clocks, Saved.of(np.zeros(1, np.int32)))
+
+
+def _steps_taken(saved: Values, stage: str) -> int | None:
+    """The step that the run has reached in the group of `stage`, as `metrics` counts it."""
+    counts = {
+        name: x["count"] for name, x in saved.items() if "count" in x and is_count(x["count"])
+    }
+    near = [name for name in counts if group_of(name) == group_of(stage)] or list(counts)
+    rates = [name for name in near if "learning_rate" in saved[name]]
+    return min((_whole(counts[name]) for name in rates or near), default=None)
+
+
+def _whole(count: Saved) -> int:
+    return int(count.read().max())
 
 
 def copied_scalar(field: str, scalars: Collection[str]) -> str | None:
@@ -26,71 +106,59 @@ def copied_scalar(field: str, scalars: Collection[str]) -> str | None:
     return scalar if slot not in (scalar, field) and scalar in scalars else None
 
 
-def fit_leaf_counts(
-    name: str, rule: Rule, entries: Entries, needed: Collection[str], origins: Mapping[str, Entries]
-) -> list[str]:
-    """Gives kept leaves their own counts or takes them away, as `needed`. Returns the problems.
-
-    Args:
-        origins: For each of `entries`, the entries of the saved stage that it comes from.
-    """
-    scalars = {"count", *rule.carried()}
-    kept = {x.partition("/")[2]: origins[x] for x in entries if "/" in x and x in needed}
-    for field in [x for x in entries if copied_scalar(x, scalars) and x not in needed]:
-        del entries[field]
-    for field in needed:
-        scalar, origin = copied_scalar(field, scalars), kept.get(field.partition("/")[2], {})
-        if scalar and scalar in origin and field not in entries:
-            entries[field] = origin[scalar]
-    counts_leaves = any(field.startswith(f"{COUNT}/") for field in needed)
-    if "count" not in entries or counts_leaves or not rule._depends_on_count:
-        return []
-    shared = entries["count"][0]
-    own = {path: x.get(f"{COUNT}/{path}", x.get("count", [shared]))[0] for path, x in kept.items()}
-    others = {path: int(count) for path, count in own.items() if count != shared}
-    return [other_ages(name, rule, int(shared), others)] if others else []
-
-
-def late_starts(name: str, stage: Any, entries: Entries, fresh: Mapping[str, str]) -> list[str]:
-    """The problems if some slots start in a stage that keeps `entries`.
-
-    Args:
-        fresh: For the field of each such slot, its parameter's path.
-    """
-    if isinstance(stage, Foreign):
-        for field, (count, *_) in entries.items():
-            # Its code cannot be read, so any count beside or above a slot may correct that slot.
-            is_count = not count.ndim and np.issubdtype(count.dtype, np.signedinteger)
-            parent = field[: field.rfind("/") + 1]
-            late = {path: 0 for slot, path in fresh.items() if slot.startswith(parent)}
-            if is_count and count and late:
-                return [other_ages(name, stage, int(count), late)]
-    if not (depends_on_count(stage) and "count" in entries and entries["count"][0]):
-        return []
-    kept = {field.partition("/")[2] for field in entries}
-    if added := [f"{name}/{field}" for field, path in fresh.items() if path in kept]:
-        return [
-            f"{listing(added)} would start from nothing, but their leaves keep their step counts "
+def _wrong_ages(transfer: Transfer, saved: Values) -> str | None:
+    """The error if a leaf would stand under a count that is not its own age."""
+    name, rule, values = transfer.name, transfer.stage.node.stage, transfer.values
+    origins = {path: saved[record.name] for path, record in transfer.kept.items()}
+    fresh = {field: path for field, path in transfer.paths.items() if field not in values}
+    if isinstance(rule, Foreign):
+        return _late_in_foreign(name, rule, values, fresh)
+    if not (rule.depends_on_count and "count" in values):
+        return None
+    shared = _whole(values["count"])
+    if shared and (added := [f"{name}/{x}" for x, path in fresh.items() if path in origins]):
+        return (
+            f"{quoted(added)} would start from nothing, but their leaves keep their step counts "
             f"in {name!r}, so their bias correction would be wrong. Undo the edit, or start the "
             "stage afresh: delete its entries from `export_state`'s dict, and pass that to "
             "`import_state` with `partial=True`."
-        ]
-    if fresh and not any(field.startswith(f"{COUNT}/") for field in (*entries, *fresh)):
-        return [other_ages(name, stage, int(entries["count"][0]), dict.fromkeys(fresh.values(), 0))]
-    return []
+        )
+    if any(field.startswith(f"{COUNT}/") for field in (*values, *fresh)):
+        return None
+    ages = dict.fromkeys(fresh.values(), 0)
+    for path, origin in origins.items():
+        ages[path] = _whole(origin.get(f"{COUNT}/{path}") or origin.get("count") or values["count"])
+    others = {path: age for path, age in ages.items() if age != shared}
+    return _other_ages(name, rule, shared, others) if others else None
 
 
-def other_ages(name: str, stage: Any, shared: int, ages: Mapping[str, int]) -> str:
+def is_count(value: Saved) -> bool:
+    return not value.shape and np.issubdtype(value.dtype, np.signedinteger)
+
+
+def _late_in_foreign(
+    name: str, stage: Foreign, values: Mapping[str, Saved], fresh: Mapping[str, str]
+) -> str | None:
+    """Its code cannot be read, so any count beside or above a slot may correct that slot."""
+    for field, value in values.items():
+        if is_count(value) and (count := _whole(value)):
+            late = {path: 0 for slot, path in fresh.items() if slot.startswith(group_of(field))}
+            if late:
+                return _other_ages(name, stage, count, late)
+    return None
+
+
+def _other_ages(name: str, stage: Stage, shared: int, ages: Mapping[str, int]) -> str:
     """The error for leaves that have taken `ages` steps, under the count `shared`."""
     fix = "Put `count_per_leaf()` before it in a `gradtx.chain`, so that each leaf keeps its own."
-    if isinstance(stage, Foreign) or stage._measures:
+    if isinstance(stage, Foreign) or (isinstance(stage, Rule) and has_measure(stage)):
         fix = (
             "`count_per_leaf()` cannot serve this stage, so give those leaves one of their own, as "
             "in `gradtx.chain(gradtx.masked(tx, ~late), gradtx.masked(tx, late))` with a selector "
             "`late`."
         )
     return (
-        f"{listing(ages)} have taken {listing(sorted(set(ages.values())))} steps, but {name!r} has "
+        f"{quoted(ages)} have taken {quoted(sorted(set(ages.values())))} steps, but {name!r} has "
         f"one count for all its leaves, which is {shared}, so their steps would have the wrong "
         f"size. {fix}"
     )

@@ -7,14 +7,15 @@ import numpy as np
 
 from gradtx._chain.chain import as_transform
 from gradtx._chain.transform import Transform
-from gradtx._checkpoint import roles
+from gradtx._checkpoint import records
+from gradtx._checkpoint.checkpoint import read_arrays
 from gradtx._checkpoint.float8 import tree_of_state, tree_to_load
+from gradtx._checkpoint.forms import Saved
 from gradtx._checkpoint.names import STAGES, of_replica
-from gradtx._checkpoint.shown import as_shown, view_like, view_of
-from gradtx._checkpoint.sources import MOST, Source
-from gradtx._checkpoint.view import StateView
+from gradtx._checkpoint.restore import Options, restore
+from gradtx._checkpoint.table import StateTable
 from gradtx._spec.arguments import Flag, PyTree, check_argument, wrong_type
-from gradtx._spec.errors import Misuse, blaming, listing, warn
+from gradtx._spec.errors import blaming
 
 
 def export_state(tx: Transform, state: PyTree, params: PyTree) -> dict[str, np.ndarray]:
@@ -22,7 +23,7 @@ def export_state(tx: Transform, state: PyTree, params: PyTree) -> dict[str, np.n
 
     Each slot has its parameter's own shape, whether the state is sharded, packed or compressed.
     What differs between replicas has one entry for each, with `@0`, `@1` and so on appended.
-    Where the names alone could mislead a later load, the entry `#stages` describes the chain.
+    The entry `#stages` describes the chain, so that a load can tell how it has been edited.
 
     Args:
         state: It may have a leading replica axis, or come from `shard_map`.
@@ -30,17 +31,12 @@ def export_state(tx: Transform, state: PyTree, params: PyTree) -> dict[str, np.n
 
     Examples:
         >>> tx, params = gradtx.sgd(0.1, momentum=0.9), {"w": jnp.ones(2)}
-        >>> list(gradtx.export_state(tx, tx.init(params), params))
-        ['trace/count', 'trace/trace/w', 'learning_rate/count', 'learning_rate/learning_rate']
+        >>> list(gradtx.export_state(tx, tx.init(params), params))[:3]
+        ['trace/count', 'trace/trace/w', 'learning_rate/count']
     """
     with blaming("export_state"):
-        tx = as_transform(tx, "export_state")
-        view = view_of(tx, state, tree_of_state(tx, params, state))
-        arrays, stages = exported(view), roles.describe(view.index, view.replicas)
-    if not roles.is_plain(stages, view.index):
-        text = roles.encode(stages, view.index.trained)
-        arrays[STAGES] = np.frombuffer(text.encode(), np.uint8).copy()
-    return arrays
+        arrays, description = exported(as_transform(tx, "export_state"), state, params)
+    return arrays | {STAGES: np.frombuffer(description.encode(), np.uint8).copy()}
 
 
 def import_state(
@@ -49,6 +45,8 @@ def import_state(
     params: PyTree,
     like: PyTree = None,
     partial: bool = False,
+    *,
+    saved_from: Transform | None = None,
 ) -> PyTree:
     """The state of `tx` that has the values from `export_state`.
 
@@ -63,6 +61,8 @@ def import_state(
         partial: Start new stages and parameters afresh and drop those that are gone, with a
             warning. A changed shape is still an error, which `migrate_state` may solve. So is a
             new parameter under an old step count, which `count_per_leaf` solves.
+        saved_from: The optimizer that stored the arrays, in place of what they say of it. Those
+            of an earlier release may need it.
 
     Examples:
         >>> old, w = gradtx.adam(0.1), jnp.ones(2)
@@ -80,45 +80,23 @@ def import_state(
     partial = check_argument(Flag, partial, "import_state: `partial`")
     with blaming("import_state"):
         tx = as_transform(tx, "import_state")
-        view, stages = view_like(tx, tree_to_load(tx, params, like, copies), like), None
-        if STAGES in copies:
-            text = copies.pop(STAGES).astype(np.uint8).tobytes()
-            stages = roles.decode(text, view.index.trained)
-        return as_shown(view, imported(view, copies, stages, partial), like)
+        stages = copies.pop(STAGES).astype(np.uint8).tobytes() if STAGES in copies else None
+        table = StateTable(tx, tree_to_load(tx, params, like, copies), like)
+        saved = read_arrays(copies, table, stages, saved_from)
+        return restore(saved, table, Options(partial))[0]
 
 
-def exported(view: StateView) -> dict[str, np.ndarray]:
-    arrays = {}
-    for site in view.index.sites:
-        values = view.read(site)
-        for replica, i in np.ndindex(values.shape[:2]):
-            name = site.names[i] if len(values) == 1 else of_replica(site.names[i], replica)
-            arrays[name] = np.asarray(values[replica, i, ...], order="C")
-    return arrays
-
-
-def imported(
-    view: StateView,
-    arrays: dict[str, np.ndarray],
-    stages: list[roles.Role] | None,
-    partial: bool,
-    origin: str = "",
-) -> PyTree:
-    """A state like `view`'s, which may keep the memory of `arrays`. `stages` saved them."""
-    source = Source(view, arrays, stages)
-    gaps = [] if partial else source.gaps()
-    if problems := gaps + source.misfits():
-        lines = "".join(f"\n  {line}" for line in problems) + origin
-        if gaps:
-            lines += "\n`partial=True` starts what is missing afresh, and drops what is unexpected."
-        if gaps and source.misread:
-            lines += " It also starts afresh what is in other units. To keep that, undo the edit."
-        raise Misuse(f"the checkpoint does not fit this optimizer and these parameters.{lines}")
-    source.restart()
-    source.check_counts()
-    notes = {"Started afresh": source.missing, "Dropped": source.unexpected}
-    if any(notes.values()):
-        warn(" ".join(f"{key}: {listing(x, MOST)}." for key, x in notes.items() if x))
-    for doubt in source.doubts:
-        warn(doubt)
-    return view.build(source.values)
+def exported(tx: Transform, state: PyTree, params: PyTree) -> tuple[dict[str, np.ndarray], str]:
+    """The arrays by name, and the description of the chain."""
+    table = StateTable(tx, tree_of_state(tx, params, state), state, is_read=True)
+    arrays, scalars = {}, dict[str, dict[str, Saved]]()
+    for stage in table.stages.values():
+        for entry in stage.entries:
+            values = table.read(entry)
+            for replica, i in np.ndindex(values.shape[:2]):
+                name = f"{stage.name}/{entry.fields[i]}"
+                name = name if len(values) == 1 else of_replica(name, replica)
+                arrays[name] = np.asarray(values[replica, i, ...], order="C")
+            if not entry.params:
+                scalars.setdefault(stage.name, {})[entry.fields[0]] = Saved.of(values[:, 0])
+    return arrays, records.encode(records.describe(table, scalars))

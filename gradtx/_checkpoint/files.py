@@ -47,6 +47,7 @@ _ARRAY = rf"{_STRING}\s*+:\s*+\{{\s*+(?:{_FIELD}){{3}}\}}"
 _NOTE = rf"{_STRING}\s*+:\s*+{_STRING}\s*+,?\s*+"
 _METADATA = rf'"__metadata__"\s*+:\s*+\{{\s*+(?:{_NOTE}){{0,1000}}+\}}'
 _ARRAYS = rf"(?:\s*+{_ARRAY}\s*+,?)*+"
+_MARK = re.compile(rf'"format"\s*:\s*"{FORMAT}"'.encode())
 _OUTLINE = re.compile(rf"\{{{_ARRAYS}\s*+{_METADATA}\s*+,?{_ARRAYS}\s*+\}}\s*+".encode())
 
 
@@ -55,6 +56,11 @@ def write(path: Path, arrays: dict[str, np.ndarray], notes: dict[str, str]) -> N
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():
         raise Misuse(f"{str(path)!r} exists and is not a regular file.")
+    if path.exists() and _is_someone_elses(path):
+        raise Misuse(
+            f"{str(path)!r} exists and is not a gradtx checkpoint, so it is not replaced. Choose "
+            "another path, or delete that file."
+        )
     raw = {name: x.dtype.name for name, x in arrays.items() if x.dtype not in _DTYPES.values()}
     arrays = arrays | {
         k: _bytes(arrays[k]).reshape(*arrays[k].shape, arrays[k].itemsize) for k in raw
@@ -77,6 +83,13 @@ def write(path: Path, arrays: dict[str, np.ndarray], notes: dict[str, str]) -> N
             draft.unlink()
     if os.name == "posix":
         _flush_folder(path)
+
+
+def _is_someone_elses(path: Path) -> bool:
+    """Whether it has contents, and its header lacks our mark. A damaged checkpoint has it."""
+    with path.open("rb") as file:
+        length = int.from_bytes(prefix := file.read(8), "little")
+        return bool(prefix) and not _MARK.search(file.read(length if length <= _MAX_HEADER else 0))
 
 
 def _write_new(

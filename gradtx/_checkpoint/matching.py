@@ -1,155 +1,132 @@
-"""Which saved stage each stage of an edited chain continues.
-
-Repeated stages are numbered by position, so their names change when one comes, goes or moves.
-"""
+"""Which saved stage each stage of an edited chain continues. Where that is not certain, none."""
 
 import collections
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from typing import NamedTuple
 
-import numpy as np
-
-from gradtx._checkpoint.names import family, kind_of
-from gradtx._checkpoint.roles import Role
-from gradtx._spec.errors import listing
-
-Entries = dict[str, list[np.ndarray]]
-"""One stage's entries, by the rest of their names. Each has a value for every replica, or one."""
-
-# A stage does not read these back, or they follow from the step that the run has reached.
-_REPORTS = {
-    *("count", "learning_rate", "grad_norm", "checked_norm", "update_norm", "skipped"),
-    *("accepted", "total_skips"),
-}
+from gradtx._checkpoint.names import family, spell
+from gradtx._checkpoint.records import Record, Values
+from gradtx._checkpoint.table import StateTable
 
 
-class Pair(NamedTuple):
-    old: Any
-    new: Any
-    old_rivals: list[Any]
-    """The other saved stages that fit `new` just as well."""
-    new_rivals: list[Any]
+class _Candidate(NamedTuple):
+    record: Record
+    leaves: frozenset[str]
+    """Those of its parameters that both sides have."""
+    keeps: frozenset[str]
+    """The names of its scalars and slots."""
 
 
-def best_pairs(
-    olds: Sequence[Hashable], news: Sequence[Hashable], fit: Callable[[Any, Any], Any]
-) -> Iterator[Pair]:
-    """Pairs the best fits first, and equal fits in order. A fit of `None` rules a pair out."""
-    fits = {(old, new): x for old in olds for new in news if (x := fit(old, new)) is not None}
-    while fits:
-        old, new = max(fits, key=fits.__getitem__)
-        tied = [pair for pair, x in fits.items() if x == fits[old, new]]
-        old_rivals = [a for a, b in tied if b == new and a != old]
-        yield Pair(old, new, old_rivals, [b for a, b in tied if a == old and b != new])
-        fits = {(a, b): x for (a, b), x in fits.items() if a != old and b != new}
+# From the closest agreement to the loosest. Repeated stages are numbered by position, so it is
+# their `family` that counts as their name.
+_SAME_LEAVES: list[Callable[[_Candidate], Hashable]] = [
+    lambda x: (family(x.record.name), x.leaves, x.keeps),
+    lambda x: (family(x.record.name), x.leaves),
+    lambda x: (x.record.kind, x.leaves),
+]
+_OTHER_LEAVES: list[Callable[[_Candidate], Hashable]] = [
+    lambda x: family(x.record.name),
+    lambda x: x.record.kind,
+]
 
 
-def overlap(a: Set[str], b: Set[str]) -> float:
-    return len(a & b) / max(len(a | b), 1)
+def match_stages(
+    values: Values, saved: Sequence[Record], table: StateTable, wanted: Sequence[Record]
+) -> dict[str, str]:
+    """For each of the table's stages that has one, the name of the saved stage."""
+    common = table.trained.intersection(path for x in saved for path in x.leaves)
+    olds = {x.name: _candidate(x, values[x.name].keys(), common) for x in saved if x.name in values}
+    news = {
+        x.name: _candidate(x, table.stages[x.name].members().keys(), common)
+        for x in wanted
+        if x.name in table.stages
+    }
+    sources = {}
+
+    def pair(old: str, new: str) -> None:
+        sources[new] = old
+        del olds[old], news[new]
+
+    for new in list(news):
+        if (old := _namesake(table, new, olds)) is not None:
+            pair(old, new)
+    for key in (*_SAME_LEAVES, *_OTHER_LEAVES):
+        groups = collections.defaultdict[Hashable, tuple[list[_Candidate], ...]](lambda: ([], []))
+        for side, candidates in enumerate((olds, news)):
+            for x in candidates.values():
+                groups[key(x)][side].append(x)
+        for before, after in groups.values():
+            if _keep_order(before, after) if key in _SAME_LEAVES else _overlap(before, after):
+                for a, b in zip(before, after, strict=True):
+                    pair(a.record.name, b.record.name)
+    return sources
 
 
-class Matching:
-    """Pairs saved stages with ours of the same kind: by parameters, entries, then settings."""
+def _candidate(record: Record, fields: Set[str], common: frozenset[str]) -> _Candidate:
+    return _Candidate(
+        record, record.leaves & common, frozenset(x.partition("/")[0] for x in fields)
+    )
 
-    def __init__(
-        self,
-        saved: Mapping[str, Entries],
-        needed: Mapping[str, Set[str]],
-        old_roles: Iterable[Role] | None,
-        new_roles: Iterable[Role],
-    ) -> None:
-        self.saved, self.needed = saved, needed
-        self.olds = {role.name: role for role in old_roles or ()}
-        self.news = {role.name: role for role in new_roles}
-        self.source: dict[str, str] = {}
-        """For each of our stages that has one, the saved stage that it continues."""
-        self.doubts: list[str] = []
-        families: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
-        # The order of a file's entries is not the chain's. Shorter names have smaller numbers.
-        for name in sorted(saved, key=lambda name: (len(name), name)):
-            families[family(name)][0].append(name)
-        for name in sorted(needed, key=lambda name: (len(name), name)):
-            families[family(name)][1].append(name)
-        for olds, news in families.values():
-            self._match(olds, news)
-        self._note_strays()
 
-    def _match(self, olds: list[str], news: list[str]) -> None:
-        if len(olds) == len(news) == 1 and any("/" in x for x in self.needed[news[0]]):
-            self.source[news[0]] = olds[0]  # The names of its slots will show what differs.
-            return
-        for pair in best_pairs(olds, news, self._fit):
-            self.source[pair.new] = pair.old
-            if self._is_a_guess(pair):
-                self.doubts.append(
-                    f"The saved {listing([pair.old, *pair.old_rivals])} and this chain's "
-                    f"{listing([pair.new, *pair.new_rivals])} cannot be told apart, so "
-                    f"{pair.new!r} takes the state of {pair.old!r}. `named_chain` gives stages "
-                    "names that an edit does not change."
-                )
-        self._note_conflicts(olds, news)
+def _namesake(table: StateTable, new: str, olds: Mapping[str, _Candidate]) -> str | None:
+    """The saved stage of the same kind whose name `named_chain` has given to this one."""
+    node = table.stages[new].node
+    if not (node.link and node.link.name):
+        return None
+    names = {spell(node.name), f"{spell(node.name)}:{spell(node.stage.name)}"}
+    found = [
+        old
+        for old, x in olds.items()
+        if x.record.kind == node.stage.name and old.rpartition("/")[2] in names
+    ]
+    return new if new in found else found[0] if len(found) == 1 else None
 
-    def _note_conflicts(self, olds: list[str], news: list[str]) -> None:
-        """Says so if the masks suggest one pairing, and the hyperparameters another."""
-        alike = [
-            (old, new)
-            for old in olds
-            for new in news
-            if old in self.olds and self.olds[old].settings == self.news[new].settings
-        ]
-        agreed = [(old, new) for old, new in alike if self.source.get(new) == old]
-        for old, new in alike:
-            is_settled = any(old == a or new == b for a, b in agreed)
-            if not is_settled and self._fit(old, new) and self.saved[old].keys() - _REPORTS:
-                self.doubts.append(
-                    f"{new!r} has the hyperparameters of the saved {old!r}, but does not take its "
-                    "state: stages are matched by their parameters first. `named_chain` gives "
-                    "stages names that an edit does not change."
-                )
 
-    def _fit(self, old: str, new: str) -> tuple[float, ...] | None:
-        entries = overlap(self.saved[old].keys() - {"count"}, self.needed[new] - {"count"})
-        was, now = self.olds.get(old), self.news[new]
-        if now.builds and not entries:
-            return None
-        if was is None:
-            return 0, entries
-        if was.leaves and now.leaves and was.leaves.isdisjoint(now.leaves):
-            return None
-        if now.builds and set(was.builds).isdisjoint(now.builds):
-            return None
-        alike = was.builds == now.builds, was.settings == now.settings, was.windows == now.windows
-        # A saved stage without a mask seems to have seen new leaves too, but has no slot for them.
-        shared = self.needed[new] & self.saved[old].keys()
-        shares_slots = any(self.saved[old][x][0].ndim for x in shared)
-        return shares_slots, overlap(was.leaves, now.leaves), entries, *alike
+def _keep_order(before: list[_Candidate], after: list[_Candidate]) -> bool:
+    """Whether there are as many as before, and none has the hyperparameters of another."""
+    if len(before) != len(after):
+        return False
+    changed = [
+        (a, b) for a, b in zip(before, after, strict=True) if a.record.digest != b.record.digest
+    ]
+    return {a.record.digest for a, _ in changed}.isdisjoint(b.record.digest for _, b in changed)
 
-    def _is_a_guess(self, pair: Pair) -> bool:
-        own, described = self.saved[pair.old], pair.old in self.olds
-        if described and len(pair.old_rivals) == len(pair.new_rivals):
-            return False  # Like stages, as many as before, keep their order.
-        fields = own.keys() - _REPORTS
-        if fields and len(pair.new_rivals) > len(pair.old_rivals):
-            return True
-        if described:
-            fields |= own.keys() & {"count"}
-        return any(
-            not np.array_equal(own[field], self.saved[rival].get(field, ()))
-            for rival in pair.old_rivals
-            for field in fields
-        )
 
-    def _note_strays(self) -> None:
-        """Scalars that are dropped in one place and start afresh in another were likely meant."""
-        left = [name for name in self.saved if name not in self.source.values()]
-        for new in (name for name in self.needed if name not in self.source):
-            scalars = {x for x in self.needed[new] - _REPORTS if "/" not in x}
-            kind = self.news[new].kind
-            for old in left:
-                shared = sorted(scalars & self.saved[old].keys())
-                if shared and kind_of(old) == kind and kind != "foreign":
-                    self.doubts.append(
-                        f"{new!r} starts afresh. The saved {old!r} has {listing(shared)} too, but "
-                        "under another name, for other parameters or for other stages, so it is "
-                        "dropped. To keep it, rename its entries in `export_state`'s dict."
-                    )
+def _overlap(before: list[_Candidate], after: list[_Candidate]) -> bool:
+    """Whether there is one on each side, and they share a parameter."""
+    return len(before) == len(after) == 1 and bool(before[0].leaves & after[0].leaves)
+
+
+def follow_parameters(
+    values: Values, saved: Sequence[Record], table: StateTable, sources: Mapping[str, str]
+) -> dict[str, dict[str, str]]:
+    """By stage and field, the saved stage that each of the table's values comes from.
+
+    Besides what `sources` has, a slot moves if just one stage gives it up, and just one of its
+    kind lacks it. A stage that has only such slots takes its scalars from where most come from.
+    """
+    members = {name: stage.members() for name, stage in table.stages.items()}
+    origins = {
+        name: {x: sources[name] for x in fields if name in sources and x in values[sources[name]]}
+        for name, fields in members.items()
+    }
+    taken = {(old, field) for own in origins.values() for field, old in own.items()}
+    offers, claims = collections.defaultdict(list), collections.defaultdict(list)
+    for record in saved:
+        for field in values.get(record.name, ()):
+            if (record.name, field) not in taken:
+                offers[record.kind, field].append(record.name)
+    for name, fields in members.items():
+        for field, (entry, _) in fields.items():
+            if entry.params and field not in origins[name]:
+                claims[table.stages[name].node.stage.name, field].append(name)
+    for key, names in claims.items():
+        if len(names) == len(offers[key]) == 1:
+            origins[names[0]][key[1]] = offers[key][0]
+    for name, own in origins.items():
+        if own and name not in sources:
+            old = collections.Counter(own.values()).most_common(1)[0][0]
+            own |= {
+                x: old for x, (y, _) in members[name].items() if not y.params and x in values[old]
+            }
+    return origins

@@ -44,6 +44,17 @@ def family(stage: str) -> str:
     return "/".join(parts)
 
 
+def group_of(stage: str) -> str:
+    """What the names of all the stages in the same group start with."""
+    return stage[: stage.rfind("/") + 1]
+
+
+def paths_in(field: str) -> list[str]:
+    """Each end of a field that may be a parameter's path, the longest first."""
+    parts = field.split("/")
+    return ["/".join(parts[i:]) for i in range(len(parts))]
+
+
 def kind_of(stage: str) -> str:
     return re.split("[/:]", family(stage))[-1]
 

@@ -1,142 +1,118 @@
-"""Whether saved slots mean the same in an edited chain, and converting those that can be."""
+"""Whether saved slots mean the same in an edited chain."""
 
 import collections
-import dataclasses
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
 
-import numpy as np
+from gradtx._chain.stage import FACTOR
+from gradtx._chain.traits import Trait
+from gradtx._checkpoint.checkpoint import Checkpoint
+from gradtx._checkpoint.records import Record, slot_units
+from gradtx._checkpoint.table import StateTable
+from gradtx._checkpoint.transfer import Transfer
+from gradtx._checkpoint.windows import convert_window
+from gradtx._spec.errors import quoted
 
-from gradtx._checkpoint.forms import Held
-from gradtx._checkpoint.matching import Entries
-from gradtx._checkpoint.roles import FACTOR, WINDOW_SUM, Role, around, loss_scale_after
-from gradtx._spec import numerics
-
-_SIGN = "negation"
+_SIGN = "sign"
 _WORDS = {
     FACTOR: "a rate or a scale",
-    WINDOW_SUM: "`use_grad_mean=False`",
+    "window_sum": "`use_grad_mean=False`",
     _SIGN: "a change of sign",
 }
 
 
-class Change(NamedTuple):
-    text: str
-    is_wrong: bool
-    """Whether the slots would be misread. Otherwise the edit may have been meant."""
-
-
 def change_of_units(
-    old: list[Role], was: Role, new: list[Role], now: Role, compare_settings: bool
-) -> Change | None:
-    """How the state of `was`, a stage of the chain `old`, differs from what `now` expects."""
-    if was.convention != now.convention:
-        return Change(f"it was saved with `{was.convention}`, and now has `{now.convention}`", True)
-    for path, matrix in now.matrices.items():
-        if (saved := was.matrices.get(path, matrix)) != matrix:
-            return Change(f"{path!r} was saved as `{saved}`, and is now `{matrix}`", True)
-    was_scaled, is_scaled = loss_scale_after(old, was), loss_scale_after(new, now)
-    if now.kind != "accumulate" and bool(was_scaled) != bool(is_scaled):
-        found, expected = ("scaled", "unscaled") if was_scaled else ("unscaled", "scaled")
-        return Change(
-            f"it holds {found} gradients, and the loss scale now gives it {expected}", True
-        )
+    transfer: Transfer,
+    saved: Checkpoint,
+    chain: Sequence[Record],
+    table: StateTable,
+    loss_scale: float,
+) -> str | None:
+    """Why the stage's slots would mean something else in `chain`. An open window is converted.
 
-    sides = (*around(old, was), *around(new, now))
-    others = [role for side in sides for role in side]
-    # Parameters that pass through the same stages need only one comparison.
-    paths = sorted(was.leaves & now.leaves) if others else []
-    cases = {tuple(path in role.leaves for role in others): path for path in paths}
-    changes = []
-    for path in cases.values():
-        effects = [_effects(side, path, compare_settings) for side in sides]
-        if change := _compare(*effects):
-            changes.append(change._replace(text=f"{change.text}, for {path!r}"))
-    worst = max(changes, key=lambda change: change.is_wrong, default=None)
-    # What a foreign stage keeps is unknown, and a guard's level recovers by itself.
-    if worst and now.kind in ("foreign", "skip_spikes"):
-        return worst._replace(is_wrong=False)
-    return worst
-
-
-def _effects(roles: Iterable[Role], path: str, with_settings: bool) -> collections.Counter:
-    """What the stages do to one parameter's gradient, as pairs of an effect and its settings."""
-    found = collections.Counter[tuple[str, str]]()
-    for role in (role for role in roles if path in role.leaves):
-        found[role.effect, ""] += 1
-        if role.negates:
-            found[_SIGN, ""] += 1
-        if with_settings and role.effect == FACTOR:
-            found[role.effect, role.settings] += 1
-    return found
-
-
-def _compare(*sides: collections.Counter) -> Change | None:
-    was_before, was_after, before, after = sides
-    gained, lost = before - was_before, was_before - before
-    moves = {"after it to before it": gained & (was_after - after)}
-    moves["before it to after it"] = lost & (after - was_after)
-    for direction, moved in moves.items():
-        for effect, _ in moved:
-            if effect != "foreign":
-                return Change(f"{_named(effect)} has moved from {direction}", True)
-    # A new value of a rate or a scale is an ordinary change of a hyperparameter.
-    changed = [effect for effect, settings in gained + lost if not settings]
-    if not changed:
-        return None
-    effect = WINDOW_SUM if WINDOW_SUM in changed else changed[0]
-    verb = "now stands" if (effect, "") in gained else "no longer stands"
-    return Change(f"{_named(effect)} {verb} before it", effect == WINDOW_SUM)
-
-
-def _named(effect: str) -> str:
-    return _WORDS.get(effect, f"the stage {effect!r}")
-
-
-def is_mid_window(entries: Entries) -> bool:
-    return "weight" in entries and "mini_step" in entries and bool(entries["mini_step"][0].any())
-
-
-def replica_ratio(
-    name: str, entries: Entries, was: int | None, now: int | None
-) -> tuple[float, str]:
-    """The factor that takes an open window to another number of replicas, and any doubt about it.
-
-    Under `weight=`, a window holds the replicas' mean weight. Without, it counts calls.
+    `loss_scale` is the one that the new state starts with.
     """
-    counts_calls = np.array_equal(entries["weight"][0], entries["mini_step"][0])
-    copies = max(map(len, entries.values()))
-    if was is None and copies > 1 and counts_calls and now not in (None, copies):
-        return 1.0, (
-            f"{name!r} is in the middle of a window, and goes from {copies} replicas to {now}. "
-            "Release 0.1.0 did not record whether it had `weight=`. If it had, with a mean of 1, "
-            "this one window is weighted wrongly."
-        )
-    was = was or (copies if copies > 1 else None)
-    if counts_calls:
-        return 1.0, ""
-    if was is None or now is None:
-        where = "the checkpoint" if was is None else "the new state, which `like` would give"
-        return 1.0, (
-            f"{name!r} is in the middle of a window under `weight=`, but the number of replicas of "
-            f"{where}, is unknown. If that number has changed, this one window is weighted wrongly."
-        )
-    return was / now, ""
+    now, declared = transfer.record, slot_units(transfer.stage, table)
+    paths = collections.defaultdict[Record, set[str]](set)
+    for path, was in transfer.kept.items():
+        if path in declared and not was.is_disposable:
+            paths[was].add(path)
+    for was, own in paths.items():
+        if change := _compare(saved.records, was, chain, now, own):
+            return change
+        scaler, is_scaled = _loss_scale_after(saved.records, was), _loss_scale_after(chain, now)
+        if transfer.stage.node.has(Trait.COMBINES_CALLS):
+            if late := sorted(set(transfer.paths.values()) - own):
+                return f"its window is open, and has no gradients for {quoted(late)}"
+            before = saved.values.get(scaler.name, {}).get("loss_scale") if scaler else None
+            if scaler and not before:
+                return f"it holds scaled gradients, but not {scaler.name!r}"
+            scale = (loss_scale if is_scaled else 1) / (before.read()[0].item() if before else 1)
+            convert_window(transfer, was, saved.values[was.name], scale)
+        elif bool(scaler) != bool(is_scaled):
+            return f"it holds {'scaled' if scaler else 'unscaled'} gradients, and now gets others"
+    return None
 
 
-def rescale_window(entries: Entries, ratio: float, loss_scale: float) -> None:
-    """Multiplies what a window has summed by `ratio`, and its gradients by `loss_scale` too."""
-    for field, values in entries.items():
-        factor = 1.0
-        if field.startswith("sum/"):
-            factor = ratio * loss_scale
-        elif field in ("weight", "value"):
-            factor = ratio
-        if factor != 1:
-            entries[field] = [_times(x, factor) for x in values]
+def _compare(
+    old: Sequence[Record], was: Record, new: Sequence[Record], now: Record, paths: Iterable[str]
+) -> str | None:
+    """How the slots of `was`, a stage of the chain `old`, differ from what `now` expects."""
+    sides = (*around(old, was), *around(new, now))
+    others = [record for side in sides for record in side]
+    # Parameters that are treated alike need only one comparison.
+    cases = {
+        (was.slot_units.get(x), now.slot_units.get(x), *(x in y.leaves for y in others)): x
+        for x in sorted(paths, reverse=True)
+    }
+    for path in cases.values():
+        units = now.slot_units.get(path, "")
+        if (saved := was.slot_units.get(path, "" if was.digest else units)) != units:
+            return f"{path!r} was saved as `{saved}`, and is now `{units}`"
+        if change := _change(*([x for x in side if path in x.leaves] for side in sides)):
+            return f"{change}, for {path!r}"
+    return None
 
 
-def _times(x: Any, factor: float) -> Any:
-    if isinstance(x, Held):
-        return dataclasses.replace(x, factor=factor)
-    return np.asarray(x.astype(numerics.wide(x.dtype)) * factor, x.dtype)
+def around(chain: Sequence[Record], stage: Record) -> tuple[list[Record], list[Record]]:
+    """The stages before `stage`, and after it, that may change units."""
+    relevant = [x for x in chain if x is stage or x.output_units or not x.name]
+    at = relevant.index(stage)
+    return relevant[:at], relevant[at + 1 :]
+
+
+def _loss_scale_after(chain: Sequence[Record], stage: Record) -> Record | None:
+    """The stage that unscales the gradients, if `stage` sees them while they are still scaled."""
+    return next((x for x in chain[chain.index(stage) + 1 :] if x.unscales), None)
+
+
+def _change(
+    was_before: list[Record], was_after: list[Record], before: list[Record], after: list[Record]
+) -> str | None:
+    def each(records: list[Record]) -> collections.Counter[tuple[str, str]]:
+        return collections.Counter((x.output_units or x.kind, x.digest) for x in records)
+
+    moves = {
+        "after it to before it": (each(before) - each(was_before))
+        & (each(was_after) - each(after)),
+        "before it to after it": (each(was_before) - each(before))
+        & (each(after) - each(was_after)),
+    }
+    for direction, moved in moves.items():
+        for units, _ in moved:
+            return f"{_named(units)} has moved from {direction}"
+    # A new value of a rate or a scale is an ordinary change of a hyperparameter.
+    then, now = _effects(was_before), _effects(before)
+    for units in now - then:
+        return f"{_named(units)} now stands before it"
+    for units in then - now:
+        return f"{_named(units)} no longer stands before it"
+    return None
+
+
+def _effects(records: list[Record]) -> collections.Counter[str]:
+    effects = [x.output_units for x in records if x.output_units]
+    return collections.Counter(effects + [_SIGN] * (sum(x.negates for x in records) % 2))
+
+
+def _named(units: str) -> str:
+    return _WORDS.get(units, f"the stage {units!r}")

@@ -7,16 +7,14 @@ import numpy as np
 
 from gradtx._chain.chain import as_transform
 from gradtx._chain.transform import Transform
-from gradtx._checkpoint.float8 import without_slots_of_statistics
-from gradtx._checkpoint.index import plain
-from gradtx._checkpoint.nested_residuals import advice, with_residuals_moved_out
-from gradtx._checkpoint.view import StateView, placed_like
-from gradtx._checkpoint.widening import with_bytes_widened
+from gradtx._checkpoint import old_layouts
+from gradtx._checkpoint.entries import plain
+from gradtx._checkpoint.old_layouts import Path
+from gradtx._checkpoint.placing import placed_like
+from gradtx._checkpoint.table import StateTable, as_foreign
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.errors import Misuse, blaming, listing
+from gradtx._spec.errors import Misuse, blaming, quoted
 from gradtx._spec.trees import Tree, is_array
-
-Path = tuple[str, ...]
 
 # Both libraries store a Flax box as a dict with one of these keys.
 _BOX_KEYS = ("value", "raw_value")
@@ -27,15 +25,16 @@ def upgrade_state(tx: Transform, stored: PyTree, params: PyTree, like: PyTree = 
 
     Those libraries store the layout in memory. Since 0.1.0 it has changed for:
 
-    - `accumulate` before a stage that uses `value=`;
+    - `accumulate` with `data_parallel`, or before a stage that may read `value=`;
+    - `master_weights(24)`;
     - 8-bit slots of a Flax parameter with sharding annotations;
     - a global clip or a guard after a stage that hands the gradient on, such as `scale`;
     - `master_weights` inside a foreign stage, which `tx` must have in its outer chain instead;
     - Flax's float8 statistics, which no longer have slots;
     - some 8-bit slots of `adabelief`, `adadelta`, `amsgrad`, `rprop` and centered `rmsprop`.
 
-    Arrays are matched by their paths, whatever boxes and containers hold them. Files of
-    `save_state` need no upgrade.
+    Arrays are matched by their paths, whatever boxes and containers hold them. For an edited
+    chain, pass the result to `migrate_state`. Files of `save_state` need no upgrade.
 
     Args:
         tx: The optimizer that the state is from.
@@ -63,20 +62,24 @@ def upgrade_state(tx: Transform, stored: PyTree, params: PyTree, like: PyTree = 
             "it with `flax.serialization.msgpack_restore`, or Orbax's `restore` without a target."
         )
     with blaming("upgrade_state"):
-        view = StateView.like(tx, params, like)
-        target, wanted = view.tree, _arrays(view.tree)
-        found = with_bytes_widened(_arrays(Tree(stored)), view.index.sites)
-        found = _without_box_keys(found, wanted)
-        found = without_slots_of_statistics(found, wanted)
-        found = with_residuals_moved_out(
-            found, wanted, lambda path: np.zeros(wanted[path].shape, wanted[path].dtype)
+        table = StateTable(tx if tx._shows_stages else as_foreign(tx), params, like)
+        target = Tree(table.shown(list(table.models.values())))
+        wanted = _arrays(target)
+        found = old_layouts.with_bytes_widened(_arrays(Tree(stored)), table.entries())
+        found = old_layouts.with_todays_slots(
+            _without_box_keys(found, wanted),
+            wanted,
+            lambda path: np.zeros(wanted[path].shape, wanted[path].dtype),
         )
-        found = added_since_release(wanted) | with_norms_renamed(found, wanted)
-        _check_fit(found, wanted)
+        today = old_layouts.with_todays_scalars(found, wanted)
+        for path in today.keys() - found.keys():
+            today[path] = np.full(wanted[path].shape, today[path], wanted[path].dtype)
+        _check_fit(today, wanted)
+
     values = []
     for keys, model in zip(target.keys, target.values, strict=True):
         path = tuple(map(str, keys))
-        values.append(placed_like(found[path], model) if path in wanted else model)
+        values.append(placed_like(today[path], model) if path in wanted else model)
     return target.like(values)
 
 
@@ -97,33 +100,13 @@ def _without_box_keys(stored: dict[Path, Any], wanted: dict[Path, Any]) -> dict[
     return found
 
 
-def added_since_release(wanted: dict[Path, Any]) -> dict[Path, Any]:
-    """What 0.1.0 did not keep: a window's loss, for which NaN is unknown."""
-    added = {}
-    for path, x in wanted.items():
-        in_accumulate = all((*path[:-1], sibling) in wanted for sibling in ("windows", "mini_step"))
-        if path[-1:] == ("value",) and in_accumulate:
-            added[path] = np.full(x.shape, np.nan, x.dtype)
-    return added
-
-
-def with_norms_renamed(found: dict[Path, Any], wanted: dict[Path, Any]) -> dict[Path, Any]:
-    """Release 0.1.0 took a gradient for an update once any stage but a clip had seen it."""
-    renamed = dict(found)
-    for path in wanted:
-        old = (*path[:-1], "update_norm")
-        if path[-1:] in (("grad_norm",), ("checked_norm",)) and old in found:
-            renamed[path] = renamed.pop(old)
-    return renamed
-
-
 def _check_fit(found: dict[Path, Any], wanted: dict[Path, Any]) -> None:
     problems = []
     if missing := ["/".join(path) for path in wanted if path not in found]:
-        problems.append(f"missing: {listing(missing)}")
+        problems.append(f"missing: {quoted(missing)}")
     if unexpected := ["/".join(path) for path in found if path not in wanted]:
-        problems.append(f"unexpected: {listing(unexpected)}")
-    problems += advice(path for path in found if path not in wanted)
+        problems.append(f"unexpected: {quoted(unexpected)}")
+    problems += old_layouts.advice(path for path in found if path not in wanted)
     different = [p for p in wanted if p in found and _type(found[p]) != _type(wanted[p])]
     for path in different[:8]:
         name = "/".join(path)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gradtx._spec.errors import listing
+from gradtx._spec.errors import quoted
 
 # Each spelling, folded, and the arguments that it may stand for. Most constructors have only one.
 _SYNONYMS = {
@@ -47,7 +47,7 @@ def folded(name: Any) -> str:
 def for_argument(key: Any, known: list[str]) -> str:
     word, betas = folded(key), [name for name in ("b1", "b2", "b3") if name in known]
     if word == "betas" and betas:
-        hint = f" Write its numbers as {listing(betas)}."
+        hint = f" Write its numbers as {quoted(betas)}."
     elif word == "betas" and "adam_b1" in known:
         hint = " Write AdamW's as 'adam_b1', 'adam_b2', and Muon's as 'beta'."
     elif word in _ADVICE:
@@ -56,7 +56,7 @@ def for_argument(key: Any, known: list[str]) -> str:
         hint = f" Nearest: {meant[0]!r}."
     else:
         hint = _nearest(str(key), known)
-    return f"{hint} It takes {listing(known, 99) or 'none'}."
+    return f"{hint} It takes {quoted(known, 99) or 'none'}."
 
 
 def for_name(name: Any, known: list[str]) -> str:
@@ -88,4 +88,4 @@ def _nearest(word: str, known: Iterable[str]) -> str:
     containing = [name for key, name in names.items() if len(word) > 2 and word in key]
     similar = [names[key] for key in difflib.get_close_matches(word, names, cutoff=0.65)]
     near = initials or list(dict.fromkeys(containing + similar))[:3]
-    return f" Nearest: {listing(near)}." if near else ""
+    return f" Nearest: {quoted(near)}." if near else ""

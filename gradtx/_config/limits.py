@@ -5,10 +5,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradtx._chain.program import Node
+from gradtx._chain.program import Node, Program
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
 from gradtx._spec.errors import Misuse
+from gradtx._wrappers.packing import Packed
 
 MAX_DEPTH, MAX_VALUES, MAX_STAGES, MAX_NS_STEPS = 100, 100_000, 200, 10_000
 
@@ -106,14 +107,14 @@ def _zero_clips(x: Any) -> Iterator[tuple[str, Any]]:
 
 def check_stages(parts: Sequence[Any]) -> None:
     """Checking a chain takes time quadratic in its length, so this comes before it is built."""
-    stages = (x[1] if isinstance(x, tuple) and len(x) == 2 else x for x in parts)
+    stages = (x[1] if type(x) is tuple and len(x) == 2 else x for x in parts)
     if sum(len(x._links()) for x in stages if isinstance(x, Transform)) > MAX_STAGES:
         raise ValueError(f"the chain has more than {MAX_STAGES} stages.")
 
 
 def check_wrappers(tx: Transform) -> None:
     """Refuses more wrappers round one stage than can run."""
-    waiting: list[tuple[Any, list[Node]]] = [(tx._program, [])]
+    waiting: list[tuple[Program, list[Node]]] = [(tx._program, [])]
     while waiting:
         program, around = waiting.pop()
         if program.nodes and round(sum(1 / _most_like(x) for x in around), 9) > 1:
@@ -123,14 +124,14 @@ def check_wrappers(tx: Transform) -> None:
                 "`accumulate`. Remove the repeated ones."
             )
         for node in program.nodes:
-            waiting += [(x, [*around, node]) for x in (node.inner, *node.stage.groups().values())]
+            waiting += [(x, [*around, node]) for x in (node.inner, *node.groups.values())]
 
 
 def _most_like(wrapper: Node) -> int:
     """How many such wrappers may stand round one stage."""
     if wrapper.has(Trait.COMBINES_CALLS):
         return MAX_BRANCHING
-    return MAX_STACKING if wrapper.has(Trait.STACKS_LEAVES) else MAX_WRAPPERS
+    return MAX_STACKING if isinstance(wrapper.stage, Packed) else MAX_WRAPPERS
 
 
 def _is_table(coefficients: Any) -> bool:

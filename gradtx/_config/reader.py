@@ -16,7 +16,7 @@ from gradtx._config.writer import as_data, key_of
 from gradtx._schedules.constructors import warmup_cosine_decay_schedule
 from gradtx._schedules.schedule import Curve, Each, Keywords, ScalesByStep
 from gradtx._spec.arguments import Boolean, Kind, Names, Number, OneOf, kind_of
-from gradtx._spec.errors import Misuse, blaming, listing
+from gradtx._spec.errors import Misuse, blaming, quoted
 from gradtx._spec.selectors import MaskKind
 from gradtx._spec.values import CONSTRUCTORS, Value
 from gradtx._transforms.by_path import FactorsKind
@@ -62,7 +62,7 @@ def _stage(x: Any, where: str) -> Any:
     if isinstance(x, str):
         return _build(x, {}, where)
     if _name_key(x) is None:
-        found = f"has only the keys {listing(x)}" if x and isinstance(x, Mapping) else f"is {x!r}"
+        found = f"has only the keys {quoted(x)}" if x and isinstance(x, Mapping) else f"is {x!r}"
         raise Misuse(
             f"{where} must be a dict with a `name`, or a list of them, but {found}."
             + hints.for_missing_name(x)
@@ -94,7 +94,7 @@ def _value(x: Any, kind: Kind | None, where: str) -> Any:
         return {key: _value(item, kind, f"{where}.{key}") for key, item in x.items()}
     scales = {_value(k, kind, where): _value(item, kind, f"{where}.{k}") for k, item in x.items()}
     if len(scales) < len(x):
-        raise Misuse(f"{where} has one step twice, among {listing(x)}.")
+        raise Misuse(f"{where} has one step twice, among {quoted(x)}.")
     return scales
 
 

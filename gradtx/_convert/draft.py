@@ -1,17 +1,18 @@
 """What the importers share: a checkpoint that is filled from another library's arrays."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from gradtx._chain.chain import as_transform
-from gradtx._chain.leaf_counts import COUNT
-from gradtx._checkpoint.exchange import imported
-from gradtx._checkpoint.index import plain
-from gradtx._checkpoint.roles import LOSS_SCALES, describe
-from gradtx._checkpoint.view import StateView
+from gradtx._chain.transform import Transform
+from gradtx._checkpoint.checkpoint import Checkpoint, by_stage, completed
+from gradtx._checkpoint.entries import plain
+from gradtx._checkpoint.forms import Saved
+from gradtx._checkpoint.records import describe
+from gradtx._checkpoint.restore import Options, restore
+from gradtx._checkpoint.table import StateTable, as_foreign
 from gradtx._spec.arguments import CountOrZero, Flag, PyTree, check_argument
 from gradtx._spec.errors import Misuse
 
@@ -20,31 +21,46 @@ class Draft:
     """The entries of a checkpoint for `tx`, as far as they have been found."""
 
     def __init__(
-        self, caller: str, tx: Any, params: PyTree, like: PyTree, partial: Any, step: Any
+        self,
+        caller: str,
+        tx: Transform,
+        params: PyTree,
+        like: PyTree,
+        partial: bool,
+        step: int | None,
     ) -> None:
         self.partial = check_argument(Flag, partial, f"{caller}: `partial`")
         self.step = check_argument(CountOrZero | None, step, f"{caller}: `step`")
-        self.view = StateView.like(as_transform(tx, caller), params, like)
-        self.index, self.arrays = self.view.index, dict[str, np.ndarray]()
-        self.roles = describe(self.index, self.view.replicas)
-        self.sites = {x: (site, i) for site in self.index.sites for i, x in enumerate(site.names)}
+        tx = as_transform(tx, caller)
+        self.table = StateTable(tx if tx._shows_stages else as_foreign(tx), params, like)
+        self.chain = describe(self.table)
+        self.records = {record.name: record for record in self.chain}
+        self.members = {
+            f"{name}/{field}": member
+            for name, stage in self.table.stages.items()
+            for field, member in stage.members().items()
+        }
+        self.arrays: dict[str, np.ndarray] = {}
+        self.scheduled = set[str]()
+        """The names of the settings that followed a schedule in the other library."""
 
     def put(self, name: str, value: Any) -> None:
         """Sets an entry in the dtype that gradtx keeps it in, which is often wider."""
         value = np.asarray(plain(value))
-        dtype = self.view.dtype(self.sites[name][0]) if name in self.sites else value.dtype
+        dtype = self.members[name][0].form.layout.dtype if name in self.members else value.dtype
         loses_a_part = value.dtype.kind == "c" and dtype.kind != "c" and value.imag.any()
         real = value if dtype.kind == "c" or value.dtype.kind != "c" else value.real
         self.arrays[name] = np.array(value) if loses_a_part else np.array(real, dtype)
 
     def put_fresh(self, name: str) -> None:
-        site, i = self.sites[name]
-        self.put(name, site.first(i))
+        entry, i = self.members[name]
+        first = entry.first_value(i, self.table.params)
+        self.put(name, np.broadcast_to(first, entry.form.layout.shape))
 
     def put_count(self, stage: str, count: int | None, otherwise: int = 0) -> None:
         """Sets the stage's count. An unknown one is an error where a schedule depends on it."""
-        node, count = self.index.stages[stage], self.step if count is None else count
-        if f"{stage}/count" not in self.sites:
+        node, count = self.table.stages[stage].node, self.step if count is None else count
+        if f"{stage}/count" not in self.members or self.table.stages[stage].is_opaque:
             return
         if count is None and node.stage.has_schedule:
             raise Misuse(
@@ -53,21 +69,22 @@ class Draft:
             )
         count = otherwise if count is None else count
         self.put(f"{stage}/count", count)
-        if f"{stage}/learning_rate" in self.sites:
-            last: Any = node.stage.at(jnp.int32(max(count - 1, 0)))
-            self.put(f"{stage}/learning_rate", last.learning_rate)
-
-    def put_leaf_count(self, stage: str, at: int, state: Mapping[str, Any]) -> bool:
-        """Gives a leaf its own count from PyTorch's `state`, if both sides have one."""
-        path = self.index.paths[at]
-        if f"{stage}/{COUNT}/{path}" not in self.sites or (state and "step" not in state):
-            return False
-        self.put(f"{stage}/{COUNT}/{path}", int(state.get("step", 0)))
-        if (product := f"{stage}/leaf_momentum_product/{path}") in self.sites:
-            self.put(product, float(state.get("mu_product", 1)))
-        return True
+        if f"{stage}/learning_rate" in self.members:
+            last = node.stage.at(jnp.int32(max(count - 1, 0)))
+            self.put(f"{stage}/learning_rate", np.max(last.fields()["learning_rate"]))
 
     def finish(self) -> PyTree:
+        values = by_stage({k: Saved.of(x[None]) for k, x in self.arrays.items()}, self.table.stages)
         # The other library had this chain, except that its state holds no scaled gradients.
-        theirs = [role for role in self.roles if role.kind not in LOSS_SCALES]
-        return imported(self.view, self.arrays, theirs, self.partial)
+        theirs = [
+            record.replace(
+                unscales=False,
+                settings={
+                    field: None if f"{record.name}/{field}" in self.scheduled else x
+                    for field, x in record.settings.items()
+                },
+            )
+            for record in describe(self.table, values)
+        ]
+        saved = Checkpoint(values, completed(theirs, values, self.table))
+        return restore(saved, self.table, Options(self.partial))[0]

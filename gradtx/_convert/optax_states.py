@@ -1,44 +1,53 @@
-"""Converting an Optax state. Its classes are known by name, so Optax is never imported."""
+"""The reader of an Optax state."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
-from gradtx._chain.foreign import Foreign
 from gradtx._chain.rule import Rule
+from gradtx._chain.stage import Stage
+from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
-from gradtx._checkpoint.index import plain
-from gradtx._checkpoint.matching import Pair, best_pairs, overlap
-from gradtx._checkpoint.names import spell, spell_path
+from gradtx._checkpoint.entries import StageEntries, plain
+from gradtx._checkpoint.names import paths_in, spell, spell_path
+from gradtx._checkpoint.records import slot_units
+from gradtx._checkpoint.units import around
 from gradtx._convert.draft import Draft
-from gradtx._convert.optax_order import Place, check_order
-from gradtx._inspect.optax_table import COUNTERS, INJECTIONS, INNER, PARTITIONS, TABLE, classes_of
+from gradtx._convert.optax_structure import Position, positions_under_optax, walk
+from gradtx._inspect.optax_table import COUNTERS, INJECTIONS, TABLE, classes_of, kind_of, own_fields
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.errors import Misuse, blaming, listing, warn
+from gradtx._spec.errors import Misuse, blaming, quoted, warn
 from gradtx._spec.trees import Tree, is_array, unbox
+from gradtx._spec.values import CONSTRUCTORS
 
 # These may be left behind, as stages without slots may in a checkpoint.
-_LIGHT = (*COUNTERS, *INJECTIONS, "ApplyIfFiniteState", "ZeroNansState")
+_LIGHT = (*COUNTERS, "ApplyIfFiniteState", "ZeroNansState")
 
 
 @dataclasses.dataclass(eq=False)
 class _Piece:
-    """One transform's state, without those that it wraps."""
+    """One transform's state."""
 
-    kind: str
-    labels: tuple[Any, ...]
-    fields: dict[str, Any]
-    place: Place
-    inner: Any
-    """The states that it wraps."""
+    state: Any
+    at: Position
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.state)
+
+    @functools.cached_property
+    def fields(self) -> dict[str, Any]:
+        """Without the states that it wraps."""
+        return {name: unbox(x) for name, x in own_fields(self.state).items()}
 
     @property
     def count(self) -> int | None:
         """The number of steps that the optimizer has taken, if this tells."""
-        entries = TABLE[self.kind].scalars(self.fields)
+        entries = TABLE[self.kind].scalars(self.fields) if self.kind in TABLE else {}
         return next((_whole(entries[x]) for x in ("count", "windows") if x in entries), None)
 
 
@@ -69,24 +78,21 @@ def from_optax(
     """
     with blaming("from_optax"):
         draft = Draft("from_optax", tx, params, like, partial, step)
-        pieces = list(_pieces(optax_state, (), Place(), draft, _foreign_stages(draft)))
+        pieces = _pieces(optax_state, draft)
         sources = _match(draft, pieces)
-        check_order(draft, {stage: piece.place for stage, piece in sources.items()})
-        for stage in draft.index.stages:
+        _check_positions(draft, sources)
+        for name, stage in draft.table.stages.items():
             count = None
-            if piece := sources.get(stage):
+            if piece := sources.get(name):
                 count = piece.count
                 _convert(draft, stage, piece)
-            steps = _steps(pieces, _labels(draft, stage))
-            draft.put_count(stage, steps if count is None else count)
+            draft.put_count(name, _steps(pieces, stage) if count is None else count)
         unused = [piece for piece in pieces if piece not in sources.values()]
-        left = [
-            x.kind + "".join(f" in {y!r}" for y in x.labels) for x in unused if x.kind not in _LIGHT
-        ]
+        left = [loss for piece in unused for loss in _losses(piece, draft.table.tx)]
         if left and not partial:
             raise Misuse(
                 f"the optimizer has no stage for Optax's {', '.join(left)}. Its stages are "
-                f"{listing(draft.index.stages, 20)}. An Optax transform that gradtx lacks can "
+                f"{quoted(draft.table.stages, 20)}. An Optax transform that gradtx lacks can "
                 "stand in the chain as it is, and `partial=True` drops its state."
             )
         if left:
@@ -94,179 +100,179 @@ def from_optax(
         return draft.finish()
 
 
+def _pieces(state: PyTree, draft: Draft) -> list[_Piece]:
+    """The states that hold anything, outside in. A foreign stage of ours is given its own whole."""
+    stages = list(draft.table.stages.values())
+    # For each foreign stage, the classes of the states that belong to our stages before it.
+    waiting = {
+        stage.name: [
+            kind
+            for x in stages[:i]
+            if x.positions == stage.positions
+            for kind in classes_of(x.node.stage.name)
+        ]
+        for i, stage in enumerate(stages)
+        if stage.is_opaque
+    }
+    claimed = set[int]()
+
+    def claim(x: PyTree) -> bool:
+        fitting = [
+            name
+            for name in waiting
+            if draft.table.stages[name].members().keys() == _arrays(x).keys()
+        ]
+        if fitting and kind_of(x) in waiting[fitting[0]]:
+            waiting[fitting[0]].remove(kind_of(x))
+        elif fitting:
+            for path, array in _arrays(x).items():
+                draft.put(f"{fitting[0]}/{path}", array)
+            del waiting[fitting[0]]
+            claimed.add(id(x))
+        return id(x) in claimed
+
+    pieces = [_Piece(x, at) for x, at in walk(state, is_whole=claim) if id(x) not in claimed]
+    return [piece for piece in pieces if _arrays(piece.fields)]
+
+
 def _match(draft: Draft, pieces: list[_Piece]) -> dict[str, _Piece]:
-    """For each of our stages, the piece of its class that has the most in common with it."""
-    index, roles = draft.index, {role.name: role for role in draft.roles}
-    entries: dict[str, set[str]] = {stage: set() for stage in index.stages}
-    for name, (site, _) in draft.sites.items():
-        entries[site.stage].add(name.removeprefix(f"{site.stage}/"))
-
-    def fit(piece: _Piece, stage: str) -> tuple[float, ...] | None:
-        node, role = index.stages[stage], roles[stage]
-        classes = classes_of(role.kind) or (COUNTERS if node.stage.has_schedule else ())
-        if piece.kind not in classes or piece.labels != _labels(draft, stage):
-            return None
-        shared = 0.0
-        if role.builds:
-            shared = overlap(set(_hyperparams(piece)), entries[stage] - {"count"})
-            theirs = {x for x in _classes(piece.inner) if x in TABLE and x not in _LIGHT}
-            ours = {x for kind in role.builds for x in classes_of(kind)}
-            if not shared or (theirs and "foreign" not in role.builds and theirs.isdisjoint(ours)):
-                return None
-        leaves = _leaves([piece.fields, piece.inner], index.trained)
-        return overlap(leaves, role.leaves), shared, piece.place.windows == role.windows
-
-    sources = {}
-    for pair in best_pairs(pieces, list(index.stages), fit):
-        sources[pair.new] = pair.old
-        if roles[pair.new].builds and _is_a_guess(draft, pair):
-            warn(
-                f"Optax's state does not show which `inject_hyperparams` is {pair.new!r}, so they "
-                "are taken in order. Check the values in the result if the chain has been edited."
-            )
+    """Gives each piece to the first free stage that has its class and its parameters."""
+    sources: dict[str, _Piece] = {}
+    for piece in pieces:
+        ends = {end for name in _arrays(piece.state) for end in paths_in(name)[1:]}
+        leaves = draft.table.trained & ends
+        free = [x for name, x in draft.table.stages.items() if name not in sources]
+        fitting = [x for x in free if _takes(x, piece)]
+        if leaves:
+            fitting = [x for x in fitting if leaves & draft.records[x.name].leaves]
+            fitting = [x for x in fitting if leaves == draft.records[x.name].leaves] or fitting
+        in_group = [x for x in fitting if _labels(x) == piece.at.labels]
+        has_groups = any(map(_labels, fitting)) and bool(piece.at.labels)
+        for stage in (in_group or ([] if has_groups and not leaves else fitting))[:1]:
+            sources[stage.name] = piece
     return sources
 
 
-def _is_a_guess(draft: Draft, pair: Pair) -> bool:
-    """Whether another pairing fits as well, and this one changes an injected value."""
-    if not (pair.old_rivals or pair.new_rivals):
+def _takes(stage: StageEntries, piece: _Piece) -> bool:
+    own = stage.node.stage
+    if piece.kind in COUNTERS:
+        is_in_window = Trait.COMBINES_CALLS in stage.node.scope.governed_by
+        has_none = not classes_of(own.name)
+        return own.has_schedule and has_none and is_in_window == bool(piece.at.windows)
+    if piece.kind in INJECTIONS and stage.members().keys().isdisjoint(_hyperparams(piece)):
         return False
-    for field, value in _hyperparams(pair.old).items():
-        if found := draft.sites.get(f"{pair.new}/{field}"):
-            site, i = found
-            others = [_hyperparams(rival).get(field) for rival in pair.old_rivals]
-            matters = len(others) < len(pair.new_rivals) or any(np.any(x != value) for x in others)
-            if matters and np.any(site.first(i) != value):
-                return True
+    return piece.kind in classes_of(own.name)
+
+
+def _labels(stage: StageEntries) -> tuple[Any, ...]:
+    return stage.keys[1::2]  # Stages and the labels of their groups take turns.
+
+
+def _check_positions(draft: Draft, sources: dict[str, _Piece]) -> None:
+    """Refuses slots that may have stood after other transforms than ours do."""
+    table = draft.table
+    positions = functools.cache(lambda: positions_under_optax(table.tx, table.params.source))
+    for name, piece in sources.items():
+        stage, record = table.stages[name], draft.records[name]
+        if not (any(x.params for x in stage.entries) and slot_units(stage, table)):
+            continue
+        before = [
+            x for x in around(draft.chain, record)[0] if x.output_units and x.leaves & record.leaves
+        ]
+        is_first = piece.at.inside + piece.at.outside == 0
+        if is_first and not before:
+            continue  # Both hold plain gradients, whatever follows.
+        if stage.node.wrapper and not is_first:
+            continue  # The stages that it governs show whether its place is right.
+        if (piece.kind, piece.at.inside, piece.at.outside) in positions():
+            continue
+        raise Misuse(
+            f"Optax's {piece.kind} has another place in its chain than {stage.node.title} has in "
+            "`tx`, so its slots may be in other units. Convert into the same chain, written as it "
+            "was for Optax, and pass the result to `migrate_state`."
+        )
+
+
+def _losses(piece: _Piece, tx: Transform) -> list[str]:
+    """What would be lost with a piece that no stage takes."""
+    where = "".join(f" in {label!r}" for label in piece.at.labels)
+    if piece.kind in INJECTIONS:
+        return [
+            f"injected `{name}` of {unbox(x)!s}{where}"
+            for name, x in piece.fields["hyperparams"].items()
+            if not (_is_scheduled(piece, name) or _is_argument(tx, name, np.asarray(unbox(x))))
+        ]
+    is_idle = piece.kind == "MultiStepsState" and not np.any(piece.fields["mini_step"])
+    return [] if piece.kind in _LIGHT or is_idle else [piece.kind + where]
+
+
+def _is_scheduled(piece: _Piece, name: str) -> bool:
+    return name in piece.fields.get("hyperparams_states", ())
+
+
+def _is_argument(tx: Transform, name: str, value: np.ndarray) -> bool:
+    """Whether any constructor in `tx` was called with this number, or has it as its default."""
+    for arguments in _arguments_in(tx):
+        given = arguments.get(name)
+        if isinstance(given, int | float | np.ndarray) and np.all(
+            np.asarray(given, value.dtype) == value
+        ):
+            return True
     return False
 
 
-def _labels(draft: Draft, stage: str) -> tuple[Any, ...]:
-    return draft.index.scopes[stage[: stage.rfind("/") + 1]]
+def _arguments_in(x: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(x, Transform):
+        if x.call and x.call.name in CONSTRUCTORS:
+            parameters = inspect.signature(CONSTRUCTORS[x.call.name]).parameters
+            yield {name: p.default for name, p in parameters.items()} | x.call.kwargs
+            yield from _arguments_in([x.call.args, x.call.kwargs])
+    elif isinstance(x, tuple | list | dict):
+        for item in x.values() if isinstance(x, dict) else x:
+            yield from _arguments_in(item)
 
 
 def _hyperparams(piece: _Piece) -> dict[str, Any]:
     return {f"hyperparams.{spell(k)}": unbox(v) for k, v in piece.fields["hyperparams"].items()}
 
 
-def _classes(x: Any) -> Iterator[str]:
-    """The names of the classes of all the states in `x`."""
-    if isinstance(x, tuple | list | Mapping):
-        yield type(x).__name__
-        for inner in x.values() if isinstance(x, Mapping) else x:
-            yield from _classes(inner)
-
-
-def _leaves(x: PyTree, paths: frozenset[str]) -> set[str]:
-    """The parameters for which `x` has a slot. Under `masked`, only the chosen ones have any."""
-    parts = [name.split("/") for name in _arrays(x)]
-    return {"/".join(keys[i:]) for keys in parts for i in range(len(keys))} & paths
-
-
-def _pieces(
-    x: Any, labels: tuple[Any, ...], place: Place, draft: Draft, foreign: dict[str, list[str]]
-) -> Iterator[_Piece]:
-    """The states in `x`, outside in. What a foreign stage of ours keeps goes straight to it."""
-    kind, fields = type(x).__name__, x._asdict() if hasattr(x, "_asdict") else {}
-    if not jax.tree.leaves(x):
-        return
-    if stage := _claimant(x, draft, foreign):
-        _put_tree(draft, stage, x)
-    elif kind in PARTITIONS:
-        for label, inner in x.inner_states.items():
-            yield from _pieces(inner, (*labels, label), place, draft, foreign)
-    elif fields:
-        own = {k: unbox(v) for k, v in fields.items() if k not in INNER}
-        wrapped = [fields[name] for name in INNER if name in fields]
-        if kind != "MaskedState":
-            yield _Piece(kind, labels, own, place, wrapped)
-        if kind == "MultiStepsState":
-            place = place._replace(windows=place.windows + 1)
-        for inner in wrapped:
-            yield from _pieces(inner, labels, place, draft, foreign)
-    elif isinstance(x, Mapping):  # JAX sorts a dict, so its order says nothing.
-        for inner in x.values():
-            yield from _pieces(inner, labels, place.inside(x, None), draft, foreign)
-    elif isinstance(x, tuple | list):
-        for i, inner in enumerate(x):
-            yield from _pieces(inner, labels, place.inside(x, i), draft, foreign)
-    else:
-        raise Misuse(
-            f"expected an Optax state, which is made of named tuples, but found a bare {kind} in "
-            "it. Restore a saved one into its optimizer's `init(params)` first. The order of the "
-            "arguments is (tx, optax_state, params)."
-        )
-
-
-def _foreign_stages(draft: Draft) -> dict[str, list[str]]:
-    """Our foreign stages, each with the classes of the states that belong to stages before it."""
-    found = {}
-    for i, role in enumerate(draft.roles):
-        if role.name and isinstance(draft.index.stages[role.name].stage, Foreign):
-            earlier = [x for x in draft.roles[:i] if x.leaves == role.leaves]
-            found[role.name] = [name for x in earlier for name in classes_of(x.kind)]
-    return found
-
-
-def _claimant(x: Any, draft: Draft, foreign: dict[str, list[str]]) -> str | None:
-    """The foreign stage whose state `x` is, which is then taken out of `foreign`."""
-    fitting = [stage for stage in foreign if _is_state_of(stage, x, draft)]
-    kind = type(x).__name__
-    if fitting and kind not in foreign[fitting[0]]:
-        del foreign[fitting[0]]
-        return fitting[0]
-    for stage in fitting:
-        if kind in foreign[stage]:
-            foreign[stage].remove(kind)
-    return None
-
-
-def _is_state_of(stage: str, x: Any, draft: Draft) -> bool:
-    names = {name for name, (site, _) in draft.sites.items() if site.stage == stage}
-    return names == {f"{stage}/{path}" for path in _arrays(x)}
-
-
-def _steps(pieces: list[_Piece], labels: tuple[Any, ...]) -> int | None:
-    """The smallest count in the group, or failing that anywhere."""
-    counted = [x for x in pieces if x.kind in TABLE and x.count is not None]
-    near = [x for x in counted if x.labels == labels] or counted
+def _steps(pieces: list[_Piece], stage: StageEntries) -> int | None:
+    """The smallest count in the stage's group, or failing that anywhere."""
+    counted = [x for x in pieces if x.count is not None]
+    near = [x for x in counted if x.at.labels == _labels(stage)] or counted
     return min((x.count for x in near if x.count is not None), default=None)
 
 
-def _convert(draft: Draft, stage: str, piece: _Piece) -> None:
-    own: Any = draft.index.stages[stage].stage
-    scalars, slots = _entries(piece, own)
-    for name, value in scalars.items():
-        if f"{stage}/{name}" in draft.sites:
-            draft.put(f"{stage}/{name}", value)
+def _convert(draft: Draft, stage: StageEntries, piece: _Piece) -> None:
+    scalars, slots = _entries(piece, stage.node.stage)
+    for field, value in scalars.items():
+        name = f"{stage.name}/{field}"
+        if name in draft.members:
+            draft.put(name, value)
+        if _is_scheduled(piece, field.removeprefix("hyperparams.")):
+            draft.scheduled.add(name)
     if piece.kind == "AddNoiseState":
-        draft.put_fresh(f"{stage}/rng_key")  # The noise is as strong, but another stream.
+        draft.put_fresh(f"{stage.name}/rng_key")  # The noise is as strong, but another stream.
     for slot, tree in slots.items():
         for path, x in _arrays(tree).items():
-            name = f"{stage}/{slot}/{path}"
-            if name in draft.sites or not TABLE[piece.kind].is_filler(x):
+            name = f"{stage.name}/{slot}/{path}"
+            if name in draft.members or not TABLE[piece.kind].is_filler(x):
                 draft.put(name, x)
 
 
-def _entries(piece: _Piece, own: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def _entries(piece: _Piece, own: Stage) -> tuple[dict[str, Any], dict[str, Any]]:
     """The scalars and the slots of a piece, as the stage `own` has them."""
     if piece.kind in INJECTIONS:
         return _hyperparams(piece), {}
     entries = TABLE[piece.kind].entries(piece.fields, own)
     if piece.kind == "MultiStepsState":
-        sums = entries.pop("sum")
-        return entries, {"sum": sums} if own.holds_gradients or entries["mini_step"] else {}
+        return entries, {"sum": entries.pop("sum")}
     if not isinstance(own, Rule):
         return entries, {}
     # A centered RMSProp's mean must not be dropped unseen.
     names = {*own.slots(), "mu"} if own.name == "rmsprop" else own.slots()
     slots = {name: entries.pop(name) for name in names if name in entries}
     return entries, slots
-
-
-def _put_tree(draft: Draft, prefix: str, tree: PyTree) -> None:
-    for path, x in _arrays(tree).items():
-        draft.put(f"{prefix}/{path}", x)
 
 
 def _arrays(x: PyTree) -> dict[str, Any]:

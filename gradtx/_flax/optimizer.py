@@ -21,7 +21,7 @@ class Optimizer(nnx.Optimizer[Any]):
         [-0.5] 1
     """
 
-    def update(self, model: Any, grads: PyTree, /, **kwargs: Any) -> None:
+    def update(self, model: Any, grads: PyTree, /, **kwargs: Any) -> None:  # type: ignore[override]
         """Steps the model's parameters in place. The keywords go to the optimizer.
 
         Flax's also returns the updates. Here they never exist as arrays, so it returns nothing.

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from gradtx._chain.transform import Transform
 from gradtx._checkpoint.checkpoints import load, save
-from gradtx._checkpoint.view import placed_like
+from gradtx._checkpoint.placing import placed_like
 from gradtx._flax.optimizer import arrays_of, graph_option
+from gradtx._inspect.metrics import metrics
 from gradtx._spec.arguments import PyTree, wrong_type
-from gradtx._spec.errors import warn
 
 _STEP = "nnx_step"
 
@@ -28,24 +29,25 @@ def save_optimizer(path: str | os.PathLike[str], optimizer: Any, model: Any) -> 
 
 
 def load_optimizer(
-    path: str | os.PathLike[str], optimizer: Any, model: Any, partial: bool = False
+    path: str | os.PathLike[str],
+    optimizer: Any,
+    model: Any,
+    partial: bool = False,
+    *,
+    saved_from: Transform | None = None,
 ) -> None:
     """Sets an `nnx.Optimizer`'s state and `step`, in place, from a file of `save_optimizer`.
 
-    The chain may have been edited, and `partial` means the same, as for `load_state`. After an
+    The chain may have been edited, and the options mean the same, as for `load_state`. After an
     error the optimizer is as it was.
     """
     params, like = _trained(optimizer, model, "load_optimizer"), arrays_of(optimizer.opt_state)
-    state, metadata = load("load_optimizer", path, optimizer.tx, params, like, partial)
+    state, metadata = load("load_optimizer", path, optimizer.tx, params, like, partial, saved_from)
+    # A file of `save_state` has no such note, but its state tells how many steps were applied.
+    steps = metadata.get(_STEP) or np.max(metrics(state).get("step", 0))
     nnx.update(optimizer.opt_state, nnx.state(state, **graph_option(optimizer)))
-    if _STEP not in metadata:
-        warn(
-            f"load_optimizer: {os.fspath(path)!r} is not from `save_optimizer`, so it has no "
-            "`step`. The state is loaded, and `optimizer.step` stays as it was."
-        )
-        return
     step = optimizer.step[...]
-    optimizer.step[...] = placed_like(np.full(step.shape, int(metadata[_STEP]), step.dtype), step)
+    optimizer.step[...] = placed_like(np.full(step.shape, int(steps), step.dtype), step)
 
 
 def _trained(optimizer: Any, model: Any, caller: str) -> PyTree:

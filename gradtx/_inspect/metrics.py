@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._chain.foreign import Foreign
-from gradtx._chain.transform import Stage
+from gradtx._chain.stage import Stage
+from gradtx._chain.transform import Transform
 from gradtx._inspect.containers import for_nnx_update, state_in
 from gradtx._inspect.optax_table import INJECTIONS, INNER, PARTITIONS, TABLE, kind_of, own_fields
 from gradtx._inspect.ranges import check_range
 from gradtx._spec import numerics
 from gradtx._spec.arguments import check_not_flushed, wrong_type
-from gradtx._spec.errors import OVERWRITTEN, listing, nearest
+from gradtx._spec.errors import OVERWRITTEN, nearest, quoted
 from gradtx._spec.trees import dtype_of, is_array, rebox, unbox
 
 # How the values of several stages in one chain combine. By default the first by name counts.
@@ -64,7 +65,7 @@ def metrics(state: Any) -> dict[str, jax.Array]:
     state = state_in(state)
     found = _metrics(state)
     is_empty = isinstance(state, Mapping | tuple) and not jax.tree.leaves(state)
-    if not (found or is_empty or _is_a_state(state)):
+    if isinstance(state, Transform) or not (found or is_empty or _is_a_state(state)):
         raise ValueError(
             f"metrics: this {type(state).__name__} holds the state of no gradtx stage. Pass the "
             "state that `init`, `update` or `step` returned."
@@ -200,7 +201,7 @@ def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
         old = stage["hyperparams"]
         known.update(old)
         if scheduled := [name for name in values if name in stage.get("scheduled", ())]:
-            raise ValueError(f"set_hyperparams: {listing(scheduled)} follows a schedule.")
+            raise ValueError(f"set_hyperparams: {quoted(scheduled)} follows a schedule.")
         new = {name: _like(name, old[name], x) for name, x in values.items() if name in old}
         for name in new if chain is not None else ():
             for number in numbers[name]:

@@ -1,7 +1,7 @@
 """How the fields of Optax's state classes correspond to the entries of our stages.
 
-`from_optax`, `gradtx.optax` and `metrics` all read this table. It knows the classes by name, so
-Optax is never imported. A field that a row does not mention has the name of its entry.
+`from_optax`, `gradtx.optax` and `metrics` all read this table. It knows the classes by name, since
+many are private. A field that a row does not mention has the name of its entry.
 """
 
 from collections.abc import Mapping

@@ -10,7 +10,7 @@ from gradtx._chain.meshes import axes_of, mesh_of, plan_shardings
 from gradtx._chain.plans import blank_flow, map_plan
 from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.errors import Misuse, blaming, listing
+from gradtx._spec.errors import Misuse, blaming, quoted
 from gradtx._spec.trees import Tree, is_array
 
 
@@ -33,7 +33,7 @@ def state_shardings(tx: Transform, params: PyTree, shard_over: Any = None) -> Py
             raise Misuse("no parameter has a `NamedSharding`, and no mesh is set.")
         extra = axes_of(shard_over or None)
         if unknown := [x for x in (*extra, *program.replica_axes) if x not in mesh.axis_names]:
-            raise Misuse(f"the mesh has no axis {listing(unknown)}, only {listing(mesh.shape)}.")
+            raise Misuse(f"the mesh has no axis {quoted(unknown)}, only {quoted(mesh.shape)}.")
         # Only the last data_parallel can shard the state.
         replicas = mesh.shape[program.replica_axes[-1]] if program.replica_axes else None
         plan = program.plan(blank_flow(program, tree, replicas))

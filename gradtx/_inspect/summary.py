@@ -164,7 +164,7 @@ def _note_treatment(node: Node, flow: Flow, leaves: dict[int, LeafSummary]) -> N
             with blaming(node.title):
                 seen = route.describe(leaf.shape, leaf.path)
             leaf.matrix = seen if leaf.matrix in ("", seen) else f"{leaf.matrix}, then {seen}"
-        if stage.groups():
+        if node.groups:
             leaf.group = f"{leaf.group}/{route}" if leaf.group else str(route)
 
 
@@ -191,7 +191,7 @@ def _stage_rows(
 ) -> list[tuple[str, str, int]]:
     rows = []
     for node in program.walk():
-        groups, own = node.stage.groups(), plan.get(node.name)
+        groups, own = node.groups, plan.get(node.name)
         sizes = None if groups else map_plan(lambda entry: _account(entry, tree, leaves), own)
         rows.append((prefix + node.name, node.origin, sum(jax.tree.leaves(sizes))))
         for label, inner in groups.items():

@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._backends.memory import beside, on_device
+from gradtx._backends.memory import on_device, to_memory_of
 from gradtx._chain.chain import as_transform
 from gradtx._chain.flow import Flow
 from gradtx._chain.plans import blank_flow
 from gradtx._chain.program import Node, Program, States
-from gradtx._chain.transform import Stage, Transform
+from gradtx._chain.stage import Stage
+from gradtx._chain.transform import Transform
 from gradtx._inspect.containers import state_in
 from gradtx._spec.arguments import DType, PyTree, check_argument
 from gradtx._spec.axes import is_bound
-from gradtx._spec.errors import Misuse, blaming, listing
+from gradtx._spec.errors import Misuse, blaming, quoted
 from gradtx._spec.trees import Tree, dtype_of, is_array, rebox, unbox
 from gradtx._storage import rounding
 from gradtx._storage.residuals import RESIDUALS
@@ -42,7 +43,10 @@ class Holder:
         return {at: x.shape for at, x in arrays if is_array(x)}
 
     def fits(self, slot: str) -> bool:
-        return self.shapes(slot) == {x.members[0]: s.shape for x, s in self.plan[slot].stores}
+        arrays = enumerate(map(unbox, self._nodes(slot)))
+        found = {at: (x.shape, x.dtype.kind == "i") for at, x in arrays if is_array(x)}
+        stores = self.plan[slot].stores
+        return found == {x.members[0]: (y.shape, y.shapes.dtype.kind == "i") for x, y in stores}
 
     def read(self, slot: str) -> Iterator[tuple[int, jax.Array]]:
         """The slot's whole array for each position in the tree that has one."""
@@ -62,7 +66,7 @@ class Holder:
         for leaf, store in plan.stores:
             value = store.format.encode(leaf.layout.arrange([value_at(i) for i in leaf.members]))
             node = nodes[leaf.members[0]]
-            nodes[leaf.members[0]] = rebox(node, beside(value, unbox(node)))
+            nodes[leaf.members[0]] = rebox(node, to_memory_of(value, unbox(node)))
         self.state[slot] = self.tree.join(nodes)
 
 
@@ -75,20 +79,20 @@ def find_holders(
     if not any(isinstance(node.stage, kind) for node in program.everything()):
         raise Misuse(f"there is no {kind.name} in {tx!r}.")
     for node in program.walk():
-        if getattr(node.stage, "shard_state", False) and not is_bound(node.stage.averages_over[0]):
+        if getattr(node.stage, "shard_state", False) and not is_bound(node.averages_over[0]):
             raise Misuse(f"{node.title} has `shard_state=True`, so call this inside the map.")
 
     def visit(program: Program, plan: States, state: States, prefix: str) -> States:
         if not (isinstance(state, Mapping) and _needed(kind, program) <= set(state)):
-            found_there = listing(state) if isinstance(state, Mapping) else type(state).__name__
+            found_there = quoted(state) if isinstance(state, Mapping) else type(state).__name__
             raise Misuse(
-                f"the state should have the stages {listing(plan)}, but found {found_there}. The "
+                f"the state should have the stages {quoted(plan)}, but found {found_there}. The "
                 "order of the arguments is (tx, state, params)."
             )
         state = dict(state)
         for node in program.walk():
             name = prefix + node.name
-            if groups := node.stage.groups():
+            if groups := node.groups:
                 plans, states = plan[node.name], state[node.name]
                 state[node.name] = {
                     k: visit(x, plans[k], states[k], f"{name}/{k}/") for k, x in groups.items()
@@ -103,7 +107,7 @@ def find_holders(
 
 
 def _needed(kind: type[Stage], program: Program) -> set[str]:
-    return {x.name for x in program.walk() if isinstance(x.stage, kind) or x.stage.groups()}
+    return {x.name for x in program.walk() if isinstance(x.stage, kind) or x.groups}
 
 
 Copy = tuple[str, dict[int, jax.Array]]
@@ -118,7 +122,7 @@ def chosen_names(names: list[str], stage: str | None) -> list[str]:
         return [stage]
     chosen = [name for name in names if name.endswith(f"/{stage}")]
     if not chosen:
-        raise Misuse(f"`stage` must be one of {listing(names)}, but is {stage!r}.")
+        raise Misuse(f"`stage` must be one of {quoted(names)}, but is {stage!r}.")
     return chosen
 
 

@@ -1,1 +1,1 @@
-"""Optax's transforms on gradtx's engine, with Optax's state. Importing it imports Optax."""
+"""Optax's transforms on gradtx's engine, with Optax's state."""

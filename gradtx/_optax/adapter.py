@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from gradtx._backends.jobs import Backend
 from gradtx._chain import driver
 from gradtx._chain.applying import apply_updates
 from gradtx._chain.foreign import GradientTransformation
@@ -21,7 +22,7 @@ from gradtx._optax.precision import slots_as_in_optax
 from gradtx._optax.shapes import Shape, by_link, by_name
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import varying_axes
-from gradtx._spec.errors import Misuse, blaming, listing, warn
+from gradtx._spec.errors import Misuse, blaming, quoted, warn
 from gradtx._spec.trees import Tree, is_array, longest_prefix
 
 
@@ -60,6 +61,10 @@ class Adapter(Transform):
     def _is_part(self) -> bool:  # type: ignore[override]
         return self.is_inner or self.part.tx._is_part
 
+    @property
+    def _runs_stages(self) -> bool:  # type: ignore[override]
+        return self.part.uses_engine
+
     @functools.cached_property
     def _program(self) -> Program:
         return Program(self.part.tx._program.nodes, as_optax=not self.part.is_ours)
@@ -96,7 +101,7 @@ class Adapter(Transform):
         params: PyTree,
         extra: Mapping[str, Any],
         apply: bool,
-        scheduler: Any = None,
+        backend: Backend | None = None,
     ) -> tuple[PyTree, Any]:
         part = self.part
         if part.is_ours:
@@ -105,7 +110,7 @@ class Adapter(Transform):
             return self._by_optax(grads, state, params, extra, apply)
         try:
             states = self._by_stage(state)
-            result, states = super()._advance(grads, states, params, extra, apply, scheduler)
+            result, states = super()._advance(grads, states, params, extra, apply, backend)
             return result, self._as_shown(states, params, state)
         except (TypeError, ValueError) as error:
             if part.is_ours:
@@ -126,7 +131,7 @@ class Adapter(Transform):
         axes = _mapped_axes(jax.tree.leaves(tree)).difference(self._program.replica_axes)
         if axes:
             raise Misuse(
-                f"some leaves vary over {listing(axes)}. gradtx's own stages would take each for "
+                f"some leaves vary over {quoted(axes)}. gradtx's own stages would take each for "
                 "one array cut into parts, whose norms span the devices, and Optax's for separate "
                 "arrays. For the first, use `gradtx.chain`; for the second, `check_vma=False`."
             )
@@ -205,7 +210,7 @@ def _completed(program: Program, blank: States, found: States) -> States:
     for node in program.walk():
         stage = node.stage
         own: Any = found.get(node.name)
-        if groups := stage.groups():
+        if groups := node.groups:
             states[node.name] = {
                 label: _completed(group, blank[node.name][label], own[label])
                 for label, group in groups.items()

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import optax
 
@@ -73,7 +73,7 @@ def _wrapped(
         if is_ours:
             raise
         return with_step(original)
-    template = theirs(*(optax.GradientTransformation(part.template, None) for part in parts))
+    template = theirs(*(optax.identity()._replace(init=cast(Any, x.template)) for x in parts))
     fallback = theirs(*map(as_inner, inner))
     return drop_in(Part(tx, shape, template.init, fallback, is_ours), title)
 
@@ -191,16 +191,13 @@ class _Window(Accumulate):
     def slots(self) -> dict[str, Slot]:
         return {"sum": self._slot}
 
-    def plan_for(self, flow: Flow, inner: Program) -> States:
-        return self.plan(flow)
+    def _further_entries(self, flow: Flow, inner: Program) -> States:
+        return {}  # As in Optax, later stages get the last micro-batch's loss.
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         if flow.extra.get(WEIGHT) is not None:
             raise Misuse("Optax's state has no room for `weight=`. Use `gradtx.accumulate`.")
         return super().wrap(flow, state, inner)
-
-    def _check_state(self, state: States, inner: Program) -> None:
-        """As in Optax, later stages get the last micro-batch's loss."""
 
 
 class MultiSteps(optax.MultiSteps):
@@ -213,11 +210,11 @@ class MultiSteps(optax.MultiSteps):
 
         def theirs(tx: Any) -> Any:
             steps = optax.MultiSteps(tx, *args, **kwargs)
-            return optax.GradientTransformationExtraArgs(steps.init, steps.update)
+            return optax.GradientTransformationExtraArgs(steps.init, cast(Any, steps.update))
 
         def build(part: Part) -> Built:
             stage = accumulation.MultiSteps(part.tx, *args, **kwargs)._links()[0].stage
-            if stage.should_skip:
+            if cast(Accumulate, stage).should_skip:
                 raise ValueError(
                     "MultiSteps: with `should_skip_update_fn`, use `gradtx.MultiSteps` round "
                     "gradtx's own stages."

@@ -12,7 +12,7 @@ from gradtx._chain.program import Program
 from gradtx._chain.statistics import Call, given_statistics, update_to
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.trees import Tree, dtype_of, is_narrow
-from gradtx._storage.landing import add_stochastically, update_towards
+from gradtx._storage.param_rounding import add_stochastically, update_towards
 from gradtx._storage.rounding import with_tangent
 
 

@@ -11,15 +11,17 @@ import optax
 
 from gradtx._chain.chain import checked
 from gradtx._chain.flow import Flow
+from gradtx._chain.foreign import injected_values
 from gradtx._chain.plans import Opaque
 from gradtx._chain.program import Inner, Link
-from gradtx._chain.transform import Wrapper
+from gradtx._chain.stage import Wrapper
 from gradtx._optax.adapter import Part, drop_in, with_step
 from gradtx._optax.combinators import part_of
 from gradtx._optax.constructors import documented_as
 from gradtx._optax.shapes import Wrapping
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse
+from gradtx._spec.trees import Keys
 from gradtx._storage.leaf import Leaf
 from gradtx._wrappers.injection import rebuild
 
@@ -35,6 +37,9 @@ class Injected(Wrapper):
     def plan(self, flow: Flow) -> Any:
         # Optax gives the values the parameters' dtype, and in bfloat16 0.999 is one.
         return Opaque(lambda tree: self.keeper.init(jnp.zeros((), flow.scalar_dtype)))
+
+    def settings(self, flow: Flow) -> dict[Keys, Any]:
+        return injected_values(self.plan(flow), flow.tree)
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         _, new = self.keeper.update(None, state, jnp.zeros((), flow.scalar_dtype), **flow.extra)
@@ -67,7 +72,8 @@ def inject_hyperparams(
 
     @functools.wraps(inner_factory)
     def construct(*args: Any, **kwargs: Any) -> Any:
-        original, keeper = theirs(*args, **kwargs), make_keeper(*args, **kwargs)
+        original = theirs(*args, **kwargs)
+        keeper: Any = make_keeper(*args, **kwargs)
         bound = inspect.signature(inner_factory).bind(*args, **kwargs)
         bound.apply_defaults()
 

@@ -9,7 +9,7 @@ import optax
 from gradtx._optax import combinators, updates
 from gradtx._optax.constructors import constructors
 from gradtx._optax.injection import inject_hyperparams
-from gradtx._spec.errors import listing, warn
+from gradtx._spec.errors import quoted, warn
 
 KNOWN_VERSIONS = {"0.2.8": ("yogi", "scale_by_yogi"), "0.2.9": ()}
 """The versions that have been tested against our formulas, and the names in which they differ."""
@@ -18,7 +18,10 @@ KNOWN_VERSIONS = {"0.2.8": ("yogi", "scale_by_yogi"), "0.2.9": ()}
 def replacements() -> dict[int, Any]:
     """Our functions, by the `id` of the ones that they replace."""
     # These two know nothing of what they join, and let gradtx's own stages govern it.
-    found = {optax.chain: combinators.chain, optax.named_chain: combinators.named_chain}
+    found: dict[object, object] = {
+        optax.chain: combinators.chain,
+        optax.named_chain: combinators.named_chain,
+    }
     found[optax.apply_updates] = updates.apply_updates
     found[optax.incremental_update] = updates.incremental_update
     if optax.__version__ in KNOWN_VERSIONS:
@@ -33,7 +36,7 @@ def replacements() -> dict[int, Any]:
         }
     else:
         warn(
-            f"gradtx.optax knows the states of Optax {listing(KNOWN_VERSIONS)}, but "
+            f"gradtx.optax knows the states of Optax {quoted(KNOWN_VERSIONS)}, but "
             f"{optax.__version__} is installed. So Optax's own optimizers run, at Optax's speed. "
             f"For gradtx's, upgrade gradtx or install optax=={list(KNOWN_VERSIONS)[-1]}."
         )

@@ -25,7 +25,7 @@ def slots_as_in_optax(program: Program, kept: States, plan: States) -> States:
             own: Any = plan.get(node.name)
             if (theirs := kept.get(node.name)) is None:
                 continue  # It is one of gradtx's own stages.
-            if groups := node.stage.groups():
+            if groups := node.groups:
                 plan[node.name] = {k: amend(x, theirs[k], own[k]) for k, x in groups.items()}
             elif isinstance(own, dict) and node.stage.counted:
                 if COUNT in own:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from gradtx._chain.entry import check_stage_states
 from gradtx._chain.program import Node, Program, States
+from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
 from gradtx._inspect.optax_table import (
     COUNTERS,
@@ -26,7 +27,7 @@ from gradtx._inspect.optax_table import (
 )
 from gradtx._optax.fields import read_fields, write_fields
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.errors import Misuse, quoted
 
 Labels = tuple[Any, ...]
 
@@ -78,7 +79,7 @@ class Native(Shape):
         names = program.state_names
         if names and not (hasattr(state, "keys") and set(state) == set(names)):
             raise Misuse(
-                f"the state of {self.tx!r} should be a dict with {listing(names)}, but is a "
+                f"the state of {self.tx!r} should be a dict with {quoted(names)}, but is a "
                 f"{type(state).__name__}."
             )
         check_stage_states(program, state or {})
@@ -152,7 +153,7 @@ class Groups(Shape):
 
     def read(self, state: Any) -> list[Any]:
         if set(getattr(state, "inner_states", ())) != set(self.groups):
-            raise Misuse(f"the state is not that of a partition into {listing(self.groups)}.")
+            raise Misuse(f"the state is not that of a partition into {quoted(self.groups)}.")
         states = {
             label: by_name(tx._program, shape.read(state.inner_states[label].inner_state))
             for label, (tx, shape) in self.groups.items()
@@ -184,7 +185,7 @@ class ByClass(Shape):
         owners = self._owners(found)
 
         def read_stage(node: Node, labels: Labels) -> Any:
-            if groups := node.stage.groups():
+            if groups := node.groups:
                 return {k: by_name(x, read_all(x, (*labels, k))) for k, x in groups.items()}
             kind = _source(node, labels, found)
             if kind is None:
@@ -237,7 +238,7 @@ def _stages(
     program: Program, labels: Labels = (), keys: Labels = ()
 ) -> Iterator[tuple[Node, Labels, Labels]]:
     for node in program.walk():
-        groups = node.stage.groups()
+        groups = node.groups
         for label, group in groups.items():
             yield from _stages(group, (*labels, label), (*keys, node.name, label))
         if not groups:
@@ -250,7 +251,7 @@ def _source(node: Node, labels: Labels, found: dict[tuple[Labels, str], Any]) ->
     for own_labels, kind in found:
         if own_labels == labels and stage.name in TABLE[kind].stages:
             return kind
-    if hasattr(stage, "slots") and stage.slots():
+    if isinstance(stage, Rule) and stage.slots():
         raise Misuse(f"the state has nothing for {node.title}.")
     if not stage.has_schedule:
         return None

@@ -2,7 +2,7 @@
 
 import jax
 
-from gradtx._chain.engine import Scalars
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import Slots
 from gradtx._optimizers.adam import Adam

@@ -2,8 +2,8 @@
 
 import jax
 
-from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import Flag, Hyper, NonNegative, Rate, Start

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import (

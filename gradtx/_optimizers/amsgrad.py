@@ -1,9 +1,11 @@
 """AMSGrad: Adam whose denominator never shrinks."""
 
+from collections.abc import Hashable
+
 import jax
 import jax.numpy as jnp
 
-from gradtx._chain.engine import Scalars
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import Slots
 from gradtx._optimizers.adam import Adam
@@ -26,6 +28,9 @@ class Amsgrad(Adam):
             "nu": FineSlot(nonnegative=True),
             "nu_max": Slot(nonnegative=True),
         }
+
+    def slot_units(self, route: Hashable) -> str:
+        return f"max_raw={self.max_raw or not self.bias_correction_nu}"
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
         corrected = {"mu_gain": self.bias_correction_mu, "nu_gain": self.bias_correction_nu}

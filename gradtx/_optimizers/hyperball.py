@@ -2,17 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._chain.engine import Scalars
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Node, States
-from gradtx._chain.transform import Transform, refuse
+from gradtx._chain.program import States
+from gradtx._chain.runner import Scalars
+from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._optimizers.matrices import LAST_TWO, MatrixAxes, MatrixRule
 from gradtx._optimizers.orthogonal import frobenius, safe_scale
@@ -30,7 +29,7 @@ class Hyperball(MatrixRule):
     eps: Hyper
 
     passes_gradient = False
-    _depends_on_count = False
+    depends_on_count = False
     _instead = "Pass `matrices`, or give such leaves another optimizer with `partition`."
 
     def slots(self) -> dict[str, Slot]:
@@ -70,18 +69,6 @@ class Hyperball(MatrixRule):
     @property
     def descends(self) -> bool:
         return True
-
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        message = (
-            "hyperball takes the place of the learning rate, but {} has already turned the "
-            "gradient into a step. Put a direction before it, such as `scale_by_muon()`."
-        )
-        earlier = list(before)
-        for node in before:
-            inner = [x for group in node.stage.groups().values() for x in group.everything()]
-            if all(x.stage is not self for x in inner):  # Groups beside its own do not count.
-                earlier += inner
-        refuse(earlier, lambda stage: stage.descends, message)
 
     def plan(self, flow: Flow) -> States:
         states, routes = super().plan(flow), self.routes(flow.tree)

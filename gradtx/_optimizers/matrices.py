@@ -222,6 +222,11 @@ class MatrixRule(Rule):
             return 0
         return len(shape) + min(route.reduction_axis + route.output_axis, default=0)
 
+    def slot_units(self, route: Any) -> str:
+        if route is None:
+            return ""
+        return f"matrix({route.reduction_axis}, {route.output_axis}, blocks={route.blocks})"
+
     def plan(self, flow: Flow) -> States:
         routes = self.routes(flow.tree)
         for leaf in flow.leaves:

@@ -7,7 +7,7 @@ import numpy as np
 from gradtx._chain.flow import Flow
 from gradtx._optimizers.matrices import MatrixFinder, matrix_axes
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.selectors import evaluate
 from gradtx._spec.trees import Tree
 from gradtx._transforms.groups import Labeller
@@ -36,13 +36,13 @@ class MuonLabels(Labeller):
             within = "" if self.mask is None else ", joined to your selector by `&`"
             raise Misuse(
                 f"without `matrices` it takes only leaves with two axes, so it would leave "
-                f"{listing(missed)} to AdamW, and take any stacked biases for matrices. The first "
+                f"{quoted(missed)} to AdamW, and take any stacked biases for matrices. The first "
                 f"has shape {shapes[missed[0]]}. Pass `matrices=gradtx.transformer_matrices()`, or "
                 "a tree of `gradtx.matrix`. For Optax's choice of all leaves with two axes, pass "
                 f"`muon_mask=gradtx.select(min_ndim=2) & ~gradtx.select(min_ndim=3)`{within}."
             )
         if self.mask is not None and shapes and all(len(x) < 2 for x in shapes.values()):
             raise Misuse(
-                f"`muon_mask` selects no matrix, only {listing(shapes)}, so every leaf would go to "
+                f"`muon_mask` selects no matrix, only {quoted(shapes)}, so every leaf would go to "
                 "AdamW. Select the weights that Muon should take."
             )

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._chain.chain import Chain, recipe
-from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._optimizers.adam import Adam

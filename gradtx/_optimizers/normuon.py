@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from gradtx._chain.chain import recipe
-from gradtx._chain.engine import Scalars
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._optimizers.adam import Adam

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._chain.chain import recipe
-from gradtx._chain.engine import Scalars
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import (

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from gradtx._chain.engine import Scalars
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._optimizers.adam import Adam
 from gradtx._spec.arguments import (

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradtx._chain.chain import recipe
-from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._optimizers.fine_slots import FineSlot

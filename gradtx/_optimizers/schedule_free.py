@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._chain.chain import checked, links_of, recipe
-from gradtx._chain.engine import Scalars
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._optimizers.rmsprop import scale_by_rms
@@ -50,9 +50,9 @@ class ScheduleFree(AfterStep):
     def carried(self) -> Scalars:
         return {"b1": self.b1, "max_lr": 0.0, "weight_sum": 0.0}
 
-    def at(self, count: jax.Array) -> Self:
+    def at(self, count: jax.typing.ArrayLike) -> Self:
         # As in Optax, the weights of the average read the schedule one step ahead of the optimizer.
-        ahead = super().at(increment(count))
+        ahead = super().at(increment(jnp.asarray(count)))
         return super().at(count).replace(learning_rate=ahead.learning_rate)
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._chain.chain import recipe
-from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import (
@@ -34,7 +34,7 @@ class Sign(Rule):
     _normalizes = True
     elementwise = True
     passes_gradient = False
-    _memoryless = True
+    ignores_state = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return jnp.sign(g)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradtx._chain.engine import Scalars
 from gradtx._chain.flow import Flow
-from gradtx._chain.rule import Rule
+from gradtx._chain.rule import Rule, counts_leaves
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._optimizers.adam import Adam
@@ -39,7 +39,7 @@ from gradtx._spec.arguments import (
     Rate,
     Size,
 )
-from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.numerics import abs_sq, mix, ratio, sqrt
 from gradtx._spec.selectors import Mask, select
 from gradtx._spec.trees import Tree
@@ -56,7 +56,7 @@ _LARGEST_STEP = 10
 """In the bases, as a multiple of the rate. With equal betas, Adam's own steps never exceed one."""
 
 
-class Soap(Adam, MatrixRule):
+class Soap(Adam, MatrixRule):  # type: ignore[misc]  # mypy takes them for two tuples.
     shampoo_beta: Hyper = 0.95
     precondition_frequency: Any = 10
     max_precond_dim: int = 10_000
@@ -76,7 +76,7 @@ class Soap(Adam, MatrixRule):
         super().check_start(flow)
         unclear = [leaf for leaf in flow.leaves if len(leaf.layout.shape) > 2]
         if self.matrices is None and unclear:
-            paths = listing(flow.tree.paths[i] for leaf in unclear for i in leaf.members)
+            paths = quoted(flow.tree.paths[i] for leaf in unclear for i in leaf.members)
             raise Misuse(
                 f"without `matrices` it cannot tell which axes of {paths} form a matrix. The first "
                 f"has shape {unclear[0].layout.shape}. Pass "
@@ -115,7 +115,7 @@ class Soap(Adam, MatrixRule):
         }
 
     def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
-        return Rule.run(self.replace(counts_leaves=self._counts_leaves(flow)), flow, state)
+        return Rule.run(self.replace(counts_leaves=counts_leaves(self, flow)), flow, state)
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         sides, axes = [side for side in SIDES if side in slots], leaf.route
@@ -156,7 +156,7 @@ class Soap(Adam, MatrixRule):
         starts = [flag & ~is_zero(x) for flag, x in zip(waiting, pieces[sides[0]], strict=True)]
         for name in (f"{side}_basis" for side in sides):
             pieces[name] = [jnp.where(s, 0, x) for s, x in zip(starts, pieces[name], strict=True)]
-        slots._found["due"] = jnp.sum(jnp.stack(starts) | scalars["refresh"])
+        slots._reductions["due"] = jnp.sum(jnp.stack(starts) | scalars["refresh"])
         return direction
 
     def _next_factors(self, g: jax.Array, old: Arrays, waiting: jax.Array) -> Arrays:
@@ -183,7 +183,7 @@ class Soap(Adam, MatrixRule):
     def _is_costly(self) -> bool:
         return True
 
-    def _revision(self, scalars: Scalars, totals: Scalars) -> tuple[Rule, jax.Array] | None:
+    def periodic_update(self, scalars: Scalars, totals: Scalars) -> tuple[Rule, jax.Array] | None:
         if not totals:
             return None  # There are only vectors.
         return Refresh(**self.fields()), totals["due"] > 0

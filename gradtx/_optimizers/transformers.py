@@ -7,7 +7,7 @@ from gradtx._optimizers.heads import find_heads
 from gradtx._optimizers.layers import Keys, Model
 from gradtx._optimizers.matrices import MatrixAxes, MatrixFinder, own_axes
 from gradtx._spec.arguments import wrong_type
-from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.selectors import Selector, select
 from gradtx._spec.trees import Tree
 from gradtx._spec.values import constructor
@@ -64,7 +64,7 @@ def _refusal(question: str, weights: list[Keys], shapes: Mapping[Keys, Any]) -> 
 
 
 def _paths(keys: list[Keys]) -> str:
-    return listing("/".join(map(str, x)) for x in keys)
+    return quoted("/".join(map(str, x)) for x in keys)
 
 
 @constructor

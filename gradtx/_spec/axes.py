@@ -9,6 +9,9 @@ from jax import lax
 
 from gradtx._spec import compat
 
+Axes = tuple[Hashable, ...]
+"""The names of some axes."""
+
 
 def on_auto_mesh(x: Any) -> bool:
     """Whether `x` is traced, and may have a sharding that only the compiler knows."""

@@ -1,4 +1,4 @@
-"""All that differs between the versions of JAX that gradtx supports, from 0.7.2 on.
+"""What JAX does not promise, and what differs between its versions from 0.7.2 on.
 
 Each function uses the newest spelling where it exists. Other modules call these, and never look at
 JAX's version themselves.
@@ -17,6 +17,12 @@ from jax import lax
 # Untyped views of the modules, since the type checker sees one version only.
 _jax: Any = jax
 _lax: Any = lax
+
+CHECKPOINTS = ("remat2", "checkpoint")
+"""The names that the primitive of `jax.checkpoint` has had."""
+
+MARK_VARYING = "pvary"
+"""The name of the primitive of `mark_varying`."""
 
 
 def require_host_memory(feature: str) -> None:
@@ -57,7 +63,7 @@ def marked_axes(x: Any) -> frozenset[Hashable]:
     JAX does not promise that a tracer knows the equation that made it. If not, there are none.
     """
     equation: Any = getattr(x, "parent", None)
-    is_mark = getattr(getattr(equation, "primitive", None), "name", "") == "pvary"
+    is_mark = getattr(getattr(equation, "primitive", None), "name", "") == MARK_VARYING
     return frozenset(equation.params["axes"] if is_mark else ())
 
 
@@ -162,3 +168,22 @@ def donated_pairs(context: Any) -> Iterator[tuple[str, str, str]]:
             result = main.result_attrs[position]
             kinds = [read(x, "mhlo.memory_kind") for x in (argument, result)]
             yield read(result, "jax.result_info"), kinds[0], kinds[1]
+
+
+def may_be_split(context: Any) -> bool:
+    """Whether the compiler may split an operation over devices. `context` is a lowering rule's."""
+    axes = context.module_context.axis_context
+    if hasattr(axes, "manual_axes"):  # Inside a map, which need not cover all of the mesh.
+        return any(n > 1 for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return bool(getattr(axes, "num_devices", 1) > 1)
+
+
+def has_effects(equation: jax.extend.core.JaxprEqn) -> bool:
+    """Whether it prints or writes. JAX counts naming a mapped axis as an effect too."""
+    return any(type(x).__name__ != "NamedAxisEffect" for x in equation.effects)
+
+
+def is_function(setting: object) -> bool:
+    """Whether an equation's parameter holds Python code, which JAX may have wrapped."""
+    is_code = callable(setting) or hasattr(setting, "call_wrapped")
+    return is_code and not isinstance(setting, type)

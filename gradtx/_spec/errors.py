@@ -2,8 +2,6 @@
 
 import contextlib
 import difflib
-import os
-import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -28,7 +26,7 @@ def blaming(title: str) -> Iterator[None]:
         raise ValueError(f"{title}: {error}") from None
 
 
-def listing(names: Iterable[object], most: int = 8) -> str:
+def quoted(names: Iterable[object], most: int = 8) -> str:
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
@@ -36,7 +34,7 @@ def listing(names: Iterable[object], most: int = 8) -> str:
 
 def sentences(lists: Mapping[str, Iterable[object]]) -> str:
     """For each list that is not empty, a sentence that starts with its key."""
-    listed = {start: listing(names) for start, names in lists.items()}
+    listed = {start: quoted(names) for start, names in lists.items()}
     return "".join(f" {start} {names}." for start, names in listed.items() if names)
 
 
@@ -45,13 +43,8 @@ def nearest(word: str, known: Iterable[str], most: int = 3) -> str:
     known, core = list(known), word.strip("*/").lower()
     containing = [name for name in known if core in name.lower()]
     similar = difflib.get_close_matches(word, known, n=most, cutoff=0)
-    return listing(list(dict.fromkeys(containing + similar))[:most])
+    return quoted(list(dict.fromkeys(containing + similar))[:most])
 
 
 def warn(message: str) -> None:
-    """Warns at the caller's line, however deep in gradtx the warning arises."""
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, UserWarning, stacklevel=level)
+    warnings.warn(message, UserWarning, stacklevel=2)

@@ -17,8 +17,7 @@ Handler = Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 Extra = TypeVar("Extra")
 
 # The primitives that only call a body, and the parameter that holds it.
-_CHECKPOINTS = {"remat2": "jaxpr", "checkpoint": "jaxpr"}
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"} | _CHECKPOINTS
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"} | dict.fromkeys(compat.CHECKPOINTS, "jaxpr")
 
 
 def evaluate(body: Any, inputs: Sequence[Any], handle: Handler) -> list[Any]:
@@ -64,7 +63,7 @@ def enter_call(
     """
     params = eqn.params
     body = params[_CALLS[eqn.primitive.name]]
-    if eqn.primitive.name in _CHECKPOINTS:
+    if eqn.primitive.name in compat.CHECKPOINTS:
         # JAX allows a flag for each input, but `run` may have other inputs than the body has.
         prevent_cse = any(jax.tree.leaves(params["prevent_cse"]))
         checkpointed = jax.checkpoint(
@@ -88,7 +87,7 @@ def _constrained(values: list[Any], shardings: Sequence[Any] | None) -> list[Any
 
 
 def flops(jaxpr: Any) -> float:
-    """Roughly the arithmetic in a jaxpr. A branch counts as its dearest case, and a loop once."""
+    """Roughly the arithmetic in a jaxpr. A branch counts as its largest case, and a loop once."""
     total = 0.0
     for eqn in jaxpr.eqns:
         size = sum(math.prod(getattr(x.aval, "shape", ())) for x in eqn.outvars)

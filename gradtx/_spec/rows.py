@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._spec.errors import Misuse, blaming, listing
+from gradtx._spec.errors import Misuse, blaming, quoted
 from gradtx._spec.sealed import is_sealed, seal, unseal
 
 UNKNOWN_HEIGHT = np.iinfo(np.int32).max
@@ -118,7 +118,7 @@ def flat_indices(indices: Any, height: int) -> jax.Array:
         known = np.asarray(indices).astype(np.int64)
         if (outside := known[(known < 0) | (known > height) & (known != UNKNOWN_HEIGHT)]).size:
             raise Misuse(
-                f"indices {listing(outside.tolist())} are out of range for a table of {height} "
+                f"indices {quoted(outside.tolist())} are out of range for a table of {height} "
                 f"rows. To pad, use the index {height}."
             )
     indices = jnp.ravel(indices)

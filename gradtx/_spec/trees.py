@@ -13,6 +13,9 @@ from gradtx._spec.compat import is_ref
 from gradtx._spec.errors import Misuse, sentences
 from gradtx._spec.rows import Rows
 
+Keys = tuple[Any, ...]
+"""The dict keys, indices and attribute names that lead to a position in a tree."""
+
 _ARRAYS = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
 _NNX_SHARDINGS = ("out_sharding", "sharding_names", "optimizer_sharding")
 
@@ -27,8 +30,7 @@ class Tree:
         self.values = [unbox(node) for node in self.nodes]
 
     @functools.cached_property
-    def keys(self) -> list[tuple[Any, ...]]:
-        """For each position, the dict keys, indices and attribute names that lead to it."""
+    def keys(self) -> list[Keys]:
         return list(_keys(self.source))
 
     @functools.cached_property
@@ -88,7 +90,7 @@ class Tree:
         return self.join([rebox(*pair) for pair in zip(self.nodes, values, strict=True)])
 
 
-def longest_prefix(keys: tuple[Any, ...], among: dict[Any, Any]) -> tuple[Any, ...] | None:
+def longest_prefix(keys: Keys, among: dict[Any, Any]) -> Keys | None:
     return next((keys[:n] for n in range(len(keys), -1, -1) if keys[:n] in among), None)
 
 
@@ -182,7 +184,7 @@ def _is_box(x: Any) -> bool:
     return _is_position(content) or jax.tree_util.all_leaves([content])
 
 
-def _keys(tree: PyTree) -> Iterator[tuple[Any, ...]]:
+def _keys(tree: PyTree) -> Iterator[Keys]:
     flat, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda x: _is_wrapping(x) or _is_position(x))
     for path, node in flat:
         keys = tuple(map(_plain_key, path))

@@ -77,6 +77,7 @@ class Value:
     """
 
     _field_names: ClassVar[tuple[str, ...]] = ()
+    _defaults: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(cls) -> None:
         own = [
@@ -85,11 +86,14 @@ class Value:
             if "ClassVar" not in str(kind)
         ]
         cls._field_names = tuple(dict.fromkeys([*cls._field_names, *own]))
+        # A field may be called `count` or `index`, and a tuple's method is no default for it.
+        defaults = {name: getattr(cls, name) for name in cls._field_names if hasattr(cls, name)}
+        cls._defaults = {k: x for k, x in defaults.items() if x is not vars(tuple).get(k, ...)}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         cls, names = type(self), self._field_names
         given = dict(zip(names, args, strict=False), **kwargs)
-        fields = {name: getattr(cls, name) for name in names if hasattr(cls, name)} | given
+        fields = cls._defaults | given
         if len(given) < len(args) + len(kwargs) or fields.keys() != set(names):
             found = Call(cls.__name__, args, kwargs)
             raise TypeError(
@@ -127,18 +131,21 @@ class Value:
     def __eq__(self, other: object) -> bool:
         return self is other or (type(other) is type(self) and self._key == other._key)
 
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
     def __hash__(self) -> int:
         return self._hash
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
+        twin = type(self).__new__(type(self))
         twin.__dict__.update(self.__getstate__())
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as the public call that built it, so that private names are free to change."""
         call = self.call if type(self).__module__.startswith("gradtx.") else None
-        return (call and call.reduce()) or (object.__new__, (type(self),), self.__getstate__())
+        return (call and call.reduce()) or (type(self).__new__, (type(self),), self.__getstate__())
 
     def __getstate__(self) -> dict[str, Any]:
         # Cached properties stay behind: a hash is only valid in the process that computed it.
@@ -150,8 +157,7 @@ class Value:
         if call and call.maker is None and call.name in CONSTRUCTORS:
             today = CONSTRUCTORS[call.name](*call.args, **call.kwargs)
             state = today.__getstate__() if type(today) is cls else state
-        defaults = {name: getattr(cls, name) for name in self._field_names if hasattr(cls, name)}
-        self.__dict__.update(defaults | state)
+        self.__dict__.update(cls._defaults | state)
 
     def __repr__(self) -> str:
         return repr(self.call or Call(type(self).__name__, (), self.fields()))

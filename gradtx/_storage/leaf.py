@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from gradtx._backends import tiles
-from gradtx._backends.jobs import Arguments, Job, Result
+from gradtx._backends.jobs import Arguments, Backend, Job, Operand, Result
 from gradtx._backends.memory import on_device
 from gradtx._spec import numerics
 from gradtx._spec.errors import NO_PARAMS, Misuse
@@ -72,24 +72,22 @@ class Leaf(NamedTuple):
     holds: Holds = Holds.ABSENT
     array: Any = None
     """The value before widening and scaling. It is out of date while there is `work`."""
-    factor: Any = None
+    factor: jax.Array | None = None
     """A scalar by which `array` is still to be multiplied. Holding it back lets a loss scale and a
     clip become one product, and a norm read the gradient as it came."""
     param: Any = None
-    refine: Any = None
-    """A `jax.tree_util.Partial` that turns `param` into the more exact one that stages see."""
-    rows: Any = None
+    to_master_weight: jax.tree_util.Partial | None = None
+    """Turns `param` into the more exact one that stages see."""
+    rows: jax.Array | None = None
     """For a row-sparse leaf, the distinct rows that `array` and `param` hold."""
-    present: Any = None
+    present: jax.Array | None = None
     """For each member, whether it has a gradient, where only the run can tell."""
-    touched: Any = None
+    touched: jax.Array | None = None
     """The rows of a dense leaf that take part in this step."""
     shard_index: Any = None
     """Inside a leaf's function, which of the parameter's equal parts this is, if it is cut up."""
     work: Work | None = None
-    backend: Any = None
-    scheduler: Any = None
-    """If there is one, it decides where in the caller's program the back end runs."""
+    backend: Backend = Backend()
     used_keywords: frozenset[str] = frozenset()
     """Those keyword arguments of `update` that have already gone into its value."""
 
@@ -110,10 +108,15 @@ class Leaf(NamedTuple):
         return self.value if self.active else compute([self])[0].array
 
     @property
+    def operand(self) -> Operand:
+        """Its value as a back end's reductions take it. Its work must have been done."""
+        return Operand(self.array, self.factor, self.layout.wide, self.members)
+
+    @property
     def exact_param(self) -> Any:
-        if self.refine is None:
+        if self.to_master_weight is None:
             return self.param
-        return jax.tree.map(on_device, self.refine)(self.param)
+        return jax.tree.map(on_device, self.to_master_weight)(self.param)
 
     @property
     def wide_param(self) -> jax.Array:
@@ -142,7 +145,7 @@ class Leaf(NamedTuple):
 
     def masked(self, where: jax.Array | None) -> "Leaf":
         """The leaf with an update that changes nothing outside `where`."""
-        return self if where is None else self.map(still_outside, where)
+        return self if where is None else self.map(mask_update, where)
 
     def applied(self) -> "Leaf":
         """The leaf with its update added to its parameter."""
@@ -172,7 +175,7 @@ class Leaf(NamedTuple):
         return indices < jnp.asarray(counts)[self.shard_index % layout.shards]
 
 
-def still_outside(update: jax.Array, where: jax.Array | None) -> jax.Array:
+def mask_update(update: jax.Array, where: jax.Array | None) -> jax.Array:
     return numerics.select(where, update, numerics.no_change(update.dtype))
 
 
@@ -206,7 +209,6 @@ class _Composition(NamedTuple):
     """How many layers the parameter has, if the function takes one at a time."""
 
     def for_one_layer(self) -> "_Composition":
-        """The function for arrays of shape `(1, ...)`, cut from the first axis of this one's."""
         steps = [(x, layout.replace(shape=(1, *layout.shape[1:]))) for x, layout in self.steps]
         return _Composition(tuple(steps), layers=self.steps[0][1].shape[0])
 
@@ -238,10 +240,9 @@ def compute(leaves: Iterable[Leaf]) -> list[Leaf]:
 def _run(leaves: list[Leaf]) -> Iterator[tuple[Leaf, Result]]:
     groups = collections.defaultdict(list)
     for leaf in leaves:
-        groups[leaf.scheduler or leaf.backend].append(leaf)
-    for runner, group in groups.items():
-        jobs = ((_job(x), x.backend) if x.scheduler else _job(x) for x in group)
-        yield from zip(group, runner.run(jobs), strict=True)
+        groups[leaf.backend.queue].append(leaf)
+    for group in groups.values():
+        yield from zip(group, group[0].backend.run(map(_job, group)), strict=True)
 
 
 def _pending(leaf: Leaf) -> list[Work]:
@@ -255,13 +256,15 @@ def _pending(leaf: Leaf) -> list[Work]:
 def _job(leaf: Leaf) -> Job:
     works = _pending(leaf)
     first = works[0].leaf
-    value, factor = (first.array, first.factor) if first.work is None else (first.work.output, None)
+    value, factor = first.array, first.factor
+    if first.work is not None:
+        value, factor = first.work.output, None
     stored, inputs, steps = [], [], []
     for work in works:
         then = work.leaf
         stored.append(work.stored)
         index = lax.axis_index(then.layout.axes) if then.layout.axes else None
-        context = then.param, then.refine, then.rows, then.present, then.touched, index
+        context = then.param, then.to_master_weight, then.rows, then.present, then.touched, index
         inputs.append((work.inputs, context))
         steps.append((work.operation, then.layout))
     arguments = Arguments(value, factor, leaf.param, tuple(stored), inputs)
@@ -270,6 +273,7 @@ def _job(leaf: Leaf) -> Job:
         _Composition(tuple(steps)),
         arguments,
         leaf.members,
+        leaf.backend,
         elementwise,
         leaf.holds is Holds.APPLIED,
         any(work.operation.reports for work in works),

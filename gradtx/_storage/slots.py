@@ -175,7 +175,7 @@ class Pending(NamedTuple):
 class SlotTree:
     """A slot's tree from the state, which is written leaf by leaf as deferred work is done.
 
-    A stage returns it as its state for the slot. `closed` later turns it into arrays again.
+    A stage returns it as its state for the slot. `materialize` later turns it into arrays again.
     """
 
     def __init__(self, name: str, state: dict[str, Any], tree: Tree) -> None:
@@ -207,6 +207,12 @@ class SlotTree:
                 f"{'nothing' if stored is None else _shapes_of(stored)}. Does the state come from "
                 f"this optimizer's `init` on these parameters?{hint}"
             )
+        if not isinstance(stored, tuple) and _is_integer(stored) != _is_integer(store.shapes):
+            raise Misuse(
+                f"the slot {self.name!r} of {self._tree.paths[leaf.members[0]]!r} should be "
+                f"{store.shapes.dtype}, but the state holds {stored.dtype}. Restore it into the "
+                "chain that stored it, and convert it with `migrate_state`."
+            )
         return stored
 
     def set(self, at: int, stored: Any) -> None:
@@ -235,18 +241,22 @@ class SlotTree:
                 self.set(at, work.written[self.name])
 
 
+def _is_integer(x: jax.Array | jax.ShapeDtypeStruct) -> bool:
+    return x.dtype.kind in "iu"
+
+
 def _shapes_of(stored: Any) -> Any:
     if isinstance(stored, tuple):
         return [getattr(x, "shape", None) for x in stored]
     return getattr(stored, "shape", None)
 
 
-def closed(state: Any) -> Any:
+def materialize(state: Any) -> Any:
     """A state in which every `SlotTree` and `Pending` has become a tree of arrays."""
     if isinstance(state, SlotTree | Pending):
         return state.close()
     if type(state) is not dict:
         return state
     # Later stages come first, since their functions include the work of the earlier ones.
-    done = {name: closed(state[name]) for name in reversed(state)}
+    done = {name: materialize(state[name]) for name in reversed(state)}
     return {name: done[name] for name in state}

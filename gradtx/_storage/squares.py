@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx._backends.jobs import Operand
+from gradtx._backends.jobs import Backend, Operand
 from gradtx._backends.tiles import gradtx_sums
 from gradtx._spec import numerics
 from gradtx._spec.axes import sum_across, vary, varying_axes
@@ -32,7 +32,7 @@ class Squares(NamedTuple):
         return self._replace(sums=lambda: self.sums() * factor * factor)
 
 
-def runs_of(leaf: Leaf, by_layer: Sequence[bool], on_host: bool) -> int:
+def runs_of(leaf: Leaf, by_layer: Sequence[bool]) -> int:
     """Into how many equal runs to cut each member, so that none spans two layers. Or 0: whole."""
     layout = leaf.layout
     wanted = any(by_layer[at] for at in leaf.members)
@@ -40,8 +40,8 @@ def runs_of(leaf: Leaf, by_layer: Sequence[bool], on_host: bool) -> int:
         (length,) = layout.part
         return length // math.gcd(length, layout.size // layout.shape[0]) if wanted else 0
     # A sum over all layers would keep the leaf's work out of a loop that takes one at a time.
-    rank = len(layout.shape)
-    may_loop = (leaf.scheduler and rank >= 2) or (on_host and rank >= 3)
+    loop_rank = leaf.backend.loop_rank
+    may_loop = loop_rank is not None and len(layout.shape) >= loop_rank
     return layout.shape[0] if leaf.rows is None and (wanted or may_loop) else 0
 
 
@@ -54,16 +54,12 @@ def squares_now(
     leaves: Sequence[Leaf], runs: Sequence[int], unreduced_axes: tuple[Hashable, ...]
 ) -> tuple[Squares, ...]:
     """The squares of computed leaves' values, from a pass of their own."""
-    groups, sums = collections.defaultdict[Any, Any](dict), dict[Any, jax.Array]()
+    groups = collections.defaultdict[Backend, list[Operand]](list)
     for leaf, n in zip(leaves, runs, strict=True):
-        operand = Operand(leaf.array, leaf.factor, leaf.layout.wide, _shape(leaf.layout, n))
-        groups[leaf.scheduler, leaf.backend][leaf.members] = operand
-    for (scheduler, backend), operands in groups.items():
-        if scheduler:
-            found = scheduler.squares(operands, backend)
-        else:
-            found = backend.squares(list(operands.values()))
-        sums.update(zip(operands, found, strict=True))
+        groups[leaf.backend].append(leaf.operand._replace(runs=_shape(leaf.layout, n)))
+    sums: dict[tuple[int, ...], jax.Array] = {}
+    for backend, operands in groups.items():
+        sums.update(zip((x.members for x in operands), backend.squares(operands), strict=True))
 
     def of(leaf: Leaf) -> Squares:
         return Squares(leaf.members, leaf.layout, lambda: sums[leaf.members], unreduced_axes)

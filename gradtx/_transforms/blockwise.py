@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._chain.engine import Scalars
 from gradtx._chain.flow import Flow
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import (
@@ -29,7 +29,7 @@ class ClipByBlockRms(Rule):
 
     elementwise = True
     passes_gradient = True
-    _memoryless = True
+    ignores_state = True
 
     def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
         if not flow.has_params:
@@ -47,7 +47,7 @@ class ScaleByParam(Rule):
     elementwise = True
     passes_gradient = False
     sparse = False
-    _memoryless = True
+    ignores_state = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         scale = leaf.norm(leaf.param) / math.sqrt(leaf.size if self.rms else 1)
@@ -64,7 +64,7 @@ class TrustRatio(Rule):
     _normalizes = True
     passes_gradient = False
     sparse = False
-    _memoryless = True
+    ignores_state = True
 
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)

@@ -12,11 +12,12 @@ from gradtx._backends.jobs import PerLayer
 from gradtx._chain.flow import Flow
 from gradtx._chain.order import Place
 from gradtx._chain.program import States
+from gradtx._chain.stage import Stage, refuse
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Stage, Transform, refuse
+from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
 from gradtx._spec.arguments import Hyper, Kind, Numbers, Real, wrong_type
-from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.selectors import Selector, is_function, per_position, select
 from gradtx._spec.trees import Tree
 from gradtx._spec.values import constructor
@@ -33,7 +34,7 @@ class ScaleByPath(Stage):
 
     unscheduled = ("factors",)
     _traits = Trait.IS_FACTOR
-    _memoryless = True
+    ignores_state = True
 
     @property
     def has_schedule(self) -> bool:
@@ -86,9 +87,9 @@ class ScaleByPath(Stage):
             for at in (at for at in present if matches[at]):
                 claims[at].append(key)
         if rivals := next((keys for keys in claims if len(keys) > 1), None):
-            paths = listing(tree.paths[at] for at in present if claims[at] == rivals)
+            paths = quoted(tree.paths[at] for at in present if claims[at] == rivals)
             raise Misuse(
-                f"{listing(rivals)} overlap: each of them selects {paths}. Narrow one, as in "
+                f"{quoted(rivals)} overlap: each of them selects {paths}. Narrow one, as in "
                 "`select(a) & ~select(b)`, or chain two stages to multiply their factors."
             )
         return [self.factors[keys[0]] if keys else None for keys in claims]

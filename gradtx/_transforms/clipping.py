@@ -8,14 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx._chain.engine import Scalars
+from gradtx._backends.eager import Traces
+from gradtx._backends.xla import Xla
 from gradtx._chain.entry import enter
 from gradtx._chain.flow import Flow
 from gradtx._chain.norms import tree_norm
 from gradtx._chain.program import Program, States
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
+from gradtx._chain.stage import Stage
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Stage, Transform
+from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics
 from gradtx._spec.arguments import Hyper, Limit, NonNegative, Number, PyTree, Scalar
@@ -33,7 +36,7 @@ class Clip(Rule):
 
     elementwise = True
     passes_gradient = True
-    _memoryless = True
+    ignores_state = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         def limited(x: jax.Array) -> jax.Array:
@@ -49,7 +52,7 @@ class ClipByNorm(Rule):
 
     elementwise = True
     passes_gradient = True
-    _memoryless = True
+    ignores_state = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return g * numerics.cast(
@@ -63,7 +66,7 @@ class ClipByGlobalNorm(Stage):
     eps: Hyper
 
     passes_gradient = True
-    _memoryless = True
+    ignores_state = True
     _traits = Trait.READS_NORM
 
     def plan(self, flow: Flow) -> States:
@@ -128,4 +131,4 @@ def global_norm(updates: PyTree, *, ord: Scalar = 2) -> jax.Array:
     ord = _ORDER.check(ord, "global_norm: `ord`")
     updates = jax.tree.map(_as_inexact, updates, is_leaf=lambda x: isinstance(x, Rows))
     with blaming("global_norm"):
-        return tree_norm(enter(Program(), updates, {}, None), ord)
+        return tree_norm(enter(Program(), updates, {}, None, Xla(Traces())), ord)

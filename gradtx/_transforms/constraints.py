@@ -1,18 +1,18 @@
 """Stages that act on the parameters as they will be after the step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradtx._chain.engine import Scalars
 from gradtx._chain.flow import Flow
 from gradtx._chain.order import Place
-from gradtx._chain.program import Node
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
+from gradtx._chain.stage import refuse, reshapes_update
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Transform, refuse, reshapes_update
+from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import Function
 from gradtx._spec.errors import Misuse
@@ -26,11 +26,12 @@ class AfterStep(Rule):
     """A rule that takes `param + g` for the new parameter."""
 
     _traits = Trait.AFTER_STEP
-    _depends_on_count = False
+    depends_on_count = False
 
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        message = "it acts on the finished update, so it must come after {}."
-        refuse(after, lambda stage: stage.descends, message)
+    output_units = ""
+
+    def slot_units(self, route: Hashable) -> None:
+        return None
 
     def check_order(self, place: Place) -> None:
         message = (
@@ -76,7 +77,7 @@ class Constrain(AfterStep):
 
 class KeepParamsNonnegative(AfterStep):
     elementwise = True
-    _memoryless = True
+    ignores_state = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return jnp.where(leaf.param + g < 0, -leaf.param, g)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._chain.chain import recipe
-from gradtx._chain.engine import Scalars
 from gradtx._chain.order import Place
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
@@ -31,7 +31,8 @@ class Decay(Rule):
 
     elementwise = True
     _traits = Trait.DECAYS
-    _memoryless = True
+    ignores_state = True
+    output_units = ""
 
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from gradtx._chain.foreign import Foreign
 from gradtx._chain.transform import Transform
@@ -21,11 +22,12 @@ from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.numerics import cast, mix, wide
 from gradtx._spec.trees import Tree, dtype_of, is_narrow, unbox
 from gradtx._spec.values import Value, constructor
-from gradtx._storage.landing import add_stochastically
+from gradtx._storage.param_rounding import add_stochastically
 
 
 class Stateless(Foreign):
     stateless = True
+    output_units = ""
 
 
 class _Update(Value):
@@ -109,5 +111,4 @@ def periodic_update(
         [1, 0, 0, 1]
     """
     period = check_argument(Count, update_period, "periodic_update: `update_period`")
-    is_due = jnp.mod(steps, period) == 0
-    return jax.lax.cond(is_due, lambda: new_tensors, lambda: old_tensors)
+    return optax.periodic_update(new_tensors, old_tensors, steps, period)

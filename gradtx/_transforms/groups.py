@@ -7,16 +7,18 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._chain.chain import as_transform
-from gradtx._chain.engine import Scalars
+from gradtx._chain.conflicts import check_conflicts
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Node, Program
+from gradtx._chain.program import Inner, Link
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
+from gradtx._chain.stage import Wrapper
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Stage, Transform, refuse_spanning
+from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics
 from gradtx._spec.arguments import Flag, wrong_type
-from gradtx._spec.errors import Misuse, listing, nearest
+from gradtx._spec.errors import Misuse, nearest, quoted
 from gradtx._spec.selectors import Selector, evaluate, per_position
 from gradtx._spec.trees import Tree
 from gradtx._spec.values import Value, constructor
@@ -30,22 +32,21 @@ class Labeller(Value):
         """Raises `Misuse` if a new run should not start with its labels for these leaves."""
 
 
-class Partition(Stage):
+class Partition(Wrapper):
     transforms: tuple[tuple[Hashable, Transform], ...]
     labels: Any
     default: Hashable = None
     narrow_extra: bool = False
     may_be_empty: bool = False
 
-    counted = False
-    passes_gradient = True
+    reads_updates = False
+    _acts_alone = True
 
-    def groups(self) -> dict[Any, Program]:
-        return {label: tx._program for label, tx in self.transforms}
+    def groups(self) -> dict[Any, Transform]:
+        return dict(self.transforms)
 
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        for program in self.groups().values():
-            refuse_spanning(list(program.everything()))
+    def _links(self) -> tuple[Link, ...]:
+        return tuple(link._replace(span=0) for link in super()._links())
 
     def check_start(self, flow: Flow) -> None:
         if isinstance(self.labels, Labeller):
@@ -62,10 +63,10 @@ class Partition(Stage):
         labels, known = self.routes(flow.tree), [label for label, _ in self.transforms]
         if strays := [i for leaf in flow.leaves for i in leaf.members if labels[i] not in known]:
             label = labels[strays[0]]
-            paths = listing(flow.tree.paths[i] for i in strays if labels[i] == label)
+            paths = quoted(flow.tree.paths[i] for i in strays if labels[i] == label)
             if label is None:
                 raise Misuse(f"no group takes {paths}. Select them, or name a `default` group.")
-            raise Misuse(f"the label {label!r} of {paths} is none of the groups {listing(known)}.")
+            raise Misuse(f"the label {label!r} of {paths} is none of the groups {quoted(known)}.")
         return {
             label: flow.narrowed([found == label for found in labels], self.narrow_extra)
             for label, _ in self.transforms
@@ -77,20 +78,17 @@ class Partition(Stage):
         unused = [label for label, _ in self.transforms if label not in (*labels, self.default)]
         if unused and flow.leaves and not self.may_be_empty:
             near = nearest(str(unused[0]), paths)
-            raise Misuse(f"no parameter is in the group {listing(unused)}. Nearest paths: {near}.")
+            raise Misuse(f"no parameter is in the group {quoted(unused)}. Nearest paths: {near}.")
         return {}
 
-    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
-        programs, done, new = self.groups(), dict[Any, Leaf](), {}
+    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        programs, done, new = inner.node.groups, dict[tuple[int, ...], Leaf](), {}
         if set(state) != set(programs):
-            raise Misuse(f"its groups are {listing(programs)}, but the state's {listing(state)}.")
+            raise Misuse(f"its groups are {quoted(programs)}, but the state's {quoted(state)}.")
         for label, part in self.divide(flow).items():
             part, new[label] = programs[label].run(part, state[label])
             done |= {leaf.members: leaf for leaf in part.leaves}
-        return flow.with_leaves(done[leaf.members] for leaf in flow.leaves), new
-
-    def idle(self, state: Any) -> Any:
-        return {label: program.idle(state[label]) for label, program in self.groups().items()}
+        return [done[leaf.members] for leaf in flow.leaves], new
 
     def _select(self, tree: Tree) -> list[Hashable]:
         chosen = {label: evaluate(selector, tree) for label, selector in self.labels.items()}
@@ -98,15 +96,15 @@ class Partition(Stage):
         contested = [i for i, x in enumerate(claims) if len(x) > 1 and tree.values[i] is not None]
         if contested:
             rivals = claims[contested[0]]
-            paths = listing(tree.paths[i] for i in contested if claims[i] == rivals)
-            raise Misuse(f"the groups {listing(rivals)} overlap: each of them selects {paths}.")
+            paths = quoted(tree.paths[i] for i in contested if claims[i] == rivals)
+            raise Misuse(f"the groups {quoted(rivals)} overlap: each of them selects {paths}.")
         return [found[0] if found else None for found in claims]
 
 
 class SetToZero(Rule):
     elementwise = True
     _traits = Trait.IS_FACTOR
-    _memoryless = True
+    ignores_state = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return jnp.full_like(g, numerics.no_change(g.dtype))
@@ -164,7 +162,7 @@ def partition(
             raise ValueError(f"partition: there is no group {label!r}. The nearest are {known}.")
     groups = tuple((k, as_transform(tx, f"partition, group {k!r}")) for k, tx in transforms.items())
     result = Partition(groups, param_labels, default, mask_compatible_extra_args)
-    result._program.check()
+    check_conflicts(result._program)
     return result
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import Beta, DType, Flag, Fraction, Hyper, is_zero
@@ -27,7 +27,7 @@ class Trace(Rule):
         return {"trace": Slot(dtype=self.accumulator_dtype)}
 
     @property
-    def _depends_on_count(self) -> bool:
+    def depends_on_count(self) -> bool:
         return not is_zero(self.dampening)
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
@@ -46,12 +46,13 @@ class Ema(Rule):
     accumulator_dtype: Any = None
 
     elementwise = True
+    output_units = ""
 
     def slots(self) -> dict[str, Slot]:
         return {"ema": Slot(dtype=self.accumulator_dtype)}
 
     @property
-    def _depends_on_count(self) -> bool:
+    def depends_on_count(self) -> bool:
         return self.debias
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:

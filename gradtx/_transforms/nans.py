@@ -1,10 +1,13 @@
 """Replacing NaNs in gradients."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.values import constructor
@@ -17,6 +20,9 @@ class ZeroNans(Rule):
 
     def slots(self) -> dict[str, Slot]:
         return {"found_nan": Slot(nonnegative=True, exact=True, shape=lambda shape: ())}
+
+    def is_disposable(self, scalars: Mapping[str, np.ndarray]) -> bool:
+        return True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         nan = jnp.isnan(g)

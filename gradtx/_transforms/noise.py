@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._chain.engine import Scalars
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import (
@@ -45,6 +45,7 @@ class AddNoise(Rule):
     key: Any
 
     elementwise = True
+    output_units = ""
     sparse = False
 
     def carried(self) -> Scalars:

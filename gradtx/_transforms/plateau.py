@@ -10,9 +10,11 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.losses import loss_value
 from gradtx._chain.order import Place
 from gradtx._chain.program import States
-from gradtx._chain.transform import Stage, Transform, refuse
+from gradtx._chain.stage import FACTOR, Stage, refuse
+from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
 from gradtx._spec.arguments import Count, CountOrZero, Fraction, Hyper, NonNegative, Number, is_zero
+from gradtx._spec.trees import Keys
 from gradtx._spec.values import constructor
 from gradtx._transforms.scaling import UNDONE
 
@@ -27,6 +29,11 @@ class ReduceOnPlateau(Stage):
     min_scale: Hyper
 
     _keywords = frozenset({"value"})
+
+    output_units = FACTOR
+
+    def settings(self, flow: Flow) -> dict[Keys, Any]:
+        return {("plateau_scale",): 1.0}
 
     def check_order(self, place: Place) -> None:
         refuse(place.after, lambda stage: stage._normalizes, UNDONE)

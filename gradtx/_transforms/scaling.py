@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._chain.chain import identity
-from gradtx._chain.engine import Scalars
 from gradtx._chain.order import Place
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
+from gradtx._chain.stage import FACTOR, refuse
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Transform, refuse
+from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import Flag, Function, Hyper, Rate, Reals
 from gradtx._spec.values import constructor
@@ -26,7 +27,8 @@ UNDONE = (
 class _Factor(Rule):
     elementwise = True
     _traits = Trait.IS_FACTOR
-    _memoryless = True
+    ignores_state = True
+    output_units = FACTOR
     _is_part = True  # Alone, it may as well stand first in another library's chain as last.
 
 
@@ -37,7 +39,7 @@ class Scale(_Factor):
 
     def check_order(self, place: Place) -> None:
         if callable(self.step_size):  # Before a clip, it may still set what is clipped.
-            next_stage = [x for x in place.after if not (x.stage.governs or x.stage.groups())][:1]
+            next_stage = [x for x in place.after if not x.stage.governs][:1]
             refuse(next_stage, lambda stage: stage._normalizes, UNDONE)
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:

@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 
 from gradtx._chain.chain import Recipe, scoped
-from gradtx._chain.flow import Flow
-from gradtx._chain.program import Program
-from gradtx._chain.transform import Transform, Wrapper
+from gradtx._chain.flow import Scope
+from gradtx._chain.stage import Wrapper
+from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import AxisNames
 from gradtx._spec.values import constructor
 
@@ -16,8 +16,8 @@ class ShardMatrices(Wrapper):
     stateless = True
     reads_updates = False
 
-    def arrange(self, flow: Flow, inner: Program) -> Flow:
-        return flow.replace(shared_over=self.axes)
+    def configure(self, scope: Scope) -> Scope:
+        return scope._replace(shared_over=self.axes)
 
 
 @constructor

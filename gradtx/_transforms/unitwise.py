@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._chain.engine import Scalars
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import States
 from gradtx._chain.rule import Rule
+from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import (
@@ -50,7 +50,7 @@ class AdaptiveGradClip(Rule):
 
     sparse = False
     passes_gradient = True
-    _memoryless = True
+    ignores_state = True
 
     def plan(self, flow: Flow) -> States:
         for leaf in flow.leaves:
@@ -66,7 +66,7 @@ class AdaptiveGradClip(Rule):
 
 class Centralize(Rule):
     passes_gradient = True
-    _memoryless = True
+    ignores_state = True
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         return g - g.mean(tuple(range(1, g.ndim)), keepdims=True) if g.ndim > 1 else g

@@ -1,7 +1,7 @@
 """Gradient accumulation."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 import jax
@@ -13,17 +13,19 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.foreign import dense_trees
 from gradtx._chain.order import Place, may_step
 from gradtx._chain.program import Inner, Program, States
-from gradtx._chain.traits import Trait
-from gradtx._chain.transform import NOTHING_TO_CONTROL, Transform, Wrapper
+from gradtx._chain.stage import NOTHING_TO_CONTROL, Wrapper
+from gradtx._chain.traits import ANY_KEYWORD, Trait
+from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
 from gradtx._spec.arguments import DType, Flag, Function, Hyper, Number
 from gradtx._spec.axes import mean_across, sum_across
-from gradtx._spec.errors import Misuse
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.trees import unbox
 from gradtx._spec.values import constructor
 from gradtx._storage.leaf import Leaf, Operation, compute
 from gradtx._storage.noise import white_noise
 from gradtx._storage.slots import Slot, SlotTree, Store
+from gradtx._wrappers.shared.branching import run_if
 from gradtx._wrappers.shared.weighting import WEIGHT, batch_loss, batch_weight, marked, weighed
 
 Window = Annotated[Hyper, Number(1, math.inf, "[)", whole=True)]
@@ -66,9 +68,23 @@ class Accumulate(Wrapper):
         }
 
     def plan_for(self, flow: Flow, inner: Program) -> States:
-        if self.holds_gradients and inner.requires("value", flow):
-            return self.plan(flow) | {"value": np.zeros((), flow.scalar_dtype)}
-        return self.plan(flow)
+        return self.plan(flow) | self._further_entries(flow, inner)
+
+    def _further_entries(self, flow: Flow, inner: Program) -> States:
+        entries: States = {}
+        if self.holds_gradients and inner.keywords & {"value", ANY_KEYWORD}:
+            entries["value"] = np.zeros((), flow.scalar_dtype)
+        if self.holds_gradients and flow.scope.replicas:
+            # On another number of replicas, weights have to be rescaled, but not a count of calls.
+            entries["weighted"] = np.False_
+        return entries
+
+    @property
+    def output_units(self) -> str:
+        return "" if self.mean else "window_sum"
+
+    def is_disposable(self, scalars: Mapping[str, np.ndarray]) -> bool:
+        return not scalars["mini_step"].any()
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         windows, position = state["windows"], state["mini_step"]
@@ -82,12 +98,16 @@ class Accumulate(Wrapper):
         }
         new = state | flow.commit(counts, {name: state[name] for name in counts})
         weight = batch_weight(flow, inner)
-        added = 1.0 if weight is None else mean_across(weight, flow.unreduced_axes)
+        added = 1.0 if weight is None else mean_across(weight, flow.scope.unreduced_axes)
         if not self.holds_gradients:
             flow = flow.only_if(None if weight is None else jnp.greater(added, 0))
             return marked(leaf.masked(flow.take_step) for leaf in inner(flow)), new
         flow.refuse_rows("the sum over a window would be a dense table")
-        self._check_state(state, inner.program)
+        if missing := self._further_entries(flow, inner.program).keys() - state.keys():
+            raise Misuse(
+                f"its state has no entry {quoted(missing)}. Convert a state from an earlier "
+                "release with `upgrade_state`."
+            )
 
         new["sum"] = sums = SlotTree("sum", state, flow.tree)
         pairs = zip(flow.tree.values, sums.nodes, strict=True)
@@ -95,9 +115,11 @@ class Accumulate(Wrapper):
             flow.require_params()  # Only they tell the flow of a leaf whose gradient is `None`.
         window = flow.with_leaves(self._add(flow, sums, weight, state)).replace(take_step=None)
         # The total is the replicas' mean, so that the mean of their `sum / total` is the window's.
-        total = _so_far(_total_weight(state), state) + added
-        stored = total if weight is None else _marked_as_weighted(total, position + 1)
-        new["weight"] = flow.commit(stored, state["weight"])
+        total = _so_far(state["weight"], state) + added
+        new["weight"] = flow.commit(total, state["weight"])
+        if "weighted" in state:
+            weighted = (state["weighted"] & (position > 0)) | (weight is not None)
+            new["weighted"] = flow.commit(weighted, state["weighted"])
         if weight is not None:
             window = window.only_if(total > 0).replace(extra={**flow.extra, WEIGHT: total})
         share = numerics.ratio(1.0, total) if self.mean else 1.0
@@ -108,14 +130,7 @@ class Accumulate(Wrapper):
                 window = window.replace(extra={**window.extra, "value": loss})
         if self.mean:
             window = window.scaled(share)
-        return marked(inner.when(numerics.both(due, flow.take_step), window)), new
-
-    def _check_state(self, state: States, inner: Program) -> None:
-        if "value" in inner.keywords and "value" not in state:
-            raise Misuse(
-                "its state has no room for the window's loss, which a later stage reads. Convert "
-                "a state from gradtx 0.1.0 with `upgrade_state`."
-            )
+        return marked(run_if(numerics.both(due, flow.take_step), inner, window)), new
 
     def _skips(self, flow: Flow, windows: jax.Array) -> jax.Array:
         assert self.should_skip
@@ -123,7 +138,7 @@ class Accumulate(Wrapper):
             raise Misuse("`should_skip_update_fn` cannot follow `packed` or `shard_state=True`.")
         grads, params = dense_trees(flow)
         skips = jnp.asarray(self.should_skip(grads, windows, params)[0], jnp.int32)
-        return sum_across(skips, flow.unreduced_axes) > 0
+        return sum_across(skips, flow.scope.unreduced_axes) > 0
 
     def _add(self, flow: Flow, sums: SlotTree, weight: Any, state: States) -> list[Leaf]:
         """Adds each leaf's gradient to its sum, and returns the leaves holding those sums."""
@@ -162,24 +177,8 @@ def _present(total: Leaf, last: Leaf, flow: Flow) -> jax.Array | None:
         return None
     layout, sums = total.layout, total.array
     nonzero = jnp.any(sums != 0, tuple(range(len(layout.lead), sums.ndim)))
-    present = sum_across(nonzero.astype(jnp.int32), layout.axes + flow.unreduced_axes) > 0
-    return present | last.present if last.active else present
-
-
-def _marked_as_weighted(total: jax.Array, calls: jax.Array) -> jax.Array:
-    """The total to store, which under `weight=` never equals the number of calls.
-
-    A checkpoint that moves to other replicas has to rescale weights but not a count of calls, and
-    this is how it tells them apart. `_total_weight` takes the one changed bit back.
-    """
-    calls = calls.astype(total.dtype)
-    return total + jnp.where(total == calls, jnp.nextafter(calls, jnp.inf) - calls, 0)
-
-
-def _total_weight(state: States) -> jax.Array:
-    total = state["weight"]
-    calls = state["mini_step"].astype(total.dtype)
-    return total - jnp.where(total == jnp.nextafter(calls, jnp.inf), total - calls, 0)
+    present = sum_across(nonzero.astype(jnp.int32), layout.axes + flow.scope.unreduced_axes) > 0
+    return present if not last.active or last.present is None else present | last.present
 
 
 def _loss_sum(flow: Flow, weight: jax.Array | None, state: States) -> jax.Array:
@@ -187,9 +186,9 @@ def _loss_sum(flow: Flow, weight: jax.Array | None, state: States) -> jax.Array:
     loss = batch_loss(flow)
     if loss is None:
         return jnp.full_like(state["value"], jnp.nan)
-    guess = mean_across(loss, flow.unreduced_axes) * state["weight"]
+    guess = mean_across(loss, flow.scope.unreduced_axes) * state["weight"]
     earlier = jnp.where(jnp.isnan(state["value"]), guess, state["value"])
-    total = _so_far(earlier, state) + mean_across(weighed(loss, weight), flow.unreduced_axes)
+    total = _so_far(earlier, state) + mean_across(weighed(loss, weight), flow.scope.unreduced_axes)
     return jnp.where(jnp.isfinite(total), total, jnp.inf)
 
 

@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 import jax.numpy as jnp
 
-from gradtx._chain.flow import Flow
+from gradtx._chain.flow import Flow, Scope
 from gradtx._chain.order import Place
-from gradtx._chain.program import Node, Program
+from gradtx._chain.program import Node, States
 from gradtx._chain.rule import Rule
-from gradtx._chain.transform import Transform, Wrapper
+from gradtx._chain.stage import Wrapper
+from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import OneOf
 from gradtx._spec.errors import Misuse
 from gradtx._spec.selectors import Mask, evaluate
@@ -37,9 +38,12 @@ class CompressState(Wrapper):
                 )
         super().check_order(place)
 
-    def arrange(self, flow: Flow, inner: Program) -> Flow:
-        chosen = [at for at, x in enumerate(evaluate(self.mask, flow.tree)) if x]
-        return flow.replace(storage={**flow.storage, **dict.fromkeys(chosen, self.storage)})
+    def configure(self, scope: Scope) -> Scope:
+        return scope._replace(formats=(*scope.formats, (self.mask, self.storage)))
+
+    def plan(self, flow: Flow) -> States:
+        self.routes(flow.tree)  # So that the error of a bad mask names this stage.
+        return {}
 
 
 def _has_slots_to_compress(node: Node) -> bool:

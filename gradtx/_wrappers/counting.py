@@ -1,13 +1,10 @@
 """Giving each leaf its own step count."""
 
-from collections.abc import Sequence
-
-from gradtx._chain.flow import Flow
+from gradtx._chain.flow import Scope
+from gradtx._chain.foreign import Foreign
 from gradtx._chain.order import Place
-from gradtx._chain.program import Node, Program
-from gradtx._chain.rule import Rule
-from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Transform, Wrapper
+from gradtx._chain.stage import Wrapper
+from gradtx._chain.transform import Transform
 from gradtx._spec.errors import Misuse
 from gradtx._spec.values import constructor
 
@@ -16,24 +13,18 @@ class CountPerLeaf(Wrapper):
     stateless = True
     reads_updates = False
 
-    def arrange(self, flow: Flow, inner: Program) -> Flow:
-        return flow.replace(counts_leaves=True)
+    def configure(self, scope: Scope) -> Scope:
+        return scope._replace(counts_leaves=True)
 
     def check_order(self, place: Place) -> None:
         super().check_order(place)
         for node in place.after:
-            is_foreign = node.has(Trait.FOREIGN) and node in place.governed
-            if is_foreign and node.stage._counts_for_slots(place.flow):
+            if not (isinstance(node.stage, Foreign) and node in place.governed):
+                continue
+            if node.stage._counts_for_slots(place.flow):
                 raise Misuse(
                     f"it cannot reach the count of {node.title}, which is a foreign stage. Use "
                     "gradtx's own optimizer of that name."
-                )
-
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        for node in after:
-            if isinstance(node.stage, Rule) and node.stage.slots() and node.stage._measures:
-                raise Misuse(
-                    f"{node.title} takes one step size from all leaves, and needs one count."
                 )
 
 

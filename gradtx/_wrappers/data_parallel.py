@@ -9,16 +9,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Inner, Node, Program
-from gradtx._chain.rule import Rule
+from gradtx._chain.program import Inner, Program
+from gradtx._chain.stage import Wrapper
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Transform, Wrapper, refuse
+from gradtx._chain.transform import Transform
 from gradtx._spec import compat, numerics
 from gradtx._spec.arguments import Flag, wrong_type
 from gradtx._spec.axes import is_bound, sum_across, tracks_variation, vary, varying_axes
-from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.values import constructor
 from gradtx._storage.leaf import Leaf, Operation, compute
+from gradtx._wrappers.packing import Packed
 from gradtx._wrappers.shared.weighting import WEIGHT, batch_loss, batch_weight, marked, weighed
 
 
@@ -32,7 +33,7 @@ class DataParallel(Wrapper):
 
     @property
     def _traits(self) -> Trait:  # type: ignore[override]
-        return Trait.SPANS_TREE | (Trait.CUTS_LEAVES if self.shard_state else Trait.NONE)
+        return Trait.REARRANGES if self.shard_state else Trait.NONE
 
     @property
     def _acts_alone(self) -> bool:  # type: ignore[override]
@@ -42,25 +43,10 @@ class DataParallel(Wrapper):
     def averages_over(self) -> tuple[Hashable, ...]:
         return self.axis_name if isinstance(self.axis_name, tuple) else (self.axis_name,)
 
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        axes = set(self.averages_over)
-        refuse(
-            after, lambda s: bool(axes & set(s.averages_over)), "{} averages the same axis again."
-        )
-        if self.shard_state:
-            refuse(
-                after,
-                lambda stage: not (stage.elementwise or isinstance(stage, Rule)),
-                "`shard_state=True` gives each replica a flat part of every leaf, but {} needs "
-                "whole arrays. Leave `shard_state` off, or use `state_shardings` under `jit`.",
-            )
-            message = "`shard_state=True` must be on the last data_parallel, but {} follows it."
-            refuse(after, lambda stage: bool(stage.averages_over), message)
-
     def arrange(self, flow: Flow, inner: Program) -> Flow:
         if packer := _packer(inner):
             flow = packer.arrange(flow, inner)
-        return self._averaged(flow).with_leaves(self._sharded(leaf, flow) for leaf in flow.leaves)
+        return flow.with_leaves(self._sharded(leaf, flow) for leaf in flow.leaves)
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         if self.shard_state:
@@ -75,7 +61,7 @@ class DataParallel(Wrapper):
     def _run(self, flow: Flow, inner: Inner) -> list[Leaf]:
         axes, weight = self.averages_over, batch_weight(flow, inner)
         self._refuse_unequal(weight, flow)
-        replicas, governed = lax.axis_size(axes), self._averaged(flow)
+        replicas, governed = lax.axis_size(axes), flow
         total = replicas if weight is None else lax.psum(weight, axes)
         moves = None
         if weight is not None:
@@ -109,11 +95,6 @@ class DataParallel(Wrapper):
         shards = leaf.layout.to_shards(weighed(whole.value, weight))
         return leaf.with_value(lax.psum_scatter(shards, self.axis_name))
 
-    def _averaged(self, flow: Flow) -> Flow:
-        return flow.replace(
-            unreduced_axes=tuple(a for a in flow.unreduced_axes if a not in self.averages_over)
-        )
-
     def _sharded(self, leaf: Leaf, flow: Flow) -> Leaf:
         if not self.shard_state:
             return leaf
@@ -125,13 +106,13 @@ class DataParallel(Wrapper):
         shards = flow.assumed_replicas or lax.axis_size(self.axis_name)
         layout = leaf.layout.replace(shard_axis=self.axis_name, shards=shards)
         param = None if leaf.param is None else layout.own_shard(leaf.exact_param)
-        return leaf._replace(layout=layout, param=param, refine=None)
+        return leaf._replace(layout=layout, param=param, to_master_weight=None)
 
     def _refuse_unequal(self, weight: jax.Array | None, flow: Flow) -> None:
         for axis in varying_axes(weight).intersection(self.averages_over):
             if own := [flow.path(x) for x in flow.active if axis in x.layout.user_axes]:
                 raise Misuse(
-                    f"`weight=` differs between replicas, but {listing(own)} is sharded over "
+                    f"`weight=` differs between replicas, but {quoted(own)} is sharded over "
                     f"{axis!r}, so its gradient already mixes their losses. Multiply each loss by "
                     f"`weight / mean`, where `mean = jax.lax.pmean(weight, {axis!r})`, and pass "
                     "`weight=mean`."
@@ -142,7 +123,7 @@ class DataParallel(Wrapper):
             reduced = [flow.path(x) for x in flow.active if axis not in varying_axes(x.array)]
             if reduced:
                 raise Misuse(
-                    f"the gradient of {listing(reduced)} does not vary over {axis!r}, because "
+                    f"the gradient of {quoted(reduced)} does not vary over {axis!r}, because "
                     "`shard_map(check_vma=True)` has summed it already. Differentiate with respect "
                     f"to `{compat.how_to_mark_varying('params', axis)}`, or leave data_parallel "
                     "out and take `jax.lax.pmean` of the loss."
@@ -156,10 +137,10 @@ class _Sum(Operation):
         return sum_across(weighed(leaf.value, inputs), self.axes), {}
 
 
-def _packer(inner: Program) -> Any:
+def _packer(inner: Program) -> Packed | None:
     """The next stage, if it stacks leaves and governs all the rest."""
-    is_packer = len(inner.nodes) == 1 and inner.nodes[0].has(Trait.STACKS_LEAVES)
-    return inner.nodes[0].stage if is_packer else None
+    stage = inner.nodes[0].stage if len(inner.nodes) == 1 else None
+    return stage if isinstance(stage, Packed) else None
 
 
 def _gathered(shard: Leaf, whole: Leaf) -> Leaf:

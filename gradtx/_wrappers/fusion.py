@@ -9,10 +9,10 @@ from typing import Any
 
 from gradtx._backends.cpu.build import NO_COMPILER
 from gradtx._backends.fused import Fused
-from gradtx._backends.streaming import decorating
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import Inner
-from gradtx._chain.transform import Transform, Wrapper
+from gradtx._chain.stage import Wrapper
+from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import Flag
 from gradtx._spec.errors import warn
 from gradtx._spec.values import constructor
@@ -31,9 +31,7 @@ class Fuse(Wrapper):
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         report = functools.partial(self._report, flow.tree.paths)
-        backend_for = decorating(lambda backend: Fused(backend, report))
-        leaves = tuple(leaf._replace(backend=backend_for(leaf.backend)) for leaf in flow.leaves)
-        return inner(flow.replace(leaves=leaves)), state
+        return inner(flow.through(lambda backend: Fused(backend, report))), state
 
     def _report(self, paths: list[str], members: tuple[int, ...], reason: str | None) -> None:
         if (reasons := _REASONS.get()) is not None:

@@ -11,12 +11,14 @@ import numpy as np
 
 from gradtx._chain.chain import Chain, as_transform, checked
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Inner, Link, Node, States
-from gradtx._chain.transform import Stage, Transform, Wrapper
+from gradtx._chain.program import Inner, Link, Program, States
+from gradtx._chain.stage import Stage, Wrapper
+from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
 from gradtx._spec.arguments import Number, kind_of
 from gradtx._spec.errors import Misuse, nearest
 from gradtx._spec.selectors import Selector
+from gradtx._spec.trees import Keys
 from gradtx._spec.values import Call
 from gradtx._storage.leaf import Leaf
 
@@ -46,6 +48,10 @@ class InjectHyperparams(Wrapper):
                 "`static_args`, or choose another value."
             ) from None
 
+    def first_transform(self) -> Transform:
+        """What it builds at step 0."""
+        return _build(self.factory, self.static | _at(self.injected, 0))
+
     def _dtype(self, flow: Flow) -> np.dtype:
         return flow.scalar_dtype if self.dtype is None else numerics.wide(self.dtype)
 
@@ -65,6 +71,9 @@ class InjectHyperparams(Wrapper):
         rebuild(inner, _build(self.factory, self.static | now))
         return inner(flow), state | {"hyperparams": flow.commit(now, old)}
 
+    def settings(self, flow: Flow) -> dict[Keys, Any]:
+        return {("hyperparams", k): None if callable(x) else x for k, x in self.injected.items()}
+
     @property
     def has_schedule(self) -> bool:
         return any(map(callable, self.injected.values()))
@@ -72,16 +81,25 @@ class InjectHyperparams(Wrapper):
 
 def rebuild(inner: Inner, tx: Transform) -> None:
     """Puts the stages of `tx` in the places of the first ones that `inner` runs."""
-    stages = map(_with_arrays, tx._links(), list(inner.program.walk()))
-    inner.program = inner.program.rebuilt(stages)
+    stages = (node.stage for node in tx._program.everything())
+
+    def rebuilt(program: Program) -> Program:
+        nodes = []
+        for node in program.nodes:
+            if node.link and (stage := next(stages, None)):
+                node = node.replace(stage=_with_arrays(stage, node.stage))
+            nodes.append(node.with_programs(rebuilt))
+        return Program(nodes)
+
+    inner.program = rebuilt(inner.program)
 
 
-def _with_arrays(link: Link, node: Node) -> Stage:
+def _with_arrays(stage: Stage, old: Stage) -> Stage:
     """The new stage, with its changed numbers as arrays. Eagerly, each would be traced anew."""
-    first = node.stage.fields()
-    numbers = {k: x for k, x in link.stage.fields().items() if isinstance(x, float)}
+    first = old.fields()
+    numbers = {k: x for k, x in stage.fields().items() if isinstance(x, float)}
     changed = {k: jnp.asarray(x) for k, x in numbers.items() if not _is_same(first.get(k), x)}
-    return link.stage.replace(**changed)
+    return stage.replace(**changed)
 
 
 def _is_same(old: Any, new: float) -> bool:

@@ -1,7 +1,7 @@
 """Row-sparse semantics for dense gradients."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import Inner, Node, Program
 from gradtx._chain.rule import Rule
+from gradtx._chain.stage import Stage, Wrapper
 from gradtx._chain.traits import Trait, own_keyword
-from gradtx._chain.transform import Transform, Wrapper, refuse, refuse_trait
+from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import OneOf
 from gradtx._spec.axes import sum_across
 from gradtx._spec.errors import Misuse, nearest
@@ -35,29 +36,20 @@ class LazyRows(Wrapper):
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)
 
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        refuse_trait(
-            [*before, *after],
-            Trait.CUTS_LEAVES,
-            "it needs whole rows, but {} has `shard_state=True`, which cuts across them.",
-        )
-        refuse_trait(after, Trait.COMBINES_CALLS | Trait.STACKS_LEAVES, "it must come after {}.")
-        refuse(after, lambda s: isinstance(s, LazyRows), "one is enough, but {} follows it.")
-
     def _check_stages(self, flow: Flow, inner: Program) -> None:
         """Follows each lazy leaf through the groups, and checks the stages that it meets."""
         chosen, decayed = self.routes(flow.tree), set[int]()
 
         def visit(node: Node, seen: Flow) -> None:
-            stage: Any = node.stage
+            stage = node.stage
             lazy = {leaf.members[0] for leaf in seen.leaves if chosen[leaf.members[0]]}
             if lazy and _needs_all_rows(stage) and not node.has(Trait.AFTER_STEP):
                 raise Misuse(
                     f"it cannot leave out rows of {flow.tree.paths[min(lazy)]!r}, as lazy_rows "
                     "asks. Route the table past it with `partition`, or narrow lazy_rows's mask."
                 )
-            if node.has(Trait.DECAYS):
-                routes = stage.routes(flow.tree)
+            if isinstance(stage, Rule) and node.has(Trait.DECAYS):
+                routes = stage.routes(flow.tree) or ()
                 decayed.update(at for at in lazy if stage.reaches(routes[at]))
             elif self.decay == "all" and lazy & decayed and _has_slots(stage) and stage.sparse:
                 raise Misuse(
@@ -88,7 +80,7 @@ class LazyRows(Wrapper):
         rows, paths = flow.extra.get(_ROWS) or {}, flow.tree.paths
         if not isinstance(rows, Mapping):
             raise Misuse(f"`rows` must be a dict from paths to indices, not {type(rows).__name__}.")
-        if rows and Trait.COMBINES_CALLS in flow.governed_by:
+        if rows and Trait.COMBINES_CALLS in flow.scope.governed_by:
             raise Misuse(
                 "`rows=` lists one call's rows, but `accumulate` has summed several calls."
             )
@@ -123,7 +115,7 @@ class LazyRows(Wrapper):
                 marks = _marks(listed[at], layout.shape, flow.tree.paths[at])
                 touched = touched.at[n].set(marks) if layout.stack else marks
         is_listed = any(at in listed for at in leaf.members)
-        if axes := (flow.replicas if is_listed else flow.unreduced_axes):
+        if axes := (flow.scope.replicas if is_listed else flow.scope.unreduced_axes):
             touched = sum_across(touched.astype(jnp.int32), axes) > 0
         touched = jnp.expand_dims(touched, range(rank, leaf.array.ndim))
         leaf = leaf.masked(touched) if is_listed else leaf
@@ -143,11 +135,11 @@ def _marks(indices: Any, shape: tuple[int, ...], path: str) -> jax.Array:
     return put(jnp.zeros(height, bool), rows, jnp.ones(rows.shape, bool)).reshape(shape[:1])
 
 
-def _needs_all_rows(stage: Any) -> bool:
+def _needs_all_rows(stage: Stage) -> bool:
     return not stage.elementwise or (_has_slots(stage) and not stage.sparse)
 
 
-def _has_slots(stage: Any) -> bool:
+def _has_slots(stage: Stage) -> TypeGuard[Rule]:
     return isinstance(stage, Rule) and bool(stage.slots())
 
 

@@ -10,10 +10,12 @@ import numpy as np
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.order import Place
-from gradtx._chain.program import Inner, Node, States
+from gradtx._chain.program import Inner, States
+from gradtx._chain.stage import refuse
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Transform, refuse, refuse_trait
+from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import Count, Number, Scalar
+from gradtx._spec.trees import Keys
 from gradtx._spec.values import constructor
 from gradtx._storage.leaf import Leaf
 from gradtx._wrappers.shared.guard import Guard
@@ -28,35 +30,28 @@ class LossScale(Guard):
 
     init_scale: Scalar
 
-    _traits = Guard._traits | Trait.SPANS_TREE
+    _traits = Guard._traits | Trait.UNSCALES
 
     def plan(self, flow: Flow) -> States:
         return super().plan(flow) | {"loss_scale": jnp.asarray(self.init_scale, jnp.float32)}
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         factor = 1 / state["loss_scale"].astype(flow.scalar_dtype)
-        if flow.gradient is not None:  # An earlier stage has had it measured while it was scaled.
-            flow = flow.replace(gradient=tuple(x.scaled(factor) for x in flow.gradient))
         return super().wrap(flow.scaled(factor), state, inner)
-
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        refuse_trait(
-            before,
-            Trait.SKIPS_STEPS,
-            "it must be the first guard, but {} stands before it. That guard would judge scaled "
-            "gradients and hide overflows. The loss scale itself skips non-finite steps.",
-        )
 
     def check_order(self, place: Place) -> None:
         refuse(
             place.before,
-            lambda stage: not (stage.governs or stage.groups()),
+            lambda stage: not stage.governs,
             "{} stands before it, and so would see scaled gradients. Put the loss scale first. To "
             "average over devices before it, use `data_parallel`.",
         )
 
 
 class StaticLossScale(LossScale):
+    def settings(self, flow: Flow) -> dict[Keys, Any]:
+        return {("loss_scale",): self.init_scale}
+
     def judge(self, norm: jax.Array, state: States, flow: Flow) -> tuple[jax.Array, States]:
         return jnp.isfinite(norm), {"loss_scale": self.init_scale}
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from gradtx._chain.chain import Chain, scoped
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Inner, Node, Program
+from gradtx._chain.program import Inner, Program
+from gradtx._chain.stage import Wrapper
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Transform, Wrapper, refuse_spanning
+from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import Flag
 from gradtx._spec.errors import Misuse
 from gradtx._spec.selectors import Mask, Selector, evaluate
@@ -30,9 +31,6 @@ class Masked(Wrapper):
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)
 
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        refuse_spanning(after)
-
     def arrange(self, flow: Flow, inner: Program) -> Flow:
         return flow.narrowed(self.routes(flow.tree), self.narrow_extra)
 
@@ -49,9 +47,6 @@ class Freeze(Masked):
 
     def routes(self, tree: Tree) -> Sequence[bool]:
         return [not frozen for frozen in evaluate(self.mask, tree)]
-
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        """Any stage may follow, since the hidden leaves go nowhere."""
 
     def check_start(self, flow: Flow) -> None:
         free = zip(self.routes(flow.tree), flow.tree.values, strict=True)

@@ -1,6 +1,5 @@
 """Keeping the slots of later stages in host memory."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +7,15 @@ import jax
 
 from gradtx._backends.donation import checking_donation
 from gradtx._backends.memory import in_host_memory
-from gradtx._backends.streaming import streaming
-from gradtx._chain.flow import Flow
+from gradtx._backends.streaming import Streaming
+from gradtx._chain.flow import Flow, Scope
 from gradtx._chain.plans import Opaque, map_plan
 from gradtx._chain.program import Inner, Program, States
+from gradtx._chain.stage import Wrapper
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Transform, Wrapper
+from gradtx._chain.transform import Transform
 from gradtx._spec import compat
-from gradtx._spec.errors import listing, warn
+from gradtx._spec.errors import quoted, warn
 from gradtx._spec.values import constructor
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import SlotPlan
@@ -25,21 +25,20 @@ class OffloadState(Wrapper):
     stateless = True
     reads_updates = False
 
-    def arrange(self, flow: Flow, inner: Program) -> Flow:
-        compat.require_host_memory("offload_state()")
-        return flow.replace(slots_on_host=True)
+    def configure(self, scope: Scope) -> Scope:
+        return scope._replace(on_host=True)
 
     def plan_for(self, flow: Flow, inner: Program) -> States:
+        compat.require_host_memory("offload_state()")
         if inner.has(Trait.FOREIGN):
             _warn_of_foreign_state(flow, inner)
         return {}
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+        compat.require_host_memory("offload_state()")
         _warn_if_on_device(flow, inner)
         _check_donation(inner)
-        backend_for = functools.cache(streaming)
-        leaves = tuple(leaf._replace(backend=backend_for(leaf.backend)) for leaf in flow.leaves)
-        return inner(self.arrange(flow.replace(leaves=leaves), inner.program)), state
+        return inner(flow.through(Streaming)), state
 
 
 def _check_donation(inner: Inner) -> None:
@@ -61,7 +60,7 @@ def _warn_of_foreign_state(flow: Flow, inner: Program) -> None:
     found = map_plan(has_foreign_arrays, inner.plan(flow))
     if names := [name for name, own in found.items() if any(jax.tree.leaves(own))]:
         warn(
-            f"offload_state: the foreign state in {listing(names)} stays in device memory. Use "
+            f"offload_state: the foreign state in {quoted(names)} stays in device memory. Use "
             "gradtx's own stage in its place, or put it before offload_state()."
         )
 
@@ -73,9 +72,7 @@ def _warn_if_on_device(flow: Flow, inner: Inner) -> None:
     arrays = jax.tree.leaves([inner.states[name] for name in inner.program.state_names])
     if any(map(in_host_memory, arrays)):
         return
-    if any(
-        jax.tree.leaves(map_plan(has_slots, inner.program.plan(flow.replace(slots_on_host=True))))
-    ):
+    if any(jax.tree.leaves(map_plan(has_slots, inner.program.plan(flow)))):
         warn(
             "offload_state: the slots that it was given are in device memory, and stay there. "
             "Start from `init` or `load_state`, and give `jit` the shardings from "

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Inner, Node, Program
+from gradtx._chain.program import Inner, Program
+from gradtx._chain.stage import Wrapper
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Transform, Wrapper, refuse_trait
+from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import Size
 from gradtx._spec.errors import Misuse
 from gradtx._spec.values import constructor
@@ -20,11 +21,7 @@ class Packed(Wrapper):
 
     stateless = True
     reads_updates = False
-    _traits = Trait.STACKS_LEAVES
-
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        message = "{} is a foreign stage, which takes only ordinary leaves. Put it before packed()."
-        refuse_trait(after, Trait.FOREIGN, message)
+    _traits = Trait.REARRANGES
 
     def arrange(self, flow: Flow, inner: Program) -> Flow:
         return _stacked(flow, self._groups(flow, inner))

@@ -1,6 +1,6 @@
 """Letting narrow parameters take steps that are smaller than their own rounding."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Annotated, Any
 
 import jax.numpy as jnp
@@ -10,28 +10,22 @@ from jax.tree_util import Partial
 from gradtx._backends import hints
 from gradtx._chain.flow import Flow
 from gradtx._chain.order import Place, may_step
-from gradtx._chain.program import Inner, Node, States
+from gradtx._chain.program import Inner, States
+from gradtx._chain.stage import NOTHING_TO_CONTROL, Wrapper, refuse
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import (
-    NOTHING_TO_CONTROL,
-    Transform,
-    Wrapper,
-    refuse,
-    refuse_trait,
-    reshapes_update,
-)
+from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
 from gradtx._spec.arguments import CountOrZero, OneOf
 from gradtx._spec.errors import Misuse
 from gradtx._spec.values import constructor
 from gradtx._storage import rounding
-from gradtx._storage.landing import Rounding, update_towards
-from gradtx._storage.leaf import Holds, Leaf, Operation, still_outside
+from gradtx._storage.leaf import Holds, Leaf, Operation, mask_update
 from gradtx._storage.noise import even_noise, step_key
+from gradtx._storage.param_rounding import Rounding, update_towards
 from gradtx._storage.residuals import RESIDUALS, ByteResidual, Residual, WideResidual
 from gradtx._storage.slots import SlotTree, put, take
 
-_TWO_ROUNDERS = "it decides how parameters are rounded, and so does {}. Keep one of them."
+TWO_ROUNDERS = "it decides how parameters are rounded, and so does {}. Keep one of them."
 
 
 class Rounder(Wrapper):
@@ -39,15 +33,8 @@ class Rounder(Wrapper):
 
     _traits = Trait.ROUNDS_PARAMS
 
-    def rounding(self, dtype: np.dtype, state: Any, default: Rounding) -> Rounding | None:
-        """What the engine is to do for a parameter of `dtype`. `None` if this stage does it."""
-        raise NotImplementedError
-
-    def check(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        refuse_trait(after, Trait.ROUNDS_PARAMS, _TWO_ROUNDERS)
-
     def check_order(self, place: Place) -> None:
-        refuse_trait(place.after, Trait.ROUNDS_PARAMS, _TWO_ROUNDERS)
+        refuse(place.after, lambda stage: isinstance(stage, Rounder), TWO_ROUNDERS)
         if not may_step([*place.before, *place.after]):
             raise Misuse(NOTHING_TO_CONTROL)
 
@@ -88,16 +75,16 @@ class MasterWeights(Rounder):
     def rounding(self, dtype: np.dtype, state: Any, default: Rounding) -> Rounding | None:
         return None if dtype in RESIDUALS else default
 
-    def check_beyond(self, later: Sequence[Node]) -> None:
-        message = "{} would change the update after it is rounded. Put this stage before the group."
-        refuse(later, reshapes_update, message)
-
     def plan(self, flow: Flow) -> States:
-        plans, flow = {}, flow.replace(unreduced_axes=())
+        # Orbax converts dtypes without a word, but it refuses a state that has other entries.
+        plans: States = {} if self.bits == 32 else {"bits": np.int32(self.bits)}
         for dtype, name in RESIDUALS.items():
             own = flow.with_leaves(leaf for leaf in flow.leaves if leaf.layout.dtype == dtype)
-            plans[name] = own.slot_plan(self.residual.slot)
+            plans[name] = own.slot_plan(self.residual.slot)._replace(per_replica=())
         return plans
+
+    def slot_units(self, route: Hashable) -> None:
+        return None
 
     def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
         flow.require_params()
@@ -110,11 +97,11 @@ class MasterWeights(Rounder):
         def with_master(leaf: Leaf) -> Leaf:
             if leaf.layout.dtype not in RESIDUALS:
                 return leaf
-            return leaf._replace(refine=Partial(residual, take(stored(leaf), leaf.rows)))
+            return leaf._replace(to_master_weight=Partial(residual, take(stored(leaf), leaf.rows)))
 
-        leaves, operation = [], _Settle(residual, flow.may_apply)
+        leaves, operation = [], SplitMaster(residual, flow.may_apply)
         for leaf in inner(flow.replace(leaves=tuple(map(with_master, flow.leaves)))):
-            leaf = leaf._replace(refine=None)
+            leaf = leaf._replace(to_master_weight=None)
             if leaf.active and leaf.layout.dtype in RESIDUALS:
                 tree = trees[leaf.layout.dtype]
                 inputs = flow.salt(leaf, self.name), state["count"], flow.take_step
@@ -124,7 +111,7 @@ class MasterWeights(Rounder):
         return leaves, state | {tree.name: tree for tree in trees.values()}
 
 
-class _Settle(Operation):
+class SplitMaster(Operation):
     """Splits the master weight after the update into a parameter and a residual again."""
 
     residual: Residual
@@ -139,7 +126,7 @@ class _Settle(Operation):
         # between two parameters could go both ways, and the master weight would jump by a spacing.
         # As in an update, minus zero stands for no change.
         master = hints.gradtx_computed_once(
-            still_outside(master, numerics.both(take_step, update != 0))
+            mask_update(master, numerics.both(take_step, update != 0))
         )
         moves = (master != 0) | ~jnp.signbit(master)
         dtype, param = leaf.layout.dtype, leaf.wide_param

@@ -82,7 +82,7 @@ def test_a_dropped_optimizer_is_freed():
     step = jax.jit(lambda w, tx=tx: tx.step(w, tx.init(w), w))
     assert kernel_calls(step.lower(w).compile())
     step(w)
-    references = weakref.ref(tx), weakref.ref(weights)
+    references = weakref.ref(tx._program), weakref.ref(weights)
     del tx, step, weights
     gc.collect()
     assert [reference() for reference in references] == [None, None]

@@ -6,7 +6,7 @@ import pytest
 
 import gradtx
 from gradtx import Rows, chain
-from gradtx._chain.transform import Wrapper
+from gradtx._chain.stage import Wrapper
 from gradtx._storage.formats import FORMATS, Format, register_format
 from tests.helpers import assert_close, assert_same_bits, gradients, random_tree, train
 

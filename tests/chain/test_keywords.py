@@ -49,10 +49,9 @@ def test_optaxs_wrappers_hand_keywords_on(wrap):
     assert train(wrap(chain(accumulate(2), SGD)), ZERO, GRADS, weight=WEIGHTS)[0] == -2
 
 
-def test_passing_for_optaxs_class_costs_nothing_else():
+def test_a_transform_is_a_static_argument_and_can_be_copied():
     tx = chain(accumulate(2), SGD)
-    assert isinstance(tx, optax.GradientTransformationExtraArgs)
-    assert jax.tree.leaves(tx) == [tx]
+    assert jax.jit(lambda tx, w: tx.init(w))(tx, ZERO).keys() == tx.init(ZERO).keys()
     assert pickle.loads(pickle.dumps(tx)) == copy.deepcopy(tx) == tx
 
 
@@ -88,9 +87,8 @@ def test_a_keyword_that_no_stage_reads_is_refused(name, reader):
         SGD.step(ONES, SGD.init(ONES), ONES, **{name: 2})
 
 
-def test_other_libraries_do_not_take_a_transform_for_a_tuple():
+def test_other_libraries_can_hold_a_transform():
     holder = dataclasses.make_dataclass("Holder", ["tx"])(SGD)
-    assert not isinstance(SGD, tuple)
     assert dataclasses.asdict(holder) == {"tx": SGD}
     assert "sgd" in repr(nnx.Optimizer(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), SGD, wrt=nnx.Param))
 
@@ -98,7 +96,14 @@ def test_other_libraries_do_not_take_a_transform_for_a_tuple():
 @pytest.mark.parametrize("reader", [optax.polyak_sgd(100.0), optax.chain(gradtx.polyak_sgd(100.0))])
 def test_a_reader_inside_an_optax_chain_gets_the_mean_loss(reader):
     assert train(chain(accumulate(2), reader), ZERO, ONES, value=GRADS)[0] == -3
-    assert "value" not in chain(accumulate(2), optax.adam(0.1)).init(ZERO)["accumulate"]
+
+
+def test_a_reader_gets_the_mean_loss_however_it_asks():
+    def echo(updates, state, params, **keywords):
+        return -keywords.get("value", 0.0) + 0 * updates, state
+
+    tx = chain(accumulate(2), (lambda params: (), echo), gradtx.scale(1.0))
+    assert train(tx, ZERO, ONES, value=GRADS)[0] == -3
 
 
 def test_a_nan_loss_early_in_a_window_is_not_forgotten():

@@ -25,10 +25,28 @@ def test_isinstance(tx):
             assert checks(tx, getattr(library, name))
             assert checks(tx, getattr(library, name) | None)
     assert isinstance(tx, optax.GradientTransformation)
-    assert not checks(tx, tuple)
+    assert all(isinstance(tx, kinds[0]) for kinds in [[optax.GradientTransformationExtraArgs]])
     assert not checks(gradtx.select("w"), gradtx.GradientTransformation)
-    assert jax.tree.leaves(tx) == [tx]
+    assert jax.tree.leaves(tx) == [] and jax.tree.map(jnp.sin, tx) is tx
     assert dataclasses.astuple(dataclasses.make_dataclass("Config", ["tx"])(tx)) == (tx,)
+
+
+def test_it_is_optaxs_pair_and_no_other_tuple():
+    tx = gradtx.adam(0.1)
+    assert (len(tx), tx[1], tx._asdict()["init"]) == (2, tx.update, tx.init)
+    assert tx != gradtx.adam(0.2) and tx != () and not tx != gradtx.adam(0.1)  # noqa: SIM202
+    assert tx._replace(update=print) == (tx.init, print)
+    with pytest.raises(TypeError, match="no sequence of them"):
+        gradtx.chain(*(gradtx.clip(1.0),) + tx)  # noqa: RUF005
+
+
+def test_a_rules_field_may_have_the_name_of_a_tuples_method():
+    class Indexed(gradtx.Rule):
+        index: int
+
+    assert Indexed(3).index == 3
+    with pytest.raises(TypeError, match="has the fields"):
+        Indexed()
 
 
 def test_a_subclass_of_gradient_transformation_takes_only_its_own_instances():

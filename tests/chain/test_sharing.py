@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import gradtx
 from gradtx import chain
-from gradtx._chain.dealing import deal
+from gradtx._chain.balance import balance
 from gradtx._spec.compat import mark_varying
 from tests.helpers import (
     abstract,
@@ -263,9 +263,9 @@ def test_soap_has_one_branch_however_many_matrices():
 def test_every_matrix_is_dealt_once_and_loads_are_level(seed):
     rng = np.random.default_rng(seed)
     kinds = {cost: [(cost, i) for i in range(rng.integers(1, 30))] for cost in (1, 3, 4, 9)}
-    rounds, hands = deal(kinds, 8, lambda kind: 2, float)
+    rounds, assignments = balance(kinds, 8, lambda kind: 2, float)
     assert all(len(units) in (8, 16) for _, units in rounds)
-    left = [[unit for units in hand.values() for unit in units] for hand in hands]
+    left = [[unit for units in assignment.values() for unit in units] for assignment in assignments]
     dealt = [unit for units in [*left, *(units for _, units in rounds)] for unit in units]
     assert sorted(dealt) == [unit for units in kinds.values() for unit in units]
     loads = [sum(cost for cost, _ in units) for units in left]

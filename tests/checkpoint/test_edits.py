@@ -55,6 +55,7 @@ def move(request, tmp_path):
         else:
             arrays.pop("#stages", None)
             write_as_the_first_release(path, old, arrays)
+            options |= {} if new is old else {"saved_from": old}
         return gradtx.load_state(path, new, params, **options)
 
     return move
@@ -86,10 +87,9 @@ def test_swapped_stages_keep_their_own_values(move, first):
     "one, two",
     [
         (masked(trace(0.5), A), masked(trace(0.5), B)),
-        (gradtx.ema(0.5), gradtx.ema(0.9)),
         (masked(optax.trace(0.5), A), masked(optax.trace(0.5), B)),
     ],
-    ids=["masks", "settings", "foreign"],
+    ids=["masks", "foreign"],
 )
 def test_swapped_stages_keep_their_own_slots(one, two):
     old, new = chain(one, two), chain(two, one)
@@ -116,34 +116,56 @@ def test_a_schedule_keeps_its_count_when_another_of_its_kind_goes(move):
 
 
 @pytest.mark.parametrize(
-    "new, message",
-    [
-        (chain(inject(scale)(3.0), inject(scale)(4.0)), "cannot be told apart"),
-        (gradtx.named_chain(("gain", inject(scale)(2.0))), "starts afresh"),
-        (chain(masked(inject(scale)(2.0), A), inject(scale)(3.0)), "by their parameters first"),
-    ],
+    "stages", [(0.9, 0.5), (0.9,), (0.5, 0.9, 0.1)], ids=["swapped", "one less", "one more"]
 )
-def test_a_doubtful_match_is_said(move, new, message):
-    old = inject(scale)(2.0)
-    with pytest.warns(UserWarning, match=message):
-        move(old, old.init(PARAMS), new)
+def test_like_stages_are_matched_by_name_or_refused(move, stages):
+    old = chain(gradtx.ema(0.5), gradtx.ema(0.9))
+    state = after(old, full(1), full(5))
+    with pytest.raises(
+        ValueError, match="not certain which of the saved 'ema', 'ema_2'.*named_chain"
+    ):
+        move(old, state, chain(*map(gradtx.ema, stages)))
+    new = gradtx.named_chain(("ema_2", gradtx.ema(0.9)), ("ema", gradtx.ema(0.5)))
+    assert_same_bits(move(old, state, new), state)
+    assert_same_bits(move(old, state, chain(gradtx.ema(0.6), gradtx.ema(0.9))), state)
 
 
-def test_a_dict_without_a_description():
+def test_a_value_that_was_set_is_not_given_to_a_guess(move):
+    old, new = inject(scale)(2.0), chain(inject(scale)(2.0), inject(scale)(4.0))
+    assert_same_bits(move(old, old.init(PARAMS), new), new.init(PARAMS))
+    state = gradtx.set_hyperparams(old.init(PARAMS), step_size=3.0)
+    with pytest.raises(ValueError, match="not certain.*named_chain"):
+        move(old, state, new)
+    named = gradtx.named_chain(("gain", old))
+    assert_close(update(named, move(old, state, named)), full(3))
+
+
+def test_a_dict_without_a_description_holds_plain_gradients():
+    def undescribed(tx, state):
+        return dict(sorted(export_state(tx, state, PARAMS).items())[1:])
+
     old = chain(masked(inject(sgd)(0.1), A), masked(inject(sgd)(0.2), B))
-    arrays = export_state(old, old.init(PARAMS), PARAMS)
-    del arrays["#stages"]
-    with pytest.warns(UserWarning, match="cannot be told apart"):
-        assert_same_bits(import_state(old, arrays, PARAMS), old.init(PARAMS))
-
-    old = gradtx.rmsprop(0.1, momentum=0.9)
-    arrays = export_state(old, state := after(old, full(1)), PARAMS)
-    del arrays["#stages"]
+    state = gradtx.set_hyperparams(old.init(PARAMS), learning_rate=0.5)
+    assert_same_bits(import_state(old, undescribed(old, state), PARAMS), state)
+    old, new = OTHER_UNITS["sgd"]
+    arrays = undescribed(old, state := after(old, full(1)))
+    assert "#stages" not in arrays
     assert_same_bits(import_state(old, arrays, PARAMS), state)
-    with pytest.warns(UserWarning, match="does not record the order"):
-        assert_same_bits(import_state(old, dict(sorted(arrays.items())), PARAMS), state)
+    with pytest.raises(ValueError, match="(?s)now stands before it.*`saved_from=`"):
+        import_state(new, arrays, PARAMS)
+    arrays = undescribed(new, state := after(new, full(1)))
+    assert_same_bits(import_state(new, arrays, PARAMS, saved_from=new), state)
     with pytest.raises(ValueError, match="description of the stages is not valid"):
         import_state(old, arrays | {"#stages": np.zeros(3, np.uint8)}, PARAMS)
+
+
+def test_a_file_of_the_first_release_does_not_show_what_an_edit_means(tmp_path):
+    old, new = OTHER_UNITS["sgd"][::-1]
+    arrays = export_state(old, old.init(PARAMS), PARAMS)
+    del arrays["#stages"]
+    write_as_the_first_release(tmp_path / "state", old, arrays)
+    with pytest.raises(ValueError, match="lr_in_momentum=True.*is not `tx`.*`saved_from=`"):
+        gradtx.load_state(tmp_path / "state", new, PARAMS)
 
 
 OTHER_UNITS = {
@@ -157,6 +179,7 @@ OTHER_UNITS = {
         chain(scale(2.0), trace(0.9), scale(3.0)),
         chain(scale(3.0), trace(0.9), scale(2.0)),
     ),
+    "foreign rate": (chain(trace(0.9), optax.sgd(0.1)), chain(optax.sgd(0.1), trace(0.9))),
     "rules": (chain(trace(0.9), gradtx.adam(0.1)), chain(gradtx.scale_by_adam(), sgd(0.1, 0.9))),
     "window": (
         chain(accumulate(2), sgd(0.1), scale(2.0)),
@@ -186,11 +209,11 @@ def test_partial_starts_slots_in_other_units_afresh(move):
     assert_close(update(new, state), full(-0.01))
 
 
-def test_a_new_scale_before_slots_is_said_and_a_new_rate_is_not(move):
+def test_a_new_scale_before_slots_is_refused_and_a_new_rate_is_not(move):
     old = sgd(0.01, 0.9, lr_in_momentum=True)
     state = after(old, full(1))
     move(old, state, sgd(0.5, 0.9, lr_in_momentum=True))
-    with pytest.warns(UserWarning, match="a rate or a scale now stands before it"):
+    with pytest.raises(ValueError, match="a rate or a scale now stands before it"):
         move(old, state, chain(scale(2.0), old))
 
 
@@ -249,7 +272,7 @@ def test_an_open_window_on_fewer_replicas(order, weight, tmp_path):
     updates, _ = on_replicas(tx, 2, loaded, 5.0, weight)
     assert_close(updates["a"], np.full((2, 2), -3))
     if weight is not None:
-        with pytest.warns(UserWarning, match="number of replicas .* is unknown"):
+        with pytest.raises(ValueError, match="number of replicas .* is unknown"):
             gradtx.load_state(tmp_path / "state", tx, PARAMS)
 
 
@@ -287,10 +310,11 @@ def test_fresh_moments_start_their_own_count():
     tx = gradtx.adam(0.1)
     arrays = export_state(tx, tx.init(PARAMS), PARAMS)
     arrays |= {"adam/count": np.int32(10_000), "learning_rate/count": np.int32(10_000)}
+    params, other = {"c": jnp.zeros(2)}, gradtx.adamax(0.1)
     with pytest.warns(UserWarning, match="Started afresh"):
-        state = import_state(tx, arrays, params := {"c": jnp.zeros(2)}, partial=True)
+        state = import_state(other, arrays, PARAMS, partial=True)
     assert gradtx.metrics(state)["step"] == 10_000
-    assert_close(tx.update({"c": jnp.ones(2)}, state)[0], {"c": np.full(2, -0.1)})
+    assert_close(update(other, state), full(-0.1))
 
     # A new leaf in a stage of its own.
     new = chain(masked(tx, gradtx.select("c")), masked(tx, A | B))

@@ -49,11 +49,14 @@ def with_header(data, edit):
 
 def test_it_is_safetensors_with_the_documented_metadata(path, state):
     arrays = safetensors.numpy.load_file(path)
-    assert_same_bits(arrays, gradtx.export_state(TX, state, PARAMS))
+    exported = gradtx.export_state(TX, state, PARAMS)
+    description = exported.pop("#stages").tobytes().decode()
+    assert_same_bits(arrays, exported)
     with safetensors.safe_open(path, "numpy") as file:
         metadata = file.metadata()
     checksum = metadata.pop("checksum")
     stages = metadata["stages"]
+    assert stages == description
     assert [stage["name"] for stage in json.loads(stages)["stages"]] == ["adam", "learning_rate"]
     expected = {"format": "gradtx-state", "version": "1", "optimizer": repr(TX), "stages": stages}
     assert metadata == expected

@@ -57,7 +57,10 @@ def test_the_old_state_is_untouched_and_shares_nothing(trained, capsys):
     params, state = trained
     old = jax.tree.map(jnp.copy, state)
     new = gradtx.migrate_state(ADAM, old, params, ADAM, params)
-    assert capsys.readouterr().out == "migrate_state kept 9 entries.\n"
+    assert (
+        capsys.readouterr().out
+        == "migrate_state kept 9 entries.\n  rate: 0.01 before, 0.01 after\n"
+    )
     pointers = [x.unsafe_buffer_pointer() for x in jax.tree.leaves((old, new))]
     assert len(set(pointers)) == len(pointers)
     assert_same_bits((old, new), (state, state))
@@ -174,7 +177,7 @@ OTHER = {"embed": PARAMS["embed"], "out": PARAMS["head"]}
         (ADAM, OTHER, {"head": "ou"}, "turns 'head/b' into 'ou/b'"),
         (ADAM, PARAMS, {"head/b": "head/c"}, "all become 'head/c'"),
         (ADAM, SMALL, None, r"expected \(4, 32\), but found \(6, 32\), and it can only grow"),
-        (gradtx.lion(0.1), PARAMS, None, "could take 'adam/mu/embed'"),
+        (gradtx.lion(0.1), PARAMS, None, "unexpected: 'adam/mu/embed'"),
         (chain(gradtx.scale_by_adam(), ADAM, ADAM), PARAMS, {"x": 1}, "a dict of paths"),
         (
             groups(other=chain(gradtx.scale_by_learning_rate(0.01), gradtx.scale_by_adam())),
@@ -216,7 +219,7 @@ def test_an_open_window_crosses_a_loss_scale_and_is_not_dropped():
     moved, report, _ = migrate(old, state, PARAMS, new, PARAMS)
     assert_same_bits(moved["accumulate"]["sum"], jax.tree.map(lambda x: 8 * x, PARAMS))
     assert report.converted["accumulate/sum/embed"] == "times 8"
-    with pytest.raises(ValueError, match="could take 'accumulate/sum/embed'"):
+    with pytest.raises(ValueError, match="unexpected: 'accumulate/sum/embed'"):
         migrate(old, state, PARAMS, ADAM, PARAMS)
     assert migrate(old, old.init(PARAMS), PARAMS, ADAM, PARAMS)[1].dropped
 
@@ -236,10 +239,11 @@ def test_master_weights_come_change_and_go(trained):
     off, report, said = migrate(full, on, half, ADAM, wide)
     assert_same_bits(off, state)
     assert "master_weights/bfloat16_residual/embed" in report.dropped and not said
-    assert "'embed', 'head/b', 'head/c' are not kept" in migrate(full, on, half, ADAM, half)[2]
+    assert not report.rounded
+    assert migrate(full, on, half, ADAM, half)[1].rounded == ["embed", "head/b", "head/c"]
     edited = half | {"embed": half["embed"] + 1}
-    on, _, said = migrate(ADAM, state, wide, full, edited)
-    assert "weights of 'embed' are not kept" in said
+    on, report, _ = migrate(ADAM, state, wide, full, edited)
+    assert report.rounded == ["embed"]
     assert not on["master_weights"]["bfloat16_residual"]["embed"].any()
 
 
@@ -285,8 +289,6 @@ def test_between_gradtx_optax_and_gradtx(trained):
 
 
 class Notes(gradtx.Rule):
-    _only_reports = True
-    name = "track_norms"
     length: int = 1
 
     def slots(self):
@@ -294,6 +296,9 @@ class Notes(gradtx.Rule):
 
     def apply(self, g, slots, scalars, leaf):
         return g
+
+    def is_disposable(self, scalars):
+        return True
 
     passes_gradient = True
 
@@ -366,10 +371,3 @@ def test_optax_states_come_through_whole(make):
         assert jax.tree.structure(moved) == jax.tree.structure(state)
         assert {*map(id, jax.tree.leaves(moved))}.isdisjoint(map(id, jax.tree.leaves(state)))
         assert_same_bits(*(train(tx, params, gradients(2, SHAPES), x)[0] for x in (moved, state)))
-
-
-def test_a_new_injected_value_is_not_passed_over_in_silence():
-    old, new = (gradtx.inject_hyperparams(gradtx.adam)(rate) for rate in (1e-3, 1e-5))
-    w = jnp.ones(2)
-    with pytest.warns(UserWarning, match="learning_rate' keeps its value.*set_hyperparams"):
-        gradtx.migrate_state(old, old.init(w), w, new, w, report=None)

@@ -49,8 +49,9 @@ def test_an_optimizer_resumes(cls, tx, wrt, tmp_path):
 def test_a_file_without_a_step_and_swapped_arguments(tmp_path):
     model, tx = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), gradtx.adam(0.1)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    gradtx.save_state(tmp_path / "file", tx, optimizer.opt_state, nnx.state(model, nnx.Param))
-    with pytest.warns(UserWarning, match="has no `step`"):
-        gradtx.flax.load_optimizer(tmp_path / "file", optimizer, model)
+    params = nnx.state(model, nnx.Param)
+    gradtx.save_state(tmp_path / "file", tx, tx.update(params, tx.init(params))[1], params)
+    gradtx.flax.load_optimizer(tmp_path / "file", optimizer, model)
+    assert optimizer.step[...] == 1
     with pytest.raises(TypeError, match="nnx.Optimizer"):
         gradtx.flax.save_optimizer(tmp_path / "file", model, optimizer)

@@ -40,6 +40,8 @@ BUILDERS = {name: lambda x, name=name: getattr(x, name)(0.05) for name in PLAIN.
         ("main", x.sgd(0.05, 0.9)),
         ("a", x.reduce_on_plateau(0.5, patience=1, accumulation_size=2)),
     ),
+    "rate first": lambda x: x.chain(x.scale(-0.01), x.chain(x.trace(0.9), x.clip(1.0))),
+    "frozen": lambda x: x.chain(x.clip(1.0), x.masked(x.adam(RATE), True), x.freeze(False)),
     "own and foreign": lambda x: x.chain(x.trace(0.5), optax.trace(0.9), x.sgd(0.05)),
     "foreign": lambda x: x.chain(optax.scale_by_optimistic_gradient(), x.adam(RATE)),
 }
@@ -63,7 +65,14 @@ def stepper(tx):
 
 
 @pytest.mark.mostly_swept(
-    "adafactor", "injected", "wrapped", "summed", "groups", "plateau", "own and foreign"
+    "adafactor",
+    "injected",
+    "wrapped",
+    "summed",
+    "groups",
+    "plateau",
+    "own and foreign",
+    "rate first",
 )
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", BUILDERS)
@@ -147,6 +156,7 @@ def test_partial(adam_state):
 
 
 W, B = {"w": True, "b": False}, {"w": False, "b": True}
+FLAT = optax.chain(optax.scale(-0.01), optax.trace(0.9), optax.clip(1.0))
 ONES = jax.tree.map(jnp.ones_like, PARAMS)
 
 
@@ -160,19 +170,41 @@ def test_repeated_stages_are_matched_by_what_they_hold():
     state = theirs.init(PARAMS)
     state[0].inner_state.hyperparams["learning_rate"] = jnp.float32(0.001)
     state = theirs.update(PARAMS, state)[1]
-    clip = gradtx.inject_hyperparams(gradtx.clip_by_global_norm)(100.0)
-    ours = gradtx.chain(clip, *parts(gradtx)[::-1])
+    ours = gradtx.chain(gradtx.skip_nonfinite(), *parts(gradtx)[::-1])
     updates, _ = ours.update(ONES, from_optax(ours, state, PARAMS), PARAMS)
     assert_close(updates, theirs.update(ONES, state)[0])
 
 
-def test_a_guess_among_injected_stages_is_said():
-    def build(x, rates):
-        pairs = zip(rates, (W, B), strict=True)
-        return x.chain(*(x.masked(x.inject_hyperparams(x.sgd)(r), mask) for r, mask in pairs))
+def test_a_rate_that_was_lowered_by_hand_is_not_dropped():
+    state = optax.inject_hyperparams(optax.adam)(0.1).init(PARAMS)
+    assert from_optax(gradtx.adam(0.1), state, PARAMS)["adam"]["count"] == 0
+    state.hyperparams["learning_rate"] = jnp.float32(0.001)
+    with pytest.raises(ValueError, match="injected `learning_rate` of 0.001.*partial=True"):
+        from_optax(gradtx.adam(0.1), state, PARAMS)
+    from_optax(gradtx.adam(0.001), state, PARAMS)
+    state = optax.inject_hyperparams(optax.adam)(RATE).init(PARAMS)
+    state = from_optax(gradtx.inject_hyperparams(gradtx.adam)(0.5), state, PARAMS)
+    assert state["inject_hyperparams"]["hyperparams"]["learning_rate"] == 0.5
 
-    with pytest.warns(UserWarning, match="taken in order"):
-        from_optax(build(gradtx, (0.1, 0.2)), build(optax, (0.2, 0.1)).init(PARAMS), PARAMS)
+
+@pytest.mark.parametrize("clip", [[], ["clip_by_global_norm"]])
+def test_a_group_of_zeros_becomes_freeze(clip):
+    groups = {True: optax.adam(0.1), False: optax.set_to_zero()}
+    theirs = optax.chain(*(optax.clip(9.0) for _ in clip), optax.multi_transform(groups, W))
+    state = theirs.update(PARAMS, theirs.init(PARAMS))[1]
+    ours = gradtx.chain(gradtx.freeze(B), *(gradtx.clip(9.0) for _ in clip), gradtx.adam(0.1))
+    updates, _ = ours.update(ONES, from_optax(ours, state, PARAMS), PARAMS)
+    assert_close(updates, theirs.update(ONES, state)[0])
+
+
+def test_a_window_that_is_not_open_comes_and_goes():
+    theirs = optax.MultiSteps(optax.adam(0.1), 2)
+    state = stepper(theirs)(range(4), PARAMS, theirs.init(PARAMS))[1]
+    assert from_optax(gradtx.adam(0.1), state, PARAMS)["adam"]["count"] == 2
+    ours = gradtx.chain(gradtx.accumulate(3), gradtx.adam(0.1))
+    assert from_optax(ours, state.inner_opt_state, PARAMS)["accumulate"]["windows"] == 2
+    with pytest.raises(ValueError, match="no stage for Optax's MultiStepsState"):
+        from_optax(gradtx.adam(0.1), theirs.update(ONES, state)[1], PARAMS)
 
 
 def test_a_schedules_count_stays_on_its_side_of_an_accumulator():
@@ -187,6 +219,8 @@ def test_a_schedules_count_stays_on_its_side_of_an_accumulator():
     "theirs, ours",
     [
         (optax.sgd(0.01, 0.9), gradtx.sgd(0.01, 0.9, lr_in_momentum=True)),
+        (FLAT, gradtx.chain(gradtx.sgd(0.01, 0.9), gradtx.clip(1.0))),
+        (FLAT, gradtx.chain(gradtx.clip(1.0), gradtx.sgd(0.01, 0.9))),
         (
             optax.chain(optax.clip(1.0), optax.sgd(RATE, 0.9)),
             gradtx.sgd(0.01, 0.9, lr_in_momentum=True),

@@ -33,6 +33,7 @@ OURS = {
     "SparseAdam": gradtx.adam(0.05, eps_hat=True),
 }
 ADAM = gradtx.adam(0.05)
+SWAPPED = ["square/kernel", "wide/kernel", "tall/kernel", "tall/bias"]
 
 
 def as_flax(tensors):
@@ -103,7 +104,7 @@ def test_parameters_that_lag_behind():
     with pytest.raises(ValueError, match="have taken 2 steps, but 'adam'.*is 7.*count_per_leaf"):
         from_torch(OURS["NAdam"], source, PARAMS, **FLAX)
     del source["state"]["3"]
-    with pytest.raises(ValueError, match="'tall/bias' have taken 0, 2 steps"):
+    with pytest.raises(ValueError, match="'tall/bias', 'tall/kernel' have taken 0, 2 steps"):
         from_torch(OURS["NAdam"], source, PARAMS, **FLAX)
     tx = gradtx.chain(gradtx.count_per_leaf(), OURS["NAdam"])
     state = from_torch(tx, source, PARAMS, **FLAX)["adam"]
@@ -122,7 +123,7 @@ def test_lagging_parameters_need_no_counts_where_nothing_is_corrected():
 
 def test_a_dampened_momentum_that_has_not_started_needs_its_own_count():
     """PyTorch does not dampen a parameter's first gradient, however late it comes."""
-    source, tx = state_dict("SGD"), gradtx.sgd(1.0, 0.5, dampening=0.75)
+    source, tx = state_dict("SGD"), gradtx.sgd(1.0, 0.9, dampening=0.75)
     assert from_torch(tx, source, PARAMS, **FLAX)["trace"]["count"] == 1
     del source["state"]["3"]
     with pytest.raises(ValueError, match="'tall/bias' have taken 0 steps.*count_per_leaf"):
@@ -153,7 +154,22 @@ def test_a_schedule_needs_the_step_where_pytorch_keeps_none():
         (gradtx.nadam(0.1), "NAdam", FLAX, "needs `momentum_decay=0.004`"),
         (gradtx.rmsprop(0.1, centered=True, momentum=0.5), "RMSprop", FLAX, "lr_in_momentum=False"),
         (ADAM, "AdamW", {}, "'tall.weight', .* no place in `params`.*'tall/kernel'"),
-        (ADAM, "AdamW", {"names": FLAX["names"]}, r"expected \(2, 3\), but found \(3, 2\)"),
+        (
+            ADAM,
+            "AdamW",
+            {"names": FLAX["names"]},
+            "'square/kernel'.*whether or not they are transposed",
+        ),
+        (gradtx.adam(0.1, b2=0.95), "AdamW", FLAX, "needs `b2=0.999`"),
+        (gradtx.sgd(0.1, 0.5), "SGD", FLAX, "needs `decay=0.9`"),
+        (gradtx.muon(0.1, muon_mask=select("*/kernel")), "Muon", FLAX, "`bias_correction=False`"),
+        (
+            ADAM,
+            "AdamW",
+            FLAX | {"names": SWAPPED},
+            "gives PyTorch's 'tall.weight' the path 'square/",
+        ),
+        (ADAM, "AdamW", FLAX | {"transpose": False}, r"expected \(2, 3\), but found \(3, 2\)"),
         (ADAM, "AdamW", {"names": ["tall/bias"]}, "1 paths for PyTorch's 4"),
         (ADAM, "AdamW", {"names": ["tall/bias"] * 4}, "several .* the path 'tall/bias'"),
         (ADAM, "AdamW", {"names": [None] * 3 + ["tall/bias"]}, "missing: 'adam/mu/square/kernel'"),
@@ -163,6 +179,13 @@ def test_a_schedule_needs_the_step_where_pytorch_keeps_none():
 def test_refusals(tx, source, options, message):
     with pytest.raises(ValueError, match=f"(?s)^from_torch: .*{message}"):
         from_torch(tx, state_dict(source), PARAMS, **options)
+
+
+def test_a_maximizing_optimizer_is_refused():
+    source = state_dict("AdamW")
+    source["param_groups"][0]["maximize"] = True
+    with pytest.raises(ValueError, match="`maximize=True`.*negated"):
+        from_torch(ADAM, source, PARAMS, **FLAX)
 
 
 def test_a_models_state_dict_is_refused():

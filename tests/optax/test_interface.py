@@ -6,7 +6,6 @@ import importlib.metadata
 import inspect
 import pickle
 import pkgutil
-import runpy
 import subprocess
 import sys
 import tomllib
@@ -58,17 +57,9 @@ def test_submodules_import_in_every_way():
         assert ours.dpsgd is theirs.contrib.dpsgd
 
 
-@pytest.mark.parametrize("version", ["0.2.4", "0.2.7", "0.1.10.dev0"])
-def test_an_old_optax_is_refused_by_name(version, monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: version)
-    with pytest.raises(ImportError, match=f"needs Optax 0.2.8 or later, but {version} is"):
-        runpy.run_path(ours.__file__)
-
-
 def test_the_requirement_is_the_oldest_version_that_is_known():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert project["optional-dependencies"]["optax"] == [f"optax>={next(iter(KNOWN_VERSIONS))}"]
-    assert next(iter(KNOWN_VERSIONS)) == ours._OLDEST
+    assert f"optax>={next(iter(KNOWN_VERSIONS))}" in project["dependencies"]
 
 
 @pytest.mark.sweep

@@ -149,8 +149,7 @@ def test_the_optimizer_beside_an_idle_wrapper_in_optaxs_chain_opens_alone(form, 
             state = opened(optax.chain(optax.identity(), theirs), name, form, partial=True)[1]
     else:
         state = gradtx.upgrade_state(theirs, tree(name, form)["1" if form == "flax" else 1], WIDE)
-    with pytest.warns(UserWarning, match="^Started afresh: ('accumulate/[^ ]* ?)*$"):
-        state = gradtx.from_optax(CASES[name].new, state, WIDE, partial=True)
+    state = gradtx.from_optax(CASES[name].new, state, WIDE)
     expected = {k.replace("1/0/", "adam/"): x for k, x in STORED[name]["state"].items()}
     assert_has(state, {path: x for path, x in expected.items() if path.startswith("adam/")})
     assert state["adam"]["count"] == STEPS

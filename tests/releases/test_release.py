@@ -8,6 +8,7 @@ import gzip
 import json
 import pickle
 import shutil
+import typing
 from pathlib import Path
 
 import flax.serialization
@@ -44,8 +45,13 @@ for folder, module in zip(FOLDERS, RELEASES.values(), strict=True):
         pickles.update(stored["pickles"][kind])
 
 # Orbax and Flax store the layout in memory. These need `upgrade_state`, and no others may.
-NEW_LAYOUT = ["accumulated_loss", "linen_int8", "nnx_int8"]
-NEW_ENTRIES = {"accumulated_loss": ["accumulate/value"]}
+NEW_ENTRIES = {
+    "accumulated_loss": {"accumulate/value": np.nan},
+    "master_24": {"master_weights/bits": 24},
+    "master_24_0_2": {"master_weights/bits": 24},
+    "zero": {"accumulate/weighted": False},
+}
+NEW_LAYOUT = [*NEW_ENTRIES, "linen_int8", "nnx_int8"]
 
 # The only defaults that have changed, each with its old and its new value.
 NEW_DEFAULTS = {("dynamic_loss_scale", "min_scale", "1"): repr(2**-14)}
@@ -90,13 +96,13 @@ def recorded_params(name):
     return jax.tree.unflatten(jax.tree.structure(params), leaves)
 
 
-def assert_is_recorded(name, state):
+def assert_is_recorded(name, state, is_upgraded=True):
     def bits(arrays):
         return {path: (x.dtype, x.shape, x.tobytes()) for path, x in arrays.items()}
 
     arrays = arrays_by_path(state)
-    for path in NEW_ENTRIES.get(name, []):
-        assert np.isnan(arrays.pop(path, np.nan))
+    for path, value in NEW_ENTRIES.get(name, {}).items() if is_upgraded else ():
+        np.testing.assert_array_equal(arrays.pop(path), value)
     assert bits(arrays) == bits(EXPECTED[name]["state"])
 
 
@@ -135,7 +141,7 @@ def test_signatures_only_gain_optional_parameters(folder):
     today = interface.describe()
     for name, old in json.loads((folder / "interface.json").read_text()).items():
         assert name in today
-        if old is None:
+        if old is None or typing.get_origin(getattr(gradtx, name, None)):  # It is never called.
             continue
         new = today[name]
         old = [[key, kind, NEW_DEFAULTS.get((name, key, x), x)] for key, kind, x in old]
@@ -186,11 +192,11 @@ def test_a_saved_state_loads_and_continues(name):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_pickled_optimizer_continues_from_its_pickled_state(name):
     tx, state = pickle.loads(PICKLES["values"][name]), pickled_state(name)
-    assert_is_recorded(name, state)
-    if name in NEW_ENTRIES:
+    assert_is_recorded(name, state, is_upgraded=False)
+    if name in ("accumulated_loss", "zero"):
         with pytest.raises(ValueError, match="upgrade_state"):
             assert_continues_alike(name, RUNS[name]._replace(tx=tx), state)
-        state = gradtx.upgrade_state(tx, state, RUNS[name].params)
+        state = gradtx.upgrade_state(tx, state, RUNS[name].params, like(name))
     assert_continues_alike(name, RUNS[name]._replace(tx=tx), state)
 
 
@@ -238,3 +244,33 @@ def test_upgrade_state_opens_every_format(name, orbax_without_target):
     check(orbax_without_target[FOLDER_OF[name]][name])
     check(flax.serialization.msgpack_restore(FLAX_BYTES[name]))
     check(pickled_state(name))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_saved_state_loads_into_a_chain_with_a_guard_more(name):
+    run, file = RUNS[name], FOLDER_OF[name] / f"{name}.safetensors"
+    edited = gradtx.chain(run.tx, gradtx.named_chain(("new", gradtx.skip_nonfinite())))
+    options = {"saved_from": run.tx} if FOLDER_OF[name].name == "0.1.0" else {}
+    model = like(name) and like(name) | {"new": _guard_like(name)}
+    state = gradtx.load_state(file, edited, run.params, model, **options)
+    del state["new"]
+    assert_is_restored(name, state)
+
+
+def _guard_like(name):
+    guard = {"accepted": 0, "consecutive_skips": 0, "total_skips": 0, "skipped": False}
+    guard["update_norm"] = 0.0
+    return {key: jnp.full(RUNS[name].replicas, x) for key, x in guard.items()}
+
+
+# What 0.2.0's `pickle.dumps(chain(Normalized(0.5), scale(-1.0)), 0)` gave.
+OWN_RULE = Path(__file__).resolve().parent / "own_rule_0.2.0.pickle"
+
+
+def test_a_pickle_of_a_users_rule_opens_by_the_manuals_recipe():
+    manual = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
+    (recipe,) = [x.partition("```")[0] for x in manual.split("```python") if "Unpickler" in x]
+    exec(recipe, names := {"gradtx": gradtx})
+    with OWN_RULE.open("rb") as file:
+        tx = names["Unpickler"](file).load()
+    assert tx == gradtx.chain(chains.Normalized(0.5), gradtx.scale(-1.0))

@@ -59,10 +59,10 @@ def test_adams_first_update_does_not_depend_on_b1(b1):
 
 
 def test_a_rule_cannot_take_the_engines_names():
-    with pytest.raises(TypeError, match="Grouped: the field `groups`"):
+    with pytest.raises(TypeError, match="Grouped: the field `routes`"):
 
         class Grouped(gradtx.Rule):
-            groups: int
+            routes: int
 
     with pytest.raises(ValueError, match="Counting: 'count' is the name of the step count"):
 

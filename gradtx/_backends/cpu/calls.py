@@ -78,8 +78,9 @@ def squares_of_each(operands: Sequence[Operand]) -> list[jax.Array]:
 def _summing_calls(operands: Sequence[Operand], total: bool) -> Iterator[tuple[list[int], Any]]:
     """For each call, which operands it takes, and a function from its results' types to them."""
     groups, one = collections.defaultdict[Source, Any](dict), np.float32(1)
-    for i, (array, factor, dtype, _) in enumerate(operands):
-        groups[_squares(array.dtype, dtype, total)][i] = [array, one if factor is None else factor]
+    for i, x in enumerate(operands):
+        factor = one if x.factor is None else x.factor
+        groups[_squares(x.array.dtype, x.dtype, total)][i] = [x.array, factor]
 
     def call(source: Source, batch: list[Any], types: Any) -> Any:
         return jax.ffi.ffi_call(registered(source.text), types)(*batch)

@@ -1,1 +1,1 @@
-"""What several wrappers build on. No wrapper imports another."""
+"""What several wrappers build on."""

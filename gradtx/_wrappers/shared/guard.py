@@ -11,9 +11,9 @@ import numpy as np
 from gradtx._chain.flow import Flow
 from gradtx._chain.norms import with_norm
 from gradtx._chain.order import Place
-from gradtx._chain.program import Inner, Program, States
+from gradtx._chain.program import Inner, States
+from gradtx._chain.stage import Wrapper
 from gradtx._chain.traits import Trait
-from gradtx._chain.transform import Wrapper
 from gradtx._spec import numerics
 from gradtx._spec.errors import Misuse
 from gradtx._storage.leaf import Leaf
@@ -64,23 +64,7 @@ class Guard(Wrapper):
         }
         state = state | flow.commit(changes, {name: state[name] for name in changes})
         leaves = inner(flow.only_if(ok))
-        # A skipped call never reaches the stages that wait for the end of a window.
-        if flow.by_layer is not None and inner.program.has(Trait.COMBINES_CALLS):
-            inner.states = _shown_to_trackers(inner.program, inner.states, flow, ok)
         return [leaf.masked(ok) for leaf in leaves], state | {"skipped": ~ok, metric: norm}
 
     def idle(self, state: Any) -> Any:
         return state | {"skipped": jnp.zeros_like(state["skipped"])}
-
-
-def _shown_to_trackers(program: Program, states: States, flow: Flow, ok: jax.Array) -> States:
-    states = dict(states)
-    for node in program.walk():
-        if node.has(Trait.TRACKS_LEAVES):
-            states[node.name] = node.stage.after_guard(states[node.name], flow, ok)
-        elif groups := node.stage.groups():
-            own = states[node.name]
-            states[node.name] = {
-                k: _shown_to_trackers(x, own[k], flow, ok) for k, x in groups.items()
-            }
-    return states

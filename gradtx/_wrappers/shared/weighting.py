@@ -13,7 +13,7 @@ from gradtx._chain.program import Inner
 from gradtx._chain.traits import own_keyword
 from gradtx._spec import numerics
 from gradtx._spec.arguments import Number
-from gradtx._spec.errors import Misuse, listing
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.trees import is_array
 from gradtx._storage.leaf import Leaf
 
@@ -29,7 +29,7 @@ def batch_weight(flow: Flow, inner: Inner) -> jax.Array | None:
         return None
     if done:
         raise Misuse(
-            f"an earlier stage has applied `weight=` to {listing(map(flow.path, done))}, but not "
+            f"an earlier stage has applied `weight=` to {quoted(map(flow.path, done))}, but not "
             "to the other leaves. Put this stage first, or give each group its own."
         )
     return numerics.cast(_WEIGHT.check(weight, "`weight`"), flow.scalar_dtype)

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-Hand = dict[Any, list[Any]]
+Assignment = dict[Any, list[Any]]
 """What one device works on in one round: for each kind of matrix, a batch."""
 
 
-def deal(
+def balance(
     kinds: Mapping[Any, Sequence[T]],
     devices: int,
     most: Callable[[Any], int],
     cost: Callable[[Any], float],
-) -> tuple[list[tuple[Any, Sequence[T]]], list[Hand]]:
-    """Rounds in which all devices do the same, and one hand for each device of what is left.
+) -> tuple[list[tuple[Any, Sequence[T]]], list[Assignment]]:
+    """Rounds in which all devices do the same, and one assignment for each device of what is left.
 
     A round is a kind and some matrices of it, which fall into one equal batch for each device.
 
@@ -28,11 +28,11 @@ def deal(
         even, size = len(matrices) - len(matrices) % devices, devices * most(kind)
         rounds += [(kind, matrices[i : min(i + size, even)]) for i in range(0, even, size)]
         left += [(kind, matrix) for matrix in matrices[even:]]
-    hands: list[Hand] = [collections.defaultdict(list) for _ in range(devices)]
+    assignments: list[Assignment] = [collections.defaultdict(list) for _ in range(devices)]
     loads = [0.0] * devices
-    # The dearest goes first, each to the device that has least so far.
+    # The most expensive goes first, each to the device that has least so far.
     for kind, matrix in sorted(left, key=lambda pair: -cost(pair[0])):
         device = loads.index(min(loads))
-        hands[device][kind].append(matrix)
+        assignments[device][kind].append(matrix)
         loads[device] += cost(kind)
-    return rounds, hands if left else []
+    return rounds, assignments if left else []

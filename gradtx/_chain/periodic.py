@@ -1,21 +1,24 @@
 """Work on a rule's slots that is due only at some steps, in one branch for all the leaves."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradtx._chain.engine import Scalars, Sweep
 from gradtx._chain.flow import Flow
 from gradtx._chain.leaf_counts import LeafCounts
 from gradtx._chain.program import States
+from gradtx._chain.runner import RuleRunner, Scalars
 from gradtx._storage.leaf import Leaf
-from gradtx._storage.slots import closed
+from gradtx._storage.slots import materialize
+
+if TYPE_CHECKING:
+    from gradtx._chain.rule import Rule
 
 
-def revised(
-    rule: Any,
+def run_if_due(
+    rule: "Rule",
     due: jax.Array,
     flow: Flow,
     state: States,
@@ -26,16 +29,16 @@ def revised(
 
     def without_gradient(leaf: Leaf) -> Leaf:
         zeros = jnp.zeros(leaf.layout.lead + leaf.layout.part, leaf.layout.wide)
-        return leaf.with_value(zeros)._replace(scheduler=None)
+        return leaf.with_value(zeros)
 
-    def revise(slots: States) -> States:
+    def update(slots: States) -> States:
         own = flow.with_leaves(map(without_gradient, flow.active))
-        sweep = Sweep(rule, own, state | slots, rule.routes(flow.tree), counts)
-        sweep.apply(scalars)
-        return closed(sweep.trees)
+        runner = RuleRunner(rule, own, state | slots, rule.routes(flow.tree), counts)
+        runner.apply(scalars)
+        return materialize(runner.trees)
 
     slots = {name: state[name] for name in rule.slots()}
     due = due if flow.take_step is None else due & flow.take_step
     if isinstance(due, jax.core.Tracer):
-        return state | lax.cond(due, revise, lambda same: same, slots)
-    return state | revise(slots) if due else state  # An eager `cond` would compile at every call.
+        return state | lax.cond(due, update, lambda same: same, slots)
+    return state | update(slots) if due else state  # An eager `cond` would compile at every call.

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Mapping
 
 from gradtx._spec.arguments import wrong_type
-from gradtx._spec.errors import Misuse, listing, nearest
+from gradtx._spec.errors import Misuse, nearest, quoted
 from gradtx._spec.trees import Tree, dtype_of
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
@@ -36,7 +36,7 @@ def successors(old: Tree, new: Tree, rename: Rename) -> dict[int, int | None]:
     for position, n in collections.Counter(found.values()).items():
         if position is not None and n > 1:
             rivals = [old.paths[at] for at, x in found.items() if x == position]
-            raise Misuse(f"under `rename`, {listing(rivals)} all become {new.paths[position]!r}.")
+            raise Misuse(f"under `rename`, {quoted(rivals)} all become {new.paths[position]!r}.")
     return found
 
 

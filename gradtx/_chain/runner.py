@@ -1,19 +1,20 @@
-"""The engine: takes a rule over all the leaves, singly, in batches or shared among devices."""
+"""Taking a rule over all the leaves, singly, in batches or shared among devices."""
 
 import collections
 import operator
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gradtx._backends import hints
+from gradtx._backends.devices import Devices
 from gradtx._backends.jobs import is_staging
 from gradtx._chain.flow import Flow
 from gradtx._chain.leaf_counts import LeafCounts
-from gradtx._chain.operation import FOUND, RuleOperation
+from gradtx._chain.operation import REDUCTIONS, RuleOperation
 from gradtx._chain.program import States
 from gradtx._chain.sharing import BUDGET, Task, devices_for, share
 from gradtx._spec.trees import is_array
@@ -23,14 +24,22 @@ from gradtx._storage.leaf import Leaf, compute
 from gradtx._storage.slots import SlotTree
 from gradtx._storage.stacks import stack, unstack
 
+if TYPE_CHECKING:
+    from gradtx._chain.rule import Rule
+
 Scalars = dict[str, Any]
 
 
-class Sweep:
+class RuleRunner:
     """Visits every active leaf of a flow with one rule."""
 
     def __init__(
-        self, rule: Any, flow: Flow, state: States, routes: Any, counts: LeafCounts | None
+        self,
+        rule: "Rule",
+        flow: Flow,
+        state: States,
+        routes: Sequence[Hashable] | None,
+        counts: LeafCounts | None,
     ) -> None:
         self._flow, self._routes, self._counts = flow, routes, counts
         count = state["count"]
@@ -46,7 +55,7 @@ class Sweep:
         self._rule = rule.replace(**dict.fromkeys(self._fields)) if self._fields else rule
         self._operations: dict[Hashable, RuleOperation] = {}
         self._deferred: list[Any] = []
-        self._found: list[Scalars] = []
+        self._reductions: list[Scalars] = []
 
     def measure(self, scalars: Scalars) -> Scalars:
         """The sums, over all leaves, of what `Rule.measure` returns."""
@@ -67,12 +76,12 @@ class Sweep:
             return jnp.sum(jnp.concatenate([jnp.ravel(x).astype(dtype) for x in parts]))
 
         compute(self._deferred)
-        found = self._found + [leaf.work.written.get(FOUND) for leaf in self._deferred]
+        found = self._reductions + [leaf.work.written.get(REDUCTIONS) for leaf in self._deferred]
         found = [x for x in found if x]
         return jax.tree.map(total, *found) if found else {}
 
     def _visit(self, scalars: Scalars, measuring: bool) -> list[Leaf]:
-        self._deferred, self._found = [], []
+        self._deferred, self._reductions = [], []
         leaves, results = self._with_state(), []
         if leaves and (devices := devices_for(self._rule, self._flow)):
             results = self._shared(
@@ -106,7 +115,7 @@ class Sweep:
         return results
 
     def _shared(
-        self, leaves: list[Leaf], devices: Any, scalars: Scalars, measuring: bool
+        self, leaves: list[Leaf], devices: Devices, scalars: Scalars, measuring: bool
     ) -> list[Leaf]:
         tasks = []
         for leaf in compute(leaves):
@@ -121,7 +130,7 @@ class Sweep:
             )
         results = []
         for task, (value, written) in zip(tasks, share(tasks, devices), strict=True):
-            self._found.append(written.pop(FOUND))
+            self._reductions.append(written.pop(REDUCTIONS))
             for name, stored in written.items():
                 self.trees[name].set(task.leaf.members[0], stored)
             results.append(task.leaf.with_value(value))
@@ -160,7 +169,7 @@ class Sweep:
     def _operation(self, leaf: Leaf, measuring: bool, part: Layout | None = None) -> RuleOperation:
         """The operation on a leaf, or on a `part` of it."""
         layout, route, narrow = part or leaf.layout, self._route(leaf), self._in_bfloat16(leaf)
-        storage = self._rule._storage(self._flow, leaf)
+        storage = storage_for(self._rule, self._flow, leaf)
         key = layout, route, measuring, narrow, storage
         if key not in self._operations:
             stores = {n: x.store(layout, storage) for n, x in self._slots_for(route).items()}
@@ -170,7 +179,7 @@ class Sweep:
                 if store
             )
             self._operations[key] = RuleOperation(
-                self._rule, self._flow.title, route, kept, measuring
+                self._rule, self._flow.scope.title, route, kept, measuring
             )
         return self._operations[key]
 
@@ -199,10 +208,16 @@ class Sweep:
             yield from (group[i : i + most] for i in range(0, len(group), most))
 
     def _is_batched(self, leaf: Leaf) -> bool:
-        # Under a scheduler, a batch would have to wait for the last of its gradients. From the
-        # host, it would bring the slots of all its leaves to the device at once.
-        return self._rule.batched and not leaf.scheduler and not self._flow.slots_on_host
+        # A back end takes leaves one after another so that they are not all in memory at once.
+        return self._rule.batched and leaf.backend.loop_rank is None
 
     def _is_large(self, batch: list[Leaf]) -> bool:
         size = sum(leaf.layout.size * len(leaf.members) for leaf in batch)
         return self._is_batched(batch[0]) and size >= BUDGET // 16 and is_staging()
+
+
+def storage_for(rule: "Rule", flow: Flow, leaf: Leaf) -> str | None:
+    """The format of a leaf's slots. Blocks of flat shards could not be put together to matrices."""
+    is_regrouped = not rule.elementwise and leaf.layout.shard_axis is not None
+    storage = flow.storage_of(leaf)
+    return "bfloat16" if storage and is_regrouped else storage

@@ -9,7 +9,7 @@ import numpy as np
 from gradtx._spec import numerics
 from gradtx._storage import rounding
 from gradtx._storage.layout import Layout
-from gradtx._storage.leaf import Holds, Leaf, Operation, still_outside
+from gradtx._storage.leaf import Holds, Leaf, Operation, mask_update
 from gradtx._storage.noise import checksum, keyed_noise, noise_from_values
 
 
@@ -32,15 +32,15 @@ class Rounding(NamedTuple):
         else:
             source = {"salt": salt, "key": self.key}
         holds = Holds.APPLIED if update_dtype is None else Holds.UPDATE
-        return leaf.defer(_Round(update_dtype), (source, take_step), holds=holds)
+        return leaf.defer(RoundToParam(update_dtype), (source, take_step), holds=holds)
 
 
-class _Round(Operation):
+class RoundToParam(Operation):
     update_dtype: Any
 
     def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
         source, take_step = inputs
-        update = still_outside(leaf.value, take_step)
+        update = mask_update(leaf.value, take_step)
         param = jnp.zeros_like(update) if leaf.param is None else leaf.wide_param
         exact, dtype = param + update, leaf.layout.dtype
         if "key" in source:
@@ -65,7 +65,7 @@ def update_towards(target: jax.Array, param: jax.Array, moves: Any, dtype: Any) 
     """
     target = target.astype(param.dtype)
     update = target - param if dtype == param.dtype else rounding.nearest(target - param, dtype)
-    return still_outside(update, numerics.both(moves, target != param))
+    return mask_update(update, numerics.both(moves, target != param))
 
 
 @jax.jit

@@ -1,1 +1,0 @@
-"""Carrying a state to another chain or model, on the devices."""
