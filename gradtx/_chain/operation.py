@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics
@@ -16,6 +17,12 @@ if TYPE_CHECKING:
     from gradtx._chain.rule import Rule
 
 Scalars = dict[str, Any]
+
+Common = tuple[Scalars, Scalars, jax.Array | None, jax.Array | None]
+"""What all leaves share: the rule's fields that are arrays, its scalars, the count, `take_step`."""
+
+Own = tuple[np.ndarray, np.ndarray | None]
+"""A leaf's salt, and its place among the scalars if it has a count of its own."""
 
 # Under this key, which no slot can have, an operation returns numbers to sum over all leaves.
 REDUCTIONS = ""

@@ -8,8 +8,9 @@ from jax import lax
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.leaf_counts import LeafCounts
+from gradtx._chain.operation import Scalars
 from gradtx._chain.program import States
-from gradtx._chain.runner import RuleRunner, Scalars
+from gradtx._chain.runner import RuleRunner
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import materialize
 

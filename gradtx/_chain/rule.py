@@ -11,9 +11,10 @@ import jax.numpy as jnp
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.leaf_counts import LeafCounts, leaf_slots, refuse_resting_leaves
+from gradtx._chain.operation import Scalars
 from gradtx._chain.periodic import run_if_due
 from gradtx._chain.program import States
-from gradtx._chain.runner import RuleRunner, Scalars, storage_for
+from gradtx._chain.runner import RuleRunner, storage_for
 from gradtx._chain.stage import Stage
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics

@@ -14,7 +14,7 @@ from gradtx._backends.devices import Devices
 from gradtx._backends.jobs import is_staging
 from gradtx._chain.flow import Flow
 from gradtx._chain.leaf_counts import LeafCounts
-from gradtx._chain.operation import REDUCTIONS, RuleOperation
+from gradtx._chain.operation import REDUCTIONS, Common, Own, RuleOperation, Scalars
 from gradtx._chain.program import States
 from gradtx._chain.sharing import BUDGET, Task, devices_for, share
 from gradtx._spec.trees import is_array
@@ -26,8 +26,6 @@ from gradtx._storage.stacks import stack, unstack
 
 if TYPE_CHECKING:
     from gradtx._chain.rule import Rule
-
-Scalars = dict[str, Any]
 
 
 class RuleRunner:
@@ -54,7 +52,7 @@ class RuleRunner:
         }
         self._rule = rule.replace(**dict.fromkeys(self._fields)) if self._fields else rule
         self._operations: dict[Hashable, RuleOperation] = {}
-        self._deferred: list[Any] = []
+        self._deferred: list[Leaf] = []
         self._reductions: list[Scalars] = []
 
     def measure(self, scalars: Scalars) -> Scalars:
@@ -76,7 +74,7 @@ class RuleRunner:
             return jnp.sum(jnp.concatenate([jnp.ravel(x).astype(dtype) for x in parts]))
 
         compute(self._deferred)
-        found = self._reductions + [leaf.work.written.get(REDUCTIONS) for leaf in self._deferred]
+        found = self._reductions + [leaf.written().get(REDUCTIONS) for leaf in self._deferred]
         found = [x for x in found if x]
         return jax.tree.map(total, *found) if found else {}
 
@@ -88,31 +86,55 @@ class RuleRunner:
                 [x for x in leaves if x.touched is None], devices, scalars, measuring
             )
             leaves = [leaf for leaf in leaves if leaf.touched is not None]
+        is_uniform = not self._counts and not self._has_arrays(scalars)
+        common = self._common_inputs(leaves[0], scalars) if leaves and is_uniform else None
+        # A back end takes leaves one after another so that they are not all in memory at once.
+        batched = []
+        for leaf in leaves:
+            if self._rule.batched and leaf.backend.loop_rank is None:
+                batched.append(leaf)
+            else:
+                results.append(
+                    self._single(leaf, common or self._common_inputs(leaf, scalars), measuring)
+                )
         previous = None
-        for batch in self._batches(leaves):
-            operation = self._operation(batch[0], measuring)
-            stored = [self._stored(leaf, operation) for leaf in batch]
-            own = [self._own_inputs(leaf) for leaf in batch]
-            common = self._common_inputs(batch[0], scalars)
-            is_large = self._is_large(batch)
+        for batch in self._batches(batched):
+            inputs = common or self._common_inputs(batch[0], scalars)
+            size = sum(leaf.layout.size * len(leaf.members) for leaf in batch)
+            is_large = size >= BUDGET // 16 and is_staging()
             if is_large and previous is not None:
                 # XLA would start all the batches at once, and hold all their temporaries.
                 batch = [leaf.map(hints.in_turn, previous.output) for leaf in batch]
-            leaf = batch[0] if len(batch) == 1 else stack(batch)
             if len(batch) == 1:
-                result = leaf.defer(operation, (common, *own[0]), stored[0])
-                for name, _ in operation.stores:
-                    self.trees[name].written_by(result)
-                results.append(result)
+                results.append(self._single(batch[0], inputs, measuring))
             else:
-                own = jax.tree.map(lambda *xs: np.stack(xs), *own)
-                stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *stored)
-                result = leaf.defer(operation, (common, *own), stacked)
-                self._write_members(result, batch)
-                results += unstack([result], [batch])
-            self._deferred.append(result)
-            previous = result if is_large else previous
+                results += self._together(batch, inputs, measuring)
+            previous = self._deferred[-1] if is_large else previous
         return results
+
+    def _single(self, leaf: Leaf, common: Common, measuring: bool) -> Leaf:
+        operation = self._operation(leaf, measuring)
+        stored = self._stored(leaf, operation)
+        result = leaf.defer(operation, (common, *self._own_inputs(leaf)), stored)
+        for name in stored:
+            self.trees[name].written_by(result)
+        self._deferred.append(result)
+        return result
+
+    def _together(self, batch: list[Leaf], common: Common, measuring: bool) -> list[Leaf]:
+        operation = self._operation(batch[0], measuring)
+        own = jax.tree.map(lambda *xs: np.stack(xs), *map(self._own_inputs, batch))
+        stored = [self._stored(leaf, operation) for leaf in batch]
+        result = stack(batch).defer(
+            operation, (common, *own), jax.tree.map(lambda *xs: jnp.stack(xs), *stored)
+        )
+        self._deferred.append(result)
+        written = result.written()
+        for name in written.keys() & self.trees.keys():
+            for i, leaf in enumerate(batch):
+                member = jax.tree.map(operator.itemgetter(i), written[name])
+                self.trees[name].set(leaf.members[0], member)
+        return unstack([result], [batch])
 
     def _shared(
         self, leaves: list[Leaf], devices: Devices, scalars: Scalars, measuring: bool
@@ -142,11 +164,18 @@ class RuleRunner:
     def _stored(self, leaf: Leaf, operation: RuleOperation) -> dict[str, Any]:
         return {name: self.trees[name].get(leaf, store) for name, store in operation.stores}
 
-    def _own_inputs(self, leaf: Leaf) -> Any:
-        place = self._counts and self._counts.places[leaf.members]
+    def _has_arrays(self, scalars: Scalars) -> bool:
+        """Whether any rate is an array, which has to be fitted to each leaf."""
+        values = (
+            x.get(name, 0) for x in (self._fields, scalars) for name in self._rule._broadcasts
+        )
+        return any(map(np.ndim, values))
+
+    def _own_inputs(self, leaf: Leaf) -> Own:
+        place = self._counts.places[leaf.members] if self._counts else None
         return self._flow.salt(leaf, self._rule.name), place
 
-    def _common_inputs(self, leaf: Leaf, scalars: Scalars) -> Any:
+    def _common_inputs(self, leaf: Leaf, scalars: Scalars) -> Common:
         scalars = self._counts.scalars[leaf.layout.axes] if self._counts else scalars
         fields, scalars = (self._broadcast(x, leaf) for x in (self._fields, scalars))
         return fields, scalars, self._count, self._flow.take_step
@@ -159,17 +188,13 @@ class RuleRunner:
             fitted[name] = arranged(x, layout.replace(stack=0), leaf.rows)
         return values | fitted if fitted else values
 
-    def _write_members(self, stacked: Any, batch: list[Leaf]) -> None:
-        compute([stacked])
-        for name in stacked.work.written.keys() & self.trees.keys():
-            for i, leaf in enumerate(batch):
-                own = jax.tree.map(operator.itemgetter(i), stacked.work.written[name])
-                self.trees[name].set(leaf.members[0], own)
-
     def _operation(self, leaf: Leaf, measuring: bool, part: Layout | None = None) -> RuleOperation:
         """The operation on a leaf, or on a `part` of it."""
-        layout, route, narrow = part or leaf.layout, self._route(leaf), self._in_bfloat16(leaf)
-        storage = storage_for(self._rule, self._flow, leaf)
+        layout, route = part or leaf.layout, self._route(leaf)
+        narrow: tuple[str, ...] = ()
+        storage = None
+        if self.trees:
+            narrow, storage = self._in_bfloat16(leaf), storage_for(self._rule, self._flow, leaf)
         key = layout, route, measuring, narrow, storage
         if key not in self._operations:
             stores = {n: x.store(layout, storage) for n, x in self._slots_for(route).items()}
@@ -185,7 +210,7 @@ class RuleRunner:
 
     def _in_bfloat16(self, leaf: Leaf) -> tuple[str, ...]:
         """The slots that the state holds in bfloat16, whatever the rule has declared."""
-        return tuple(name for name, tree in self.trees.items() if tree.dtype(leaf) == jnp.bfloat16)
+        return tuple([name for name, tree in self.trees.items() if tree.is_bfloat16(leaf)])
 
     def _with_state(self) -> list[Leaf]:
         """Without parameters, an integer one with a float gradient is known by having no state."""
@@ -197,23 +222,15 @@ class RuleRunner:
         return [x for x in self._flow.active if self._flow.has_params or has_state(x)]
 
     def _batches(self, leaves: list[Leaf]) -> Iterator[list[Leaf]]:
-        """The leaves to visit. Those that a batched rule takes together share a list."""
+        """The leaves of a batched rule. Those that it takes together share a list."""
         groups = collections.defaultdict(list)
         for leaf in leaves:
-            alone = not self._is_batched(leaf) or leaf.layout.stack or leaf.touched is not None
+            alone = leaf.layout.stack or leaf.touched is not None
             alike = None if alone else (leaf.layout, self._operation(leaf, measuring=False))
             groups[alike or leaf.members].append(leaf)
         for group in groups.values():
             most = max(1, BUDGET // group[0].layout.size)
             yield from (group[i : i + most] for i in range(0, len(group), most))
-
-    def _is_batched(self, leaf: Leaf) -> bool:
-        # A back end takes leaves one after another so that they are not all in memory at once.
-        return self._rule.batched and leaf.backend.loop_rank is None
-
-    def _is_large(self, batch: list[Leaf]) -> bool:
-        size = sum(leaf.layout.size * len(leaf.members) for leaf in batch)
-        return self._is_batched(batch[0]) and size >= BUDGET // 16 and is_staging()
 
 
 def storage_for(rule: "Rule", flow: Flow, leaf: Leaf) -> str | None:

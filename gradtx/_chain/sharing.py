@@ -18,7 +18,7 @@ from gradtx._backends.jobs import is_staging
 from gradtx._backends.memory import on_device, to_memory_of
 from gradtx._chain.balance import balance
 from gradtx._chain.flow import Flow
-from gradtx._chain.operation import REDUCTIONS, RuleOperation
+from gradtx._chain.operation import REDUCTIONS, Common, Own, RuleOperation
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import is_bound, vary, varying_axes
 from gradtx._spec.errors import Misuse, quoted, warn
@@ -40,9 +40,9 @@ class Task(NamedTuple):
     leaf: Leaf
     stores: dict[str, Store]
     stored: dict[str, Any]
-    own_inputs: Any
+    own_inputs: Own
     """Those of the operation's inputs that differ between the members of a stack."""
-    common_inputs: Any
+    common_inputs: Common
     operation: RuleOperation
     layout: Layout
     """That of one unit, on which `operation` works."""
@@ -169,7 +169,7 @@ def _with_rows(rows: slice, x: jax.Array, new: jax.Array) -> jax.Array:
     return new if len(new) == len(x) else lax.dynamic_update_slice_in_dim(x, new, rows.start, 0)
 
 
-def _run(task: Task, batch: PyTree, common_inputs: Any) -> PyTree:
+def _run(task: Task, batch: PyTree, common_inputs: Common) -> PyTree:
     def on_unit(x: dict[str, Any]) -> PyTree:
         leaf = Leaf((), task.layout, Holds.UPDATE, x["array"], param=x["param"])
         # The index gives each unit the noise that it has as a part of its parameter.

@@ -105,14 +105,24 @@ def parameter_of(state: Tree, params: Tree) -> list[int | None]:
     ]
 
 
-def is_mutable(x: Any) -> bool:
+def is_mutable(x: object) -> bool:
     """Whether `x` is a `jax.Ref`, or an NNX variable that is a leaf like one, as under hijax."""
+    if _is_concrete(type(x)):
+        return False
     if is_ref(x):
         return True
     return not is_array(x) and hasattr(x, "get_metadata") and jax.tree_util.all_leaves([x])
 
 
+@functools.lru_cache(64)
+def _is_concrete(kind: type) -> bool:
+    """Whether it is the class of arrays outside `jit`. This is quicker than `isinstance`."""
+    return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
+
+
 def unbox(node: Any) -> Any:
+    if _is_concrete(type(node)):
+        return node
     if is_mutable(node):
         return node[...]
     if isinstance(node, jax.Array):
@@ -170,7 +180,11 @@ def _is_inexact(dtype: Any) -> bool:
 
 def _is_wrapping(x: Any) -> bool:
     """Whether `x` is like Linen's `Partitioned` or NNX's `Variable`, which wrap one value."""
-    if type(x) is dict or not (hasattr(type(x), "unbox") or hasattr(type(x), "get_metadata")):
+    if (
+        type(x) is dict
+        or _is_concrete(type(x))
+        or not (hasattr(type(x), "unbox") or hasattr(type(x), "get_metadata"))
+    ):
         return False
     content = _open(x)[0]
     return len(content) == 1 and content[0] is not x

@@ -20,9 +20,16 @@ from gradtx._backends import tiles
 from gradtx._backends.jobs import Arguments, Backend, Job, Operand, Result
 from gradtx._backends.memory import on_device
 from gradtx._spec import numerics
+from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import NO_PARAMS, Misuse
 from gradtx._spec.values import Value
 from gradtx._storage.layout import Layout
+
+Arrays = dict[str, PyTree]
+"""By name, what an operation keeps in the state: an array, or a tuple of them."""
+
+
+_NOTHING: Arrays = {}  # Shared, since each object brings Python's next garbage collection nearer.
 
 
 class Holds(enum.Enum):
@@ -137,7 +144,14 @@ class Leaf(NamedTuple):
         holds: Holds = Holds.UPDATE,
     ) -> "Leaf":
         """The leaf as it will be after `operation`."""
-        return self._replace(holds=holds, work=Work(operation, self, stored or {}, inputs))
+        return self._replace(holds=holds, work=Work(operation, self, stored or _NOTHING, inputs))
+
+    def written(self) -> Arrays:
+        """What its last operation has written. Asking runs the deferred work."""
+        assert self.work
+        if self.work.written is None:
+            compute([self])
+        return self.work.written or {}
 
     def map(self, function: Callable[..., jax.Array], *inputs: Any) -> "Leaf":
         """The leaf with the update `function(update, *inputs)`, which is deferred."""
@@ -153,10 +167,13 @@ class Leaf(NamedTuple):
 
     def narrowed(self, dtype: np.dtype) -> "Leaf":
         """The leaf with its update in `dtype`."""
-        is_ready = self.work is None and self.factor is None and self.active
-        if not self.active or (is_ready and self.array.dtype == dtype):
+        if not self.active:
             return self
-        return self.defer(_narrow(dtype))
+        if self.work is None:
+            is_ready = self.factor is None and self.array.dtype == dtype
+        else:
+            is_ready = dtype == self.layout.wide
+        return self if is_ready else self.defer(_narrow(dtype))
 
     def unpadded(self) -> jax.Array | None:
         """Where the leaf holds real elements, not the padding of shards or rows."""
@@ -233,7 +250,7 @@ def compute(leaves: Iterable[Leaf]) -> list[Leaf]:
         works = _pending(leaf)
         works[-1].output = output
         for work, new in zip(works, written, strict=True):
-            work.written = new
+            work.written = new or _NOTHING
     return [x if x.work is None else x.with_value(x.work.output, x.holds) for x in leaves]
 
 

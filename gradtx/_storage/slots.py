@@ -20,6 +20,8 @@ from gradtx._storage.formats import FORMATS, Format, Plain, Shape
 from gradtx._storage.layout import Layout
 from gradtx._storage.leaf import Leaf, compute
 
+_BFLOAT16 = np.dtype(jnp.bfloat16)
+
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
@@ -188,9 +190,9 @@ class SlotTree:
     def has(self, leaf: Leaf) -> bool:
         return unbox(self.nodes[leaf.members[0]]) is not None
 
-    def dtype(self, leaf: Leaf) -> Any:
-        """The dtype in which the leaf's slot was given, if it is one array."""
-        return getattr(unbox(self.nodes[leaf.members[0]]), "dtype", None)
+    def is_bfloat16(self, leaf: Leaf) -> bool:
+        """Whether the leaf's slot was given as one such array."""
+        return getattr(unbox(self.nodes[leaf.members[0]]), "dtype", None) == _BFLOAT16
 
     def get(self, leaf: Leaf, store: Store) -> Any:
         """The leaf's arrays, which are checked against `store`."""
@@ -235,10 +237,8 @@ class SlotTree:
         return self._tree.join(self.nodes)
 
     def _receive(self, at: int) -> None:
-        if at in self._writers:
-            work: Any = self._writers.pop(at).work
-            if self.name in work.written:
-                self.set(at, work.written[self.name])
+        if at in self._writers and self.name in (written := self._writers.pop(at).written()):
+            self.set(at, written[self.name])
 
 
 def _is_integer(x: jax.Array | jax.ShapeDtypeStruct) -> bool:

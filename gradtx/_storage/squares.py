@@ -15,7 +15,7 @@ from gradtx._backends.tiles import gradtx_sums
 from gradtx._spec import numerics
 from gradtx._spec.axes import sum_across, vary, varying_axes
 from gradtx._storage.layout import Layout
-from gradtx._storage.leaf import Leaf, Operation, compute
+from gradtx._storage.leaf import Leaf, Operation
 
 
 class Squares(NamedTuple):
@@ -82,14 +82,10 @@ def deferred_squares(
     leaf: Leaf, of: str, runs: int, unreduced_axes: tuple[Hashable, ...]
 ) -> tuple[Leaf, Squares]:
     """The leaf, whose function also sums the squares of its attribute `of`, and those sums."""
-    measured: Any = leaf.defer(_SumSquares(of, runs))
-
-    def sums() -> Any:
-        if measured.work.written is None:
-            compute([measured])
-        return measured.work.written["squares"]
-
-    return measured, Squares(leaf.members, leaf.layout, sums, unreduced_axes)
+    measured = leaf.defer(_SumSquares(of, runs))
+    return measured, Squares(
+        leaf.members, leaf.layout, lambda: measured.written()["squares"], unreduced_axes
+    )
 
 
 def totals(
