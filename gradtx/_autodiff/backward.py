@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
 from gradtx._autodiff.loops import Conversion, Loop, is_stacked_output
 from gradtx._backends import hints
@@ -37,16 +38,18 @@ class Consumer(Protocol):
     def why_not_by_layer(self) -> str | None:
         """Why it cannot take one layer of a stacked gradient at a time, if it cannot."""
 
-    def start(self) -> list[Any]:
+    def start(self) -> list[jax.Array]:
         """The stacked arrays that `layer` reads and updates."""
 
-    def layer(self, gradient: jax.Array, arrays: list[Any], index: jax.Array) -> tuple[Any, Any]:
+    def layer(
+        self, gradient: jax.Array, arrays: list[jax.Array], index: jax.Array
+    ) -> tuple[Any, Any]:
         """Takes one layer, of shape `(1, ...)`.
 
         Returns the new layers of `arrays`, by their places in it, and anything to be stacked.
         """
 
-    def finish(self, arrays: list[Any], stacked: Any) -> Any:
+    def finish(self, arrays: list[jax.Array], stacked: Any) -> Any:
         """The result, after the last layer."""
 
 
@@ -88,7 +91,7 @@ class BackwardPass:
         self.has_effects = any(compat.has_effects(x.equation) for x in self._backward)
         """Whether it prints or writes, and so must not run again."""
 
-    def outside(self, x: Any) -> Any:
+    def outside(self, x: object) -> Any:
         """The caller's array for one that the stages were given. Here they are the same."""
         return x
 
@@ -175,7 +178,7 @@ _ON_ARRIVAL = "released as soon as it is computed"
 _AFTER_LAST_USE = "released once all the uses of its parameter have been added up"
 
 
-def _is_plain_call(equation: Any) -> bool:
+def _is_plain_call(equation: JaxprEqn) -> bool:
     """Whether it is a `jit` to which the user gave no shardings."""
     if equation.primitive.name != "jit":
         return False

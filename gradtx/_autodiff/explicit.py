@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, PartitionSpec, use_abstract_mesh
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec, use_abstract_mesh
 
 from gradtx._autodiff.backward import BackwardPass, Consumer
 from gradtx._spec import compat
@@ -16,12 +16,14 @@ class ExplicitPass:
     `outside` are the arguments of that call, and `inside` the same as the stages get them.
     """
 
-    def __init__(self, backward: BackwardPass, mesh: Any, outside: PyTree, inside: PyTree) -> None:
+    def __init__(
+        self, backward: BackwardPass, mesh: AbstractMesh, outside: PyTree, inside: PyTree
+    ) -> None:
         self._backward, self._mesh = backward, mesh
         pairs = zip(jax.tree.leaves(inside), jax.tree.leaves(outside), strict=True)
         self._pairs = {id(x): (x, y) for x, y in pairs}  # It holds `x`, to keep its id taken.
 
-    def outside(self, x: Any) -> Any:
+    def outside(self, x: object) -> Any:
         """The argument that `x` stands for, or `None` if a stage has computed it."""
         return self._pairs.get(id(x), (None, None))[1]
 
@@ -55,15 +57,17 @@ class _OnAutoAxes:
             return "a slot is sharded along the layers"
         return self._call(self._consumer.why_not_by_layer)
 
-    def start(self) -> list[Any]:
+    def start(self) -> list[jax.Array]:
         return list(map(self._owner.outside, self._consumer.start()))
 
-    def layer(self, gradient: jax.Array, arrays: list[Any], index: jax.Array) -> tuple[Any, Any]:
+    def layer(
+        self, gradient: jax.Array, arrays: list[jax.Array], index: jax.Array
+    ) -> tuple[Any, Any]:
         layers, results = self._call(self._consumer.layer, gradient, arrays, index)
         layers = {k: compat.reshard(x, _spec(arrays[k])) for k, x in layers.items()}
         return layers, _replicated(results)
 
-    def finish(self, arrays: list[Any], stacked: Any) -> Any:
+    def finish(self, arrays: list[jax.Array], stacked: Any) -> Any:
         return self._call(self._consumer.finish, arrays, stacked)
 
 

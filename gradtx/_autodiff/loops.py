@@ -35,7 +35,7 @@ def _are_stacked(outside: Sequence[Any], inside: Sequence[Any]) -> list[bool]:
     return [x.aval.ndim > y.aval.ndim for x, y in zip(outside, inside, strict=True)]
 
 
-def _is_key(x: Any) -> bool:
+def _is_key(x: object) -> bool:
     return bool(jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key))
 
 

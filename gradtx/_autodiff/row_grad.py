@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn
 
 from gradtx._autodiff.trained import trained_leaves
 from gradtx._spec import compat, jaxprs, numerics
@@ -135,7 +136,7 @@ def _evaluate(body: Any, inputs: list[Any], probe: Probe) -> tuple[list[Any], li
     """The outputs of a jaxpr, and the indices of each lookup in it, in order."""
     found: list[jax.Array] = []
 
-    def handle(eqn: Any, args: list[Any]) -> list[Any]:
+    def handle(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
         if not any(isinstance(x, _Table) for x in args):
             return jaxprs.bind(eqn, args)
         if jaxprs.is_call(eqn):
@@ -149,7 +150,7 @@ def _evaluate(body: Any, inputs: list[Any], probe: Probe) -> tuple[list[Any], li
     return jaxprs.evaluate(body, inputs, handle), found
 
 
-def _on_table(eqn: Any, args: list[Any], probe: Probe) -> tuple[list[Any], list[jax.Array]]:
+def _on_table(eqn: JaxprEqn, args: list[Any], probe: Probe) -> tuple[list[Any], list[jax.Array]]:
     """The outputs of an equation that reads a table, and its indices if it is a lookup."""
     name, table = eqn.primitive.name, next(x for x in args if isinstance(x, _Table))
     if name == "stop_gradient":
@@ -209,5 +210,5 @@ def _widened(indices: Any) -> jax.Array:
     return indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
 
 
-def _untagged(x: Any) -> Any:
+def _untagged(x: object) -> Any:
     return x.converted(x.array) if isinstance(x, _Table) else x

@@ -176,13 +176,15 @@ class _Reduce(_Steps):
     def whole(self, gradient: jax.Array) -> Any:
         return self._reduce(self._run(gradient)[0])
 
-    def start(self) -> list[Any]:
+    def start(self) -> list[jax.Array]:
         return []
 
-    def layer(self, gradient: jax.Array, arrays: list[Any], index: jax.Array) -> tuple[Any, Any]:
+    def layer(
+        self, gradient: jax.Array, arrays: list[jax.Array], index: jax.Array
+    ) -> tuple[Any, Any]:
         return {}, self._reduce(self._run(gradient, index)[0])
 
-    def finish(self, arrays: list[Any], stacked: Any) -> Any:
+    def finish(self, arrays: list[jax.Array], stacked: Any) -> Any:
         return stacked
 
 
@@ -206,16 +208,18 @@ class _Update(_Steps):
             return "the step changes the type of the parameter or of a slot"
         return None
 
-    def start(self) -> list[Any]:
+    def start(self) -> list[jax.Array]:
         return carried(self._job)
 
-    def layer(self, gradient: jax.Array, arrays: list[Any], index: jax.Array) -> tuple[Any, Any]:
+    def layer(
+        self, gradient: jax.Array, arrays: list[jax.Array], index: jax.Array
+    ) -> tuple[Any, Any]:
         current = {id(old): new for old, new in zip(self.start(), arrays, strict=True)}
         result = jax.tree.leaves(self._run(gradient, index, current))
         pairs = list(zip(jax.tree.leaves(self._verdicts[self._job].places), result, strict=True))
         reports = [x[0] for place, x in pairs if not isinstance(place, int)]
         return {place: x for place, x in pairs if isinstance(place, int)}, reports
 
-    def finish(self, arrays: list[Any], stacked: Any) -> Any:
+    def finish(self, arrays: list[jax.Array], stacked: Any) -> Any:
         reports, places = iter(stacked), self._verdicts[self._job].places
         return jax.tree.map(lambda k: arrays[k] if isinstance(k, int) else next(reports), places)

@@ -21,7 +21,7 @@ from gradtx._chain.traits import ANY_KEYWORD
 from gradtx._chain.transform import Transform
 from gradtx._inspect.metrics import loss_scales, scale_loss
 from gradtx._spec.arguments import Flag, Function, PyTree, check_argument
-from gradtx._spec.axes import tracks_variation, vary, varying_axes
+from gradtx._spec.axes import Axes, tracks_variation, vary, varying_axes
 from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.trees import Tree, dtype_of, is_array
 
@@ -154,7 +154,7 @@ def _free_keywords(function: Callable[..., Any], positional: int) -> set[str]:
     }
 
 
-def _check_is_per_replica(loss: jax.Array, replica_axes: tuple[Any, ...]) -> None:
+def _check_is_per_replica(loss: jax.Array, replica_axes: Axes) -> None:
     for axis in filter(tracks_variation, replica_axes):
         if axis not in varying_axes(loss):
             raise ValueError(

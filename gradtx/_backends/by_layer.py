@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr
 
 from gradtx._backends.jobs import Job, PerLayer, flatten, replaced_arrays
 from gradtx._backends.kernel import BLOCK_MAX, ELEMENTWISE, PROGRESSION, SPREAD, SUMS, name_of
@@ -130,7 +132,7 @@ class Verdicts:
         return self._found[key]
 
 
-def _listing(closed: Any) -> Listing:
+def _listing(closed: ClosedJaxpr) -> Listing:
     return Listing(
         closed, inline=lambda call: not call.params.get("name", "").startswith("gradtx_")
     )
@@ -257,6 +259,6 @@ def _contents(constant: Any) -> Hashable:
     return np.asarray(constant).tobytes()
 
 
-def carried_type(aval: Any) -> Hashable:
+def carried_type(aval: ShapedArray) -> Hashable:
     """What an array must keep, to be carried through a loop."""
     return aval.shape, aval.dtype, compat.axes_varied_over(aval)

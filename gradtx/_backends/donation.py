@@ -33,7 +33,7 @@ def _primitive() -> Any:
     return primitive
 
 
-def _lower(context: Any, x: Any, title: str) -> list[Any]:
+def _lower(context: Any, x: object, title: str) -> list[Any]:
     for result, old, new in compat.donated_pairs(context):
         if (old == HOST) != (new == HOST):
             here, there = ("host", "device") if old == HOST else ("device", "host")

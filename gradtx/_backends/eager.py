@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 
 from gradtx._backends.jobs import FlatFunction, Job, Result, jitted
 from gradtx._backends.listing import Listing
@@ -127,7 +128,7 @@ class _NotShareable(Exception):
     """The function has effects, or refers to something that a cache should not keep alive."""
 
 
-def _is_small_integer(aval: Any) -> bool:
+def _is_small_integer(aval: ShapedArray) -> bool:
     return not aval.shape and not jax.dtypes.issubdtype(aval.dtype, jnp.inexact)
 
 

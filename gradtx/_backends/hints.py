@@ -115,7 +115,9 @@ def sharded_like(model: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.where(False, model.real.astype(x.dtype), x)
 
 
-def by_precision_of_products(x: Any, exact: Callable[..., Any], rounded: Callable[..., Any]) -> Any:
+def by_precision_of_products(
+    x: object, exact: Callable[..., Any], rounded: Callable[..., Any]
+) -> Any:
     """`exact(x)` where a matrix product keeps all bits of its operands, and else `rounded(x)`."""
     return lax.platform_dependent(x, cpu=exact, default=rounded)
 

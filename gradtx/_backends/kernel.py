@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from gradtx._backends.algebra import Patterns
 from gradtx._backends.jobs import FlatFunction, replaced_arrays
@@ -120,7 +121,7 @@ class Kernel:
             raise Unfusable(f"its `{name}` mixes elements and blocks")
 
 
-def listing_of(closed: Any) -> Listing:
+def listing_of(closed: ClosedJaxpr) -> Listing:
     """A jaxpr with all its calls written out, except those that kernels know by name."""
     if any(isinstance(x, jax.core.Tracer) for x in closed.consts):
         raise Unfusable("its code closes over a traced value")
@@ -178,7 +179,7 @@ def _same_type(a: Any, b: Any) -> bool:
 
 
 def kernel_for(
-    closed: Any, function: FlatFunction, replaces_param: bool, results: Any
+    closed: ClosedJaxpr, function: FlatFunction, replaces_param: bool, results: Any
 ) -> Kernel | None:
     """The kernel for a job's jaxpr, whose results have the structure `results`.
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr
 
 from gradtx._spec.jaxprs import bind
 
@@ -24,7 +26,9 @@ class Instruction(NamedTuple):
 class Listing:
     """The arguments are the first values. Calls for which `inline` holds are written out."""
 
-    def __init__(self, closed: Any, inline: Callable[[Any], bool] = lambda call: False) -> None:
+    def __init__(
+        self, closed: ClosedJaxpr, inline: Callable[[Any], bool] = lambda call: False
+    ) -> None:
         self.types: list[Any] = list(closed.in_avals)
         self.constants: dict[int, Any] = {}
         self.instructions: list[Instruction] = []
@@ -85,11 +89,11 @@ class Listing:
             numbers.update(zip(equation.outvars, results, strict=True))
         return list(map(number_of, jaxpr.outvars))
 
-    def _new(self, aval: Any) -> int:
+    def _new(self, aval: ShapedArray) -> int:
         self.types.append(aval)
         return len(self.types) - 1
 
-    def _constant(self, aval: Any, x: Any) -> int:
+    def _constant(self, aval: ShapedArray, x: object) -> int:
         number = self._new(aval)
         self.constants[number] = x
         return number

@@ -6,18 +6,19 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.typing import ArrayLike
 
 HOST = "pinned_host"
 """The `memory_kind` of a sharding in host memory."""
 
 
-def in_host_memory(x: Any) -> bool:
+def in_host_memory(x: object) -> bool:
     if isinstance(x, jax.core.Tracer):
         return getattr(jax.typeof(x), "memory_space", None) == jax.memory.Space.Host
     return getattr(getattr(x, "sharding", None), "memory_kind", None) == HOST
 
 
-def on_device(x: Any) -> Any:
+def on_device(x: object) -> Any:
     if not in_host_memory(x):
         return x
     if isinstance(x, jax.ShapeDtypeStruct):
@@ -44,15 +45,15 @@ def to_memory_of(new: jax.Array, old: Any) -> jax.Array:
     return on_host(new) if is_traced else jax.device_put(new, old.sharding)
 
 
-def sharding_in_memory_of(sharding: Any, x: Any) -> Any:
+def sharding_in_memory_of(sharding: Any, x: object) -> Any:
     """`sharding`, in host memory if `x` is there."""
     return sharding.with_memory_kind(HOST) if in_host_memory(x) else sharding
 
 
-def layer_of(array: jax.Array, index: Any) -> jax.Array:
+def layer_of(array: jax.Array, index: ArrayLike) -> jax.Array:
     """`array[index : index + 1]`, on the device. Of an array on the host, only that is fetched."""
 
-    def fetch(axis: int, index: Any, array: jax.Array) -> jax.Array:
+    def fetch(axis: int, index: ArrayLike, array: jax.Array) -> jax.Array:
         # The compilers make one transfer of a slice and a move, if nothing stands between the two.
         layer = lax.dynamic_slice_in_dim(array, index, 1, axis, allow_negative_indices=False)
         return on_device(layer)
@@ -60,10 +61,10 @@ def layer_of(array: jax.Array, index: Any) -> jax.Array:
     return _along(fetch, 0, index, array)
 
 
-def with_layer(array: jax.Array, layer: jax.Array, index: Any) -> jax.Array:
+def with_layer(array: jax.Array, layer: jax.Array, index: ArrayLike) -> jax.Array:
     """The inverse of `layer_of`. The result is in the kind of memory that `array` is in."""
 
-    def store(axis: int, index: Any, array: jax.Array, layer: jax.Array) -> jax.Array:
+    def store(axis: int, index: ArrayLike, array: jax.Array, layer: jax.Array) -> jax.Array:
         layer = to_memory_of(on_device(layer), array)
         return lax.dynamic_update_slice_in_dim(
             array, layer, index, axis, allow_negative_indices=False
@@ -72,7 +73,9 @@ def with_layer(array: jax.Array, layer: jax.Array, index: Any) -> jax.Array:
     return _along(store, 0, index, array, layer)
 
 
-def _along(f: Callable[..., jax.Array], axis: int, index: Any, *arrays: jax.Array) -> jax.Array:
+def _along(
+    f: Callable[..., jax.Array], axis: int, index: ArrayLike, *arrays: jax.Array
+) -> jax.Array:
     """`f(axis, index, *arrays)`, which under `vmap` works along the next axis.
 
     JAX would turn a slice into a gather, which cannot take an array in host memory.
@@ -81,7 +84,7 @@ def _along(f: Callable[..., jax.Array], axis: int, index: Any, *arrays: jax.Arra
     if not in_host_memory(arrays[0]):
         return plain(index, *arrays)
 
-    def batched(size: int, is_batched: list[bool], index: Any, *arrays: jax.Array) -> Any:
+    def batched(size: int, is_batched: list[bool], index: ArrayLike, *arrays: jax.Array) -> Any:
         stacked = [
             x if has_axis else to_memory_of(lax.broadcast(on_device(x), (size,)), x)
             for x, has_axis in zip(arrays, is_batched[1:], strict=True)

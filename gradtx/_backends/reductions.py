@@ -3,11 +3,11 @@
 import collections
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from gradtx._backends.jobs import Operand, Reduction, is_staging
 from gradtx._backends.tiles import gradtx_sums
@@ -42,11 +42,15 @@ def squares_of_each(operands: Sequence[Operand]) -> list[jax.Array]:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _squares(array: jax.Array, factor: Any, dtype: Any, runs: tuple[int, ...]) -> jax.Array:
+def _squares(
+    array: jax.Array, factor: jax.Array | None, dtype: DTypeLike, runs: tuple[int, ...]
+) -> jax.Array:
     return gradtx_sums(numerics.abs_sq(numerics.scaled(array, factor, dtype)), runs)
 
 
-def reduced(array: jax.Array, factor: Any, dtype: Any, reduction: Reduction) -> jax.Array:
+def reduced(
+    array: jax.Array, factor: jax.Array | None, dtype: DTypeLike, reduction: Reduction
+) -> jax.Array:
     return reduction(numerics.scaled(array, factor, dtype))
 
 

@@ -1,6 +1,6 @@
 """Lets leaves of one shape share their kernels, though each rounds with a salt of its own."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,11 @@ def _may_round(arguments: Arguments) -> bool:
     return any(x.dtype.itemsize < 4 for x in jax.tree.leaves((arguments.param, arguments.stored)))
 
 
-def _is_salt(x: Any) -> bool:
+def _is_salt(x: object) -> bool:
     return isinstance(x, np.ndarray) and x.dtype == np.uint32
 
 
-def _is_computed_scalar(x: Any) -> bool:
+def _is_computed_scalar(x: object) -> bool:
     return isinstance(x, jax.core.Tracer) and x.shape == () and x.dtype == jnp.float32
 
 

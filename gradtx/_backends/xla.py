@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 
 from gradtx._backends import hints
 from gradtx._backends.eager import Traces
@@ -158,5 +159,5 @@ def _in_phases(function: FlatFunction, *arrays: Any) -> Result:
     return result
 
 
-def _has_type(x: Any, aval: Any) -> bool:
+def _has_type(x: object, aval: ShapedArray) -> bool:
     return x is not None and jax.typeof(x) == aval

@@ -63,14 +63,14 @@ def added(param: Any, update: Any) -> Any:
     return numerics.cast(numerics.cast(param, wide) + numerics.cast(update, wide), dtype)
 
 
-def note_rounded(param: Any, update: Any) -> None:
+def note_rounded(param: object, update: object) -> None:
     """Notes that `update` leads from `param` exactly to a value of its dtype."""
     if isinstance(param, jax.Array) and isinstance(update, jax.Array):
         _ROUNDED_FOR[id(update)] = weakref.ref(param)
         weakref.finalize(update, _ROUNDED_FOR.pop, id(update), None)
 
 
-def _is_rounded_for(param: Any, update: Any) -> bool:
+def _is_rounded_for(param: object, update: object) -> bool:
     noted = _ROUNDED_FOR.get(id(update))
     return noted is not None and noted() is param
 
@@ -82,6 +82,6 @@ def _with_rows(table: jax.Array, update: Rows) -> jax.Array:
     return Rows(indices, jnp.where(change == 0, -0.0, change)).__radd__(table)
 
 
-def _replicated(table: Any) -> Any:
+def _replicated(table: jax.Array) -> Any:
     sharding = jax.typeof(table).sharding
     return sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None

@@ -57,7 +57,7 @@ def as_transform(tx: Any, where: str) -> Transform:
     raise TypeError(message)
 
 
-def links_of(parts: Iterable[Any], where: str = "chain") -> tuple[Link, ...]:
+def links_of(parts: Iterable[object], where: str = "chain") -> tuple[Link, ...]:
     return tuple(link for part in parts for link in as_transform(part, where)._links())
 
 
@@ -66,7 +66,7 @@ def recipe(*parts: Transform | None) -> Transform:
     return Recipe(links_of(part for part in parts if part is not None))
 
 
-def scoped(wrapper: Wrapper, inner: Any, where: str) -> tuple[Link, ...]:
+def scoped(wrapper: Wrapper, inner: object, where: str) -> tuple[Link, ...]:
     """Links in which `wrapper` governs `inner`, and neither governs what may follow."""
     links = (Link(wrapper, origin=where), *links_of([inner], where))
     spans = [len(links) - 1 - i if link.span is None else link.span for i, link in enumerate(links)]

@@ -29,6 +29,8 @@ from gradtx._spec.trees import Tree, dtype_of, is_array, is_hole, is_mutable, un
 from gradtx._storage.leaf import Holds, Leaf, compute
 from gradtx._storage.slots import materialize, put
 
+_Result = jax.Array | Rows | None
+
 
 def init(
     program: Program, params: PyTree, amend: Callable[[States], States] | None = None
@@ -122,11 +124,11 @@ def _run(
     tree = given if params is None or params is given.source else Tree(params)
     rounded: list[int] = []
 
-    def run_on_auto_axes(inside: tuple[Any, ...]) -> tuple[list[Any], States]:
+    def run_on_auto_axes(inside: tuple[Any, ...]) -> tuple[list[_Result], States]:
         backend.enter_auto_axes(mesh.abstract_mesh, args, inside)
         return run(inside)
 
-    def run(args: tuple[Any, ...]) -> tuple[list[Any], States]:
+    def run(args: tuple[Any, ...]) -> tuple[list[_Result], States]:
         grads, state, params, extra = args
         flow = enter(program, grads, state, params, backend)
         lanes = _checked_lanes(program, flow, apply)
@@ -165,20 +167,22 @@ def _run(
     return _Outcome(given, results, state if keeps_state else given_state, rounded)
 
 
-def _new_params(program: Program, flow: Flow, state: States) -> tuple[dict[int, Any], States]:
+def _new_params(program: Program, flow: Flow, state: States) -> tuple[dict[int, _Result], States]:
     flow, state = program.rewritten.run(flow, state)
     leaves = {x.members[0]: x for x in compute(leaf.applied() for leaf in flow.leaves)}
     return {at: _new_param(leaf, flow.tree.values[at]) for at, leaf in leaves.items()}, state
 
 
-def _updates(program: Program, flow: Flow, state: States) -> tuple[dict[int, Any], States]:
+def _updates(program: Program, flow: Flow, state: States) -> tuple[dict[int, _Result], States]:
     dtypes = {leaf.members: _update_dtype(program, leaf) for leaf in flow.leaves}
     flow, state = program.rewritten.run(flow, state)
     leaves = compute(_narrowed(flow, leaf, dtypes[leaf.members]) for leaf in flow.leaves)
     return {leaf.members[0]: _update(leaf, dtypes[leaf.members]) for leaf in leaves}, state
 
 
-def _overwritten(given: dict[int, Any], flow: Flow, call: Call, apply: bool) -> dict[int, Any]:
+def _overwritten(
+    given: dict[int, jax.Array], flow: Flow, call: Call, apply: bool
+) -> dict[int, jax.Array]:
     """The statistics' new values, or the updates that lead to them."""
     flow.require_params()
     old = {at: jnp.asarray(flow.tree.values[at]) for at in given}
@@ -215,11 +219,11 @@ def _narrowed(flow: Flow, leaf: Leaf, dtype: np.dtype) -> Leaf:
     return flow.rounded(leaf, dtype) if is_rounded else leaf.narrowed(dtype)
 
 
-def _new_param(leaf: Leaf, param: jax.Array) -> Any:
+def _new_param(leaf: Leaf, param: jax.Array) -> jax.Array | None:
     return None if leaf.holds is Holds.ABSENT else put(param, leaf.rows, leaf.array)
 
 
-def _update(leaf: Leaf, dtype: np.dtype) -> Any:
+def _update(leaf: Leaf, dtype: np.dtype) -> _Result:
     update = numerics.cast(leaf.array, dtype) if leaf.active else None
     if leaf.rows is None:
         return update
@@ -228,7 +232,7 @@ def _update(leaf: Leaf, dtype: np.dtype) -> Any:
     return Rows(leaf.rows, update)
 
 
-def _no_update(x: Any) -> Any:
+def _no_update(x: Any) -> jax.Array | None:
     """What leaves `x` alone under anyone's `apply_updates`, Optax's included."""
     if not is_array(x) or jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
         return None

@@ -10,13 +10,13 @@ import numpy as np
 from gradtx._backends.jobs import Backend
 from gradtx._chain.flow import Flow
 from gradtx._chain.plans import layout_of
-from gradtx._chain.program import Program
+from gradtx._chain.program import Program, States
 from gradtx._chain.replicas import check_own_parameters, copied_over
 from gradtx._chain.statistics import statistics_in
 from gradtx._chain.traits import ANY_KEYWORD, READERS, Trait
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.axes import gather, is_bound, vary
+from gradtx._spec.axes import Axes, gather, is_bound, vary
 from gradtx._spec.errors import OVERWRITTEN, Misuse, quoted
 from gradtx._spec.rows import NO_HEIGHT, UNKNOWN_HEIGHT, Rows
 from gradtx._spec.trees import Tree, dtype_of, is_array, unbox
@@ -27,7 +27,7 @@ from gradtx._storage.slots import take
 def check_call(program: Program, grads: PyTree, state: Any, params: PyTree) -> None:
     names = set(program.state_names)
 
-    def is_state(x: Any) -> bool:
+    def is_state(x: object) -> bool:
         return isinstance(x, Mapping) and set(x) == names
 
     if not is_state(state):
@@ -49,7 +49,7 @@ def check_call(program: Program, grads: PyTree, state: Any, params: PyTree) -> N
                 )
 
 
-def check_stage_states(program: Program, state: Any) -> None:
+def check_stage_states(program: Program, state: Mapping[str, object]) -> None:
     """Refuses a state in which something else has taken the place of a stage's dict."""
     for node in program.walk():
         own = state.get(node.name)
@@ -87,7 +87,7 @@ def check_keywords(
                 )
 
 
-def check_trainable(param: Any, change: Any, tree: Tree, position: int) -> None:
+def check_trainable(param: object, change: object, tree: Tree, position: int) -> None:
     """Refuses a gradient or an update for a leaf that cannot take it."""
     if is_array(param) or not (isinstance(change, Rows) or dtype_of(change) is not None):
         return
@@ -101,7 +101,7 @@ def check_trainable(param: Any, change: Any, tree: Tree, position: int) -> None:
     )
 
 
-def enter(program: Program, grads: PyTree, state: Any, params: PyTree, backend: Backend) -> Flow:
+def enter(program: Program, grads: PyTree, state: States, params: PyTree, backend: Backend) -> Flow:
     has_params, axes = params is not None, program.replica_axes
     tree = Tree(params if has_params else grads)
     gradients = map(unbox, tree.split(grads, "the gradients")) if has_params else tree.values
@@ -131,11 +131,11 @@ def enter(program: Program, grads: PyTree, state: Any, params: PyTree, backend: 
     return flow
 
 
-def _as_array(x: Any) -> jax.Array:
+def _as_array(x: object) -> jax.Array:
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
-def _with_gradient(leaf: Leaf, grad: Any, replica_axes: tuple[Any, ...]) -> Leaf:
+def _with_gradient(leaf: Leaf, grad: Any, replica_axes: Axes) -> Leaf:
     if grad is None or getattr(grad, "dtype", None) == jax.dtypes.float0:
         return leaf
     if isinstance(grad, Rows):
@@ -154,7 +154,7 @@ def _with_gradient(leaf: Leaf, grad: Any, replica_axes: tuple[Any, ...]) -> Leaf
     return leaf
 
 
-def _with_rows(leaf: Leaf, grad: Rows, replica_axes: tuple[Any, ...]) -> Leaf:
+def _with_rows(leaf: Leaf, grad: Rows, replica_axes: Axes) -> Leaf:
     """Sums repeats into their first row, and pads the others. All replicas get one list of rows."""
     indices, values = grad.flat(leaf.layout.shape)
     height, wanted = leaf.layout.shape[0], indices
@@ -171,7 +171,7 @@ def _with_rows(leaf: Leaf, grad: Rows, replica_axes: tuple[Any, ...]) -> Leaf:
     return leaf.with_value(summed)._replace(rows=rows, param=param)
 
 
-def _height(state: Any, tree: Tree, position: int) -> int:
+def _height(state: States, tree: Tree, position: int) -> int:
     """The height of a table that was not passed, read off any slot that mirrors it."""
     keys, row_shape = tree.keys[position], tree.values[position].row_shape
     slots = Tree(state)

@@ -78,7 +78,7 @@ class Foreign(Stage):
                 "inside it would keep nothing. Move that to the outer `gradtx.chain`."
             )
 
-    def plan(self, flow: Flow) -> Any:
+    def plan(self, flow: Flow) -> Opaque:  # type: ignore[override]
         def init(tree: Tree) -> PyTree:
             param = functools.partial(_wide_param, tree)
 
@@ -126,7 +126,7 @@ class Foreign(Stage):
 
 
 class _AnyTransformation(type):
-    def __instancecheck__(cls, x: Any) -> bool:
+    def __instancecheck__(cls, x: object) -> bool:
         if cls is not GradientTransformation:
             return super().__instancecheck__(x)
         return isinstance(x, optax.GradientTransformation)
@@ -257,7 +257,7 @@ def _has_state_for_none(state: PyTree, grads: Tree) -> bool:
 
 def _keep_absent(new: PyTree, old: PyTree, flow: Flow) -> PyTree:
     """Keeps the old state of the leaves that have no gradient."""
-    present: dict[int | None, Any] = {
+    present: dict[int | None, jax.Array | None] = {
         leaf.members[0]: leaf.present if leaf.active else jnp.array(False)
         for leaf in flow.leaves
         if not leaf.active or leaf.present is not None

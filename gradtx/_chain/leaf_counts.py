@@ -1,8 +1,8 @@
 """A rule's step count for each leaf, and the scalars that follow from it."""
 
 import collections
-from collections.abc import Collection, Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,10 @@ import numpy as np
 from jax import lax
 
 from gradtx._chain.flow import Flow
+from gradtx._chain.operation import Scalars
 from gradtx._chain.program import States
 from gradtx._spec import numerics
+from gradtx._spec.axes import Axes
 from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.trees import unbox
 from gradtx._storage.leaf import Leaf
@@ -26,7 +28,7 @@ COUNT = "leaf_count"
 def leaf_slots(rule: "Rule") -> dict[str, Slot]:
     """One number for each leaf: its count, and what else the rule carries from step to step."""
 
-    def number(first: Any, dtype: Any = None) -> Slot:
+    def number(first: float, dtype: str | None = None) -> Slot:
         return Slot(first, nonnegative=True, exact=True, dtype=dtype, shape=lambda shape: ())
 
     carried = {k: x for k, x in rule.carried().items() if k in rule._carried_by_leaf}
@@ -52,11 +54,11 @@ def refuse_resting_leaves(flow: Flow, slots: Collection[SlotTree], needs_one_cou
 class LeafCounts:
     """Calls `Rule.scalars` once, on a vector of all the counts, and advances those."""
 
-    def __init__(self, rule: "Rule", flow: Flow, state: States, last: dict[str, Any]) -> None:
+    def __init__(self, rule: "Rule", flow: Flow, state: States, last: Scalars) -> None:
         self._rule, self._flow, self._last = rule, flow, last
         self._slots = leaf_slots(rule)
         self.trees = {name: SlotTree(name, state, flow.tree) for name in self._slots}
-        self.scalars: dict[Hashable, Any] = {}
+        self.scalars: dict[Axes, Scalars] = {}
         """By the axes over which leaves are cut up, the scalars as vectors."""
         self.places: dict[tuple[int, ...], np.ndarray] = {}
         """For each leaf, where its members are in those vectors."""
@@ -67,7 +69,7 @@ class LeafCounts:
         for axes, leaves in groups.items():
             self.scalars[axes] = self._advance(leaves)
 
-    def _advance(self, leaves: list[Leaf]) -> Any:
+    def _advance(self, leaves: list[Leaf]) -> Scalars:
         sizes = [len(leaf.members) for leaf in leaves]
         for leaf, start in zip(leaves, np.cumsum([0, *sizes]), strict=False):
             places = np.arange(start, start + len(leaf.members), dtype=np.int32)
@@ -75,7 +77,7 @@ class LeafCounts:
         stored = {name: [self._get(name, leaf) for leaf in leaves] for name in self._slots}
         old = {name: jnp.concatenate([x.ravel() for x in xs]) for name, xs in stored.items()}
 
-        def of_one_leaf(own: dict[str, jax.Array]) -> Any:
+        def of_one_leaf(own: dict[str, jax.Array]) -> Scalars:
             last = {k: own.get(f"leaf_{k}", x) for k, x in self._last.items()}
             return self._rule.scalars(own[COUNT].astype(self._flow.scalar_dtype) + 1, last)
 

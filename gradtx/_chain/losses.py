@@ -1,7 +1,6 @@
 """The loss, for the stages that act on it."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 
 from gradtx._chain.flow import Flow
@@ -10,7 +9,7 @@ from gradtx._spec.axes import mean_across
 from gradtx._spec.errors import Misuse
 
 
-def loss_value(flow: Flow) -> Any:
+def loss_value(flow: Flow) -> jax.Array:
     """The keyword `value=` of `update`, averaged over replicas so that all of them decide alike."""
     value = flow.extra.get("value")
     if value is None or jnp.shape(value) != ():

@@ -9,16 +9,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from gradtx._backends.memory import HOST, sharding_in_memory_of
 from gradtx._backends.shards import remembering_shardings
-from gradtx._chain.plans import Opaque, map_plan, over_arrays
+from gradtx._chain.plans import Opaque, PlanEntry, map_plan, over_arrays
 from gradtx._chain.program import States
 from gradtx._spec.arguments import PyTree
+from gradtx._spec.axes import AnyMesh, Axes
 from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.trees import Tree, is_array, parameter_of
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import SlotPlan, Store
 
 
-def named_sharding(x: Any) -> NamedSharding | None:
+def named_sharding(x: object) -> NamedSharding | None:
     """The sharding of an array or abstract array on a mesh, as far as it can be read."""
     if isinstance(x, jax.core.Tracer):
         sharding = jax.typeof(x).sharding
@@ -27,11 +28,11 @@ def named_sharding(x: Any) -> NamedSharding | None:
     return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
 
 
-def mesh_of(arrays: Iterable[Any]) -> Any:
+def mesh_of(arrays: Iterable[object]) -> Any:
     return next((sharding.mesh for sharding in map(named_sharding, arrays) if sharding), None)
 
 
-def sharding_on(mesh: Any, x: Any) -> NamedSharding:
+def sharding_on(mesh: AnyMesh, x: object) -> NamedSharding:
     """The sharding of `x`, which is taken as replicated if it has none."""
     sharding = named_sharding(x)
     return sharding_in_memory_of(
@@ -39,7 +40,7 @@ def sharding_on(mesh: Any, x: Any) -> NamedSharding:
     )
 
 
-def with_auto_axes(f: Callable[[Any], Any], args: PyTree, mesh: Any, shardings: PyTree) -> Any:
+def with_auto_axes(f: Callable[[Any], Any], args: PyTree, mesh: AnyMesh, shardings: PyTree) -> Any:
     """`f(args)` with the compiler choosing all shardings but those of the result.
 
     On Explicit axes a matrix product, a gather or a reshape may need to be told its sharding.
@@ -74,7 +75,7 @@ def _explicit_part(sharding: NamedSharding) -> PartitionSpec:
 def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = None) -> States:
     """A sharding for each array of the state: its parameter's, as far as that fits."""
 
-    def fit(spec: tuple[Any, ...], shape: tuple[int, ...]) -> NamedSharding:
+    def fit(spec: tuple[Hashable, ...], shape: tuple[int, ...]) -> NamedSharding:
         return NamedSharding(mesh, fitted_spec(spec, shape, mesh, shard_over))
 
     def of_slot(entry: SlotPlan, leaf: Leaf, store: Store) -> Any:
@@ -109,7 +110,7 @@ def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = N
             shardings.append(fit(spec, x.shape) if is_array(x) else x)
         return shapes.like(shardings)
 
-    def of_entry(entry: Any) -> Any:
+    def of_entry(entry: PlanEntry) -> Any:
         if isinstance(entry, SlotPlan):
             shardings = [of_slot(entry, *pair) for pair in entry.stores]
             for i, (_, store) in enumerate(entry.stores):
@@ -122,11 +123,11 @@ def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = N
 
 
 def fitted_spec(
-    spec: tuple[Any, ...], shape: tuple[int, ...], mesh: Any, extra: Any
+    spec: tuple[Hashable, ...], shape: tuple[int, ...], mesh: AnyMesh, extra: Hashable
 ) -> PartitionSpec:
     """`spec` without the axes that do not divide `shape`, and with `extra` where it does."""
 
-    def divides(axes: tuple[Any, ...], length: int) -> bool:
+    def divides(axes: Axes, length: int) -> bool:
         return length % math.prod(mesh.shape[axis] for axis in axes) == 0
 
     padded = [*map(axes_of, spec), *[()] * (len(shape) - len(spec))]
@@ -140,5 +141,5 @@ def fitted_spec(
     return PartitionSpec(*(axes[0] if len(axes) == 1 else axes or None for axes in parts))
 
 
-def axes_of(entry: Any) -> tuple[Any, ...]:
+def axes_of(entry: Hashable) -> Axes:
     return () if entry is None else tuple(entry) if isinstance(entry, tuple) else (entry,)

@@ -10,7 +10,7 @@ import numpy as np
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics
 from gradtx._spec.errors import Misuse, blaming
-from gradtx._storage.leaf import Leaf, Operation, mask_update
+from gradtx._storage.leaf import Arrays, Leaf, Operation, mask_update
 from gradtx._storage.slots import Store
 
 if TYPE_CHECKING:
@@ -42,17 +42,25 @@ class RuleOperation(Operation):
     def elementwise(self) -> bool:  # type: ignore[override]
         return bool(self.rule.elementwise)
 
-    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+    def __call__(
+        self, leaf: Leaf, stored: Arrays, inputs: tuple[Common, jax.Array, jax.Array | None]
+    ) -> tuple[jax.Array, Arrays]:
         (fields, scalars, count, take_step), salt, place = inputs
         layout = leaf.layout.replace(stack=0)
 
-        def narrowed(x: Any) -> Any:
+        def narrowed(x: object) -> Any:
             return numerics.cast(x, numerics.real(layout.dtype)) if numerics.is_real(x) else x
 
         scalars = jax.tree.map(narrowed, scalars)
         rule = self.rule.replace(**jax.tree.map(narrowed, fields))
 
-        def on_member(arrays: Any, stored: Any, salt: Any, place: Any, unpadded: Any) -> Any:
+        def on_member(
+            arrays: Arrays,
+            stored: Arrays,
+            salt: jax.Array,
+            place: jax.Array | None,
+            unpadded: jax.Array | None,
+        ) -> tuple[jax.Array, Arrays]:
             member = leaf._replace(layout=layout, **arrays)
             own = scalars if place is None else jax.tree.map(lambda x: x[place], scalars)
             view = LeafView(member, self.route, salt, count)
@@ -72,10 +80,10 @@ class RuleOperation(Operation):
         rule: "Rule",
         leaf: Leaf,
         view: LeafView,
-        stored: Any,
+        stored: Arrays,
         scalars: Scalars,
-        take_step: Any,
-    ) -> tuple[jax.Array, dict[str, Any]]:
+        take_step: jax.Array | None,
+    ) -> tuple[jax.Array, Arrays]:
         g, touched = leaf.value, leaf.touched if rule.sparse else None
         slots = Slots(
             view, dict(self.stores), stored, numerics.both(take_step, leaf.present), touched

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import Program, States
 from gradtx._chain.replicas import check_own_parameters
 from gradtx._chain.statistics import statistics_in
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.axes import varying_axes
+from gradtx._spec.axes import Axes, varying_axes
 from gradtx._spec.compat import marked_axes
 from gradtx._spec.trees import Tree, dtype_of, is_array
 from gradtx._storage.layout import Layout
@@ -35,6 +36,9 @@ class Opaque(NamedTuple):
         return jax.eval_shape(build, arrays)
 
 
+PlanEntry = SlotPlan | Opaque | jax.Array | np.ndarray | np.generic
+
+
 def blank_flow(program: Program, tree: Tree, replicas: int | None = None) -> Flow:
     """A leaf without a value for each trainable array in `tree`."""
     axes = program.replica_axes
@@ -46,7 +50,7 @@ def blank_flow(program: Program, tree: Tree, replicas: int | None = None) -> Flo
     return flow
 
 
-def layout_of(x: Any, copied_over: tuple[Any, ...]) -> Layout | None:
+def layout_of(x: object, copied_over: Axes) -> Layout | None:
     """The layout in which a parameter enters a chain. `None` if it has nothing to train.
 
     Along the axes `copied_over`, it is known to be replicated even if it is marked as varying.
@@ -59,7 +63,7 @@ def layout_of(x: Any, copied_over: tuple[Any, ...]) -> Layout | None:
 
 
 @functools.lru_cache(4096)
-def _layout(shape: tuple[int, ...], dtype: Any, user_axes: tuple[Any, ...]) -> Layout:
+def _layout(shape: tuple[int, ...], dtype: DTypeLike, user_axes: Axes) -> Layout:
     """Equal leaves get the same object, which is quick to compare."""
     return Layout(shape, np.dtype(dtype), user_axes=user_axes)
 
@@ -77,7 +81,7 @@ def for_one_replica(plan: States) -> States:
 
 
 def build_state(plan: States, tree: Tree) -> States:
-    def build(entry: Any) -> Any:
+    def build(entry: PlanEntry) -> Any:
         if isinstance(entry, SlotPlan):
             return entry.assemble(tree, [entry.first_value(tree, *pair) for pair in entry.stores])
         return entry.init(tree) if isinstance(entry, Opaque) else jnp.array(entry, entry.dtype)
@@ -88,7 +92,7 @@ def build_state(plan: States, tree: Tree) -> States:
 def blank_state(program: Program) -> States:
     """A state whose scalars are zero, and whose slots are `None`."""
 
-    def blank(entry: Any) -> Any:
+    def blank(entry: PlanEntry) -> Any:
         return None if isinstance(entry, SlotPlan | Opaque) else np.zeros(entry.shape, entry.dtype)
 
     return map_plan(blank, program.plan(blank_flow(program, Tree(None))))

@@ -18,6 +18,9 @@ from gradtx._storage.leaf import Leaf
 if TYPE_CHECKING:  # A stage is a transform, and so runs by a program of its own.
     from gradtx._chain.stage import Stage, Wrapper
 
+State = dict[str, Any]
+"""One stage's scalars and slots, by name. Only a foreign stage has any other kind of state."""
+
 States = dict[str, Any]
 """Each stage's state, or the plan of it, by the stage's name."""
 
@@ -170,7 +173,7 @@ class Program:
                 if visit:
                     visit(node, flow)
                 if node.wrapper:
-                    own = node.wrapper.plan_for(flow, node.inner)
+                    own: dict[Any, Any] = node.wrapper.plan_for(flow, node.inner)
                     for label, part in node.wrapper.divide(flow).items():
                         own[label] = node.groups[label].plan(part, visit, later)
                     governed = node.wrapper.arrange(flow, node.inner)

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Program
+from gradtx._chain.program import Program, States
 from gradtx._chain.traits import Trait
-from gradtx._spec.axes import varying_axes
+from gradtx._spec.axes import Axes, varying_axes
 from gradtx._spec.compat import is_argument_of_shard_map, marked_axes
 from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.trees import Tree, dtype_of, is_array, longest_prefix
@@ -21,18 +21,16 @@ from gradtx._spec.trees import Tree, dtype_of, is_array, longest_prefix
 _UNMARK = "If it is replicated and only marked as varying, give the optimizer the unmarked one."
 
 
-def copied_over(
-    axes: tuple[Hashable, ...], tree: Tree, state: Any, has_params: bool
-) -> list[tuple[Hashable, ...]]:
+def copied_over(axes: Axes, tree: Tree, state: States, has_params: bool) -> list[Axes]:
     """For each position in the tree, those of `axes` along which the devices hold copies."""
     own = {axis: _own_parameters(axis, tree, state, has_params) for axis in axes}
     return [tuple(axis for axis in axes if i not in own[axis]) for i in range(len(tree.values))]
 
 
-def _own_parameters(axis: Hashable, tree: Tree, state: Any, has_params: bool) -> set[int]:
+def _own_parameters(axis: Hashable, tree: Tree, state: States, has_params: bool) -> set[int]:
     """The positions of the parameters that differ along `axis`."""
 
-    def varies(x: Any) -> bool:
+    def varies(x: object) -> bool:
         return any(axis in varying_axes(y) for y in jax.tree.leaves(x) if dtype_of(y) is not None)
 
     def refuse(positions: set[int], reason: str) -> None:
@@ -68,7 +66,7 @@ def _own_parameters(axis: Hashable, tree: Tree, state: Any, has_params: bool) ->
     return own
 
 
-def _slots(state: Tree, params: Tree) -> list[tuple[int, Any]]:
+def _slots(state: Tree, params: Tree) -> list[tuple[int, jax.Array]]:
     """The arrays in the state that have a parameter's path and shape, after its position."""
     positions: dict[Any, int] = {keys[::-1]: i for i, keys in enumerate(params.keys)}
     found = []

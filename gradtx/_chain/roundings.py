@@ -38,7 +38,7 @@ def roundings(
             rounding: Rounding | None = default
             for node, address in zip(lane.nodes, lane.addresses, strict=True):
                 if node.wrapper and node.has(Trait.ROUNDS_PARAMS):
-                    state = None if node.stage.stateless else _state_at(address, states)
+                    state = {} if node.stage.stateless else _state_at(address, states)
                     rounding = node.wrapper.rounding(dtype, state, default)
             found |= {at: rounding for at in lane.positions if narrow.get(at) == dtype}
     return found

@@ -13,7 +13,7 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.leaf_counts import LeafCounts, leaf_slots, refuse_resting_leaves
 from gradtx._chain.operation import Scalars
 from gradtx._chain.periodic import run_if_due
-from gradtx._chain.program import States
+from gradtx._chain.program import State, States
 from gradtx._chain.runner import RuleRunner, storage_for
 from gradtx._chain.stage import Stage
 from gradtx._chain.views import LeafView, Slots
@@ -127,6 +127,14 @@ class Rule(Stage):
         """
         return 0
 
+    def slot_units(self, route: Hashable) -> str | None:
+        """The settings, in words, that decide what a parameter's slots mean, as in "root=True".
+
+        Slots that were saved under other words are not loaded. `None` says that they are not made
+        of gradients, so that the stages before the rule do not matter either.
+        """
+        return ""
+
     def check_start(self, flow: Flow) -> None:
         super().check_start(flow)
         # With 64 bits enabled, a constructor cannot know that some leaves have only 32.
@@ -151,7 +159,7 @@ class Rule(Stage):
                 plans[name] = flow.slot_plan(slot)._replace(per_replica=(), on_host=False)
         return carried | plans
 
-    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+    def run(self, flow: Flow, state: State) -> tuple[Flow, State]:
         last = {name: state[name] for name in self.carried()}
         count = state["count"]
         t: Any = None if count is None else jnp.asarray(count).astype(flow.scalar_dtype) + 1

@@ -3,7 +3,7 @@
 import collections
 import operator
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from gradtx._chain.sharing import BUDGET, Task, devices_for, share
 from gradtx._spec.trees import is_array
 from gradtx._storage.broadcasts import aligned, arranged
 from gradtx._storage.layout import Layout
-from gradtx._storage.leaf import Leaf, compute
+from gradtx._storage.leaf import Arrays, Leaf, compute
 from gradtx._storage.slots import SlotTree
 from gradtx._storage.stacks import stack, unstack
 
@@ -161,7 +161,7 @@ class RuleRunner:
     def _route(self, leaf: Leaf) -> Hashable:
         return self._routes and self._routes[leaf.members[0]]
 
-    def _stored(self, leaf: Leaf, operation: RuleOperation) -> dict[str, Any]:
+    def _stored(self, leaf: Leaf, operation: RuleOperation) -> Arrays:
         return {name: self.trees[name].get(leaf, store) for name, store in operation.stores}
 
     def _has_arrays(self, scalars: Scalars) -> bool:

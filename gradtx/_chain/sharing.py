@@ -24,7 +24,7 @@ from gradtx._spec.axes import is_bound, vary, varying_axes
 from gradtx._spec.errors import Misuse, quoted, warn
 from gradtx._spec.jaxprs import flops
 from gradtx._storage.layout import Layout
-from gradtx._storage.leaf import Holds, Leaf
+from gradtx._storage.leaf import Arrays, Holds, Leaf
 from gradtx._storage.slots import Store
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Task(NamedTuple):
 
     leaf: Leaf
     stores: dict[str, Store]
-    stored: dict[str, Any]
+    stored: Arrays
     own_inputs: Own
     """Those of the operation's inputs that differ between the members of a stack."""
     common_inputs: Common
@@ -86,11 +86,11 @@ def _on_mesh(axes: tuple[Hashable, ...], flow: Flow) -> Devices | None:
     return Devices(axes, mesh)
 
 
-def share(tasks: Sequence[Task], devices: Devices) -> list[tuple[jax.Array, dict[str, Any]]]:
+def share(tasks: Sequence[Task], devices: Devices) -> list[tuple[jax.Array, Arrays]]:
     """Each task's result and written slots, in the layout of its leaf."""
     table = _Table(list(map(_in_units, tasks)))
     # A kind of unit is known by its first task.
-    kinds, firsts = collections.defaultdict[int, list[_Unit]](list), dict[Any, int]()
+    kinds, firsts = collections.defaultdict[int, list[_Unit]](list), dict[Hashable, int]()
     for i, (task, arrays) in enumerate(zip(tasks, table.arrays, strict=True)):
         kind = firsts.setdefault((task.operation, task.layout, jax.tree.structure(arrays)), i)
         kinds[kind] += [_Unit(i, position) for position in range(len(arrays["array"]))]
@@ -174,7 +174,8 @@ def _run(task: Task, batch: PyTree, common_inputs: Common) -> PyTree:
         leaf = Leaf((), task.layout, Holds.UPDATE, x["array"], param=x["param"])
         # The index gives each unit the noise that it has as a part of its parameter.
         leaf = leaf._replace(present=x["present"], shard_index=x["index"])
-        return task.operation(leaf, x["stored"], (common_inputs, *x["own_inputs"]))
+        salt, place = x["own_inputs"]
+        return task.operation(leaf, x["stored"], (common_inputs, salt, place))
 
     return jax.vmap(on_unit)(batch)
 
@@ -194,7 +195,7 @@ def _in_units(task: Task) -> dict[str, Any]:
             )
         return x.reshape(members * units, *(1,) * axes, *shape[axes:])
 
-    def repeated(x: Any) -> Any:
+    def repeated(x: object) -> Any:
         xp: Any = np if isinstance(x, np.ndarray) else jnp
         return xp.repeat(xp.broadcast_to(x, members), units)
 
@@ -213,11 +214,11 @@ def _in_units(task: Task) -> dict[str, Any]:
 
 def _from_units(
     task: Task, arrays: dict[str, Any], found: list[PyTree]
-) -> tuple[jax.Array, dict[str, Any]]:
+) -> tuple[jax.Array, Arrays]:
     """The inverse of `_in_units`, as what the operation would return for the leaf."""
     layout, axes = task.leaf.layout, task.stacked_axes
 
-    def put_back(x: jax.Array, old: Any, is_sharded: bool = True) -> jax.Array:
+    def put_back(x: jax.Array, old: jax.Array, is_sharded: bool = True) -> jax.Array:
         x = x.reshape(layout.lead + layout.shape[:axes] + x.shape[1 + axes :])
         x = layout.own_shard(x) if is_sharded and layout.shard_axis is not None else x
         return to_memory_of(vary(x, tuple(varying_axes(old))), old)

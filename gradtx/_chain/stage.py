@@ -9,7 +9,7 @@ import numpy as np
 
 from gradtx._chain.flow import Flow, Scope
 from gradtx._chain.order import Place
-from gradtx._chain.program import Inner, Link, Node, Program, States
+from gradtx._chain.program import Inner, Link, Node, Program, State, States
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
 from gradtx._spec.axes import Axes
@@ -63,7 +63,7 @@ class Stage(Transform):
         """The entries of its state: each a scalar's first value or a `SlotPlan`."""
         return {}
 
-    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+    def run(self, flow: Flow, state: State) -> tuple[Flow, State]:
         """The new flow and state. Scalars must pass through `flow.commit`, metrics aside."""
         raise NotImplementedError
 
@@ -77,7 +77,7 @@ class Stage(Transform):
         """For each position in the tree, how it is treated, if not all alike."""
         return None
 
-    def idle(self, state: Any) -> Any:
+    def idle(self, state: State) -> State:
         """Its state after a call in which a wrapper did not run it."""
         return state
 
@@ -189,7 +189,7 @@ class Wrapper(Stage):
         """`plan`, for a stage whose state depends on those that it governs."""
         return self.plan(flow)
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         """Calls `inner` on a flow of its choosing. Returns the leaves and its own new state."""
         return inner(self.arrange(flow, inner.program)), state
 
@@ -197,15 +197,15 @@ class Wrapper(Stage):
         if not (place.governed or self._acts_alone):
             raise Misuse(NOTHING_TO_CONTROL)
 
-    def groups(self) -> Mapping[Any, Transform]:
+    def groups(self) -> Mapping[Hashable, Transform]:
         """The transforms that it holds, by label."""
         return {}
 
-    def divide(self, flow: Flow) -> dict[Any, Flow]:
+    def divide(self, flow: Flow) -> dict[Hashable, Flow]:
         """The flow that each of `groups` sees."""
         return {}
 
-    def rounding(self, dtype: np.dtype, state: Any, default: Rounding) -> Rounding | None:
+    def rounding(self, dtype: np.dtype, state: State, default: Rounding) -> Rounding | None:
         """Under `Trait.ROUNDS_PARAMS`, how to round a parameter. `None` if the stage does it."""
         return default
 

@@ -1,7 +1,7 @@
 """Flax's float8 statistics, whose new values arrive in the place of their gradients."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,9 @@ COLLECTION = "_overwrite_with_gradient"
 class Call(NamedTuple):
     """What became of one call of the optimizer."""
 
-    skipped: Sequence[Any] = ()
+    skipped: Sequence[jax.Array] = ()
     """For each guard, whether it skipped the call."""
-    earlier_calls: Sequence[Any] = ()
+    earlier_calls: Sequence[jax.Array] = ()
     """For each window, how many calls it held before this one."""
     replica_axes: Sequence[Hashable] = ()
 

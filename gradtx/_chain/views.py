@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +14,9 @@ from gradtx._spec.arguments import Scalar
 from gradtx._spec.axes import max_across, sum_across
 from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.rows import NO_HEIGHT, UNKNOWN_HEIGHT
+from gradtx._storage.formats import Encoded
 from gradtx._storage.layout import Layout
-from gradtx._storage.leaf import Leaf
+from gradtx._storage.leaf import Arrays, Leaf
 from gradtx._storage.noise import even_noise, scramble, white_noise
 from gradtx._storage.rounding import with_tangent
 from gradtx._storage.slots import Store
@@ -25,7 +25,9 @@ from gradtx._storage.slots import Store
 class LeafView:
     """The parameter that a rule is working on. Reductions cover all of it, even on a shard."""
 
-    def __init__(self, leaf: Leaf, route: Hashable, salt: Any, count: jax.Array) -> None:
+    def __init__(
+        self, leaf: Leaf, route: Hashable, salt: jax.Array, count: jax.Array | None
+    ) -> None:
         self._leaf, self._salt, self._count = leaf, salt, count
         self.route = route
         """What the rule's `routes` returned for this parameter."""
@@ -59,6 +61,7 @@ class LeafView:
 
         def draw(stream: int) -> jax.Array:
             salt = scramble(scramble(self._salt ^ key[0]) + key[-1] + stream)
+            assert self._count is not None
             bits = white_noise(self._leaf, salt, self._count)
             uniform = ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-22 - 1
             return lax.erf_inv(uniform).astype(numerics.real(dtype))
@@ -91,12 +94,12 @@ class Slots:
         self,
         view: LeafView,
         stores: dict[str, Store],
-        stored: dict[str, Any],
+        stored: Arrays,
         take_step: jax.Array | None,
         where: jax.Array | None,
     ) -> None:
         self._view, self._stores, self._take_step, self._where = view, stores, take_step, where
-        self._stored, self._encoded = stored, dict[str, Any]()
+        self._stored, self._encoded = stored, dict[str, Encoded]()
         self._old = {name: store.read(stored[name], view._leaf) for name, store in stores.items()}
         self._values = dict(self._old)
         self._reductions: dict[str, jax.Array] = {}
@@ -127,6 +130,6 @@ class Slots:
         format = self._stores[name].format
         return float(jnp.finfo(format.exact_dtype).eps) / 2 if format.lossy else 0.0
 
-    def _written(self) -> dict[str, Any]:
+    def _written(self) -> Arrays:
         leaf, stored = self._view._leaf, self._stored
         return {n: self._stores[n].write(stored[n], leaf, x) for n, x in self._encoded.items()}

@@ -74,7 +74,7 @@ def _shapes(plan: States, tree: Tree, sizes: Mapping[Hashable, int]) -> PyTree:
     return map_plan(shapes, plan)
 
 
-def home_of(x: Any) -> Any:
+def home_of(x: object) -> Any:
     """Where `device_put` must send an array to be like `x`. `None` if that is not committed."""
     sharding = getattr(x, "sharding", None) if getattr(x, "committed", True) else None
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):

@@ -1,6 +1,6 @@
 """The reader of a state in memory. Only its scalars visit the host."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 import jax
 import numpy as np
@@ -91,7 +91,7 @@ def refuse_local_shards(table: StateTable, arrays: Collection[jax.Array]) -> Non
 def _further_axes(old: StateTable) -> Axes:
     """The mesh axes that split a slot but not its parameter: `shard_over` of `state_shardings`."""
 
-    def axes(x: jax.Array) -> list[str]:
+    def axes(x: jax.Array) -> list[Hashable]:
         sharding = named_sharding(x)
         return [axis for entry in sharding.spec for axis in axes_of(entry)] if sharding else []
 

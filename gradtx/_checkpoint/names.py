@@ -14,7 +14,7 @@ _AMBIGUOUS = re.compile(r"|\.|-?[0-9]+")
 _REPLICA = re.compile(r"(.*)@(0|[1-9][0-9]{0,8})")
 
 
-def spell(key: Any) -> str:
+def spell(key: object) -> str:
     """One key of a tree as one part of a name. Different keys get different spellings."""
     if isinstance(key, str):
         return f"'{_escaped(key)}'" if _AMBIGUOUS.fullmatch(key) else _escaped(key)

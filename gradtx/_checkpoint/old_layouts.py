@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
 
 from gradtx._backends.tiles import BLOCK
@@ -61,7 +62,9 @@ def with_bytes_widened(stored: dict[Path, Any], entries: Iterable[Entry]) -> dic
         blocks = -(-length // BLOCK)
         if codes.itemsize == 1 and codes.size * blocks == exponents.size * length:
             format = Blocks(signed=codes.dtype == np.int8)
-            values = format.decode((codes.reshape(-1, length), exponents.reshape(-1, blocks)))
+            values = format.decode(
+                (jnp.reshape(codes, (-1, length)), jnp.reshape(exponents, (-1, blocks)))
+            )
             widened[path] = np.asarray(values).astype(format.exact_dtype).reshape(codes.shape)
             del widened[parts[0]], widened[parts[1]]
     return widened

@@ -21,6 +21,7 @@ from gradtx._checkpoint.entries import is_key
 from gradtx._checkpoint.forms import Form, Saved, stacked
 from gradtx._checkpoint.fresh import home_of
 from gradtx._spec import compat, numerics
+from gradtx._spec.axes import AnyMesh
 from gradtx._spec.trees import is_array
 
 Values = Sequence[Saved | None]
@@ -162,5 +163,5 @@ def _concrete_home(model: Any) -> Any:
     return NamedSharding(compat.current_mesh(), home) if isinstance(home, PartitionSpec) else home
 
 
-def _with_auto_axes(mesh: Any) -> Mesh:
+def _with_auto_axes(mesh: AnyMesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))

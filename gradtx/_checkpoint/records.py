@@ -141,7 +141,7 @@ def decode(data: Mapping[str, Any]) -> list[Record]:
     return records
 
 
-def _comparable(x: Any) -> Any:
+def _comparable(x: object) -> Any:
     """A hyperparameter as data that are the same in every process."""
     if isinstance(x, Value):
         return type(x).__name__, _comparable(x.fields())

@@ -6,7 +6,6 @@ They are not read as they are, because the same optimizer has other defaults in 
 import difflib
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from gradtx._spec.errors import quoted
 
@@ -39,12 +38,12 @@ _ADVICE = {
 _NAME_KEYS = ("type", "target", "class", "classname", "classpath", "kind", "opt", "optimizer")
 
 
-def folded(name: Any) -> str:
+def folded(name: object) -> str:
     """A name without what people spell in different ways."""
     return re.sub(r"[-_\s]", "", str(name)).lower()
 
 
-def for_argument(key: Any, known: list[str]) -> str:
+def for_argument(key: object, known: list[str]) -> str:
     word, betas = folded(key), [name for name in ("b1", "b2", "b3") if name in known]
     if word == "betas" and betas:
         hint = f" Write its numbers as {quoted(betas)}."
@@ -59,7 +58,7 @@ def for_argument(key: Any, known: list[str]) -> str:
     return f"{hint} It takes {quoted(known, 99) or 'none'}."
 
 
-def for_name(name: Any, known: list[str]) -> str:
+def for_name(name: object, known: list[str]) -> str:
     module, _, last = str(name).rpartition(".")
     same = [x for x in known if folded(x) == folded(last)]
     hint = f" Write {same[0]!r}." if same else _nearest(last, known)
@@ -68,7 +67,7 @@ def for_name(name: Any, known: list[str]) -> str:
     return hint
 
 
-def for_missing_name(given: Any) -> str:
+def for_missing_name(given: object) -> str:
     """For a dict that should describe a call, but has no key `name`."""
     if not isinstance(given, Mapping):
         return ""

@@ -45,7 +45,7 @@ _CLIPS = {
 }
 
 
-def is_list(x: Any) -> bool:
+def is_list(x: object) -> bool:
     return isinstance(x, Sequence) and not isinstance(x, str | bytes)
 
 

@@ -149,7 +149,7 @@ def _arguments(
     return args, kwargs
 
 
-def _any(x: Any, where: str) -> Any:
+def _any(x: object, where: str) -> Any:
     return _value(x, None, where)
 
 

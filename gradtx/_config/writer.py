@@ -102,7 +102,7 @@ def _of_value(x: Any, kind: Kind | None, where: str) -> Any:
     return {"name": "dict", "items": pairs}
 
 
-def _refusal(x: Any, where: str) -> Misuse:
+def _refusal(x: object, where: str) -> Misuse:
     if isinstance(x, jax.core.Tracer):
         what = "a traced value"
     elif hasattr(x, "init") and hasattr(x, "update"):

@@ -1,7 +1,5 @@
 """What the importers share: a checkpoint that is filled from another library's arrays."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 
@@ -44,7 +42,7 @@ class Draft:
         self.scheduled = set[str]()
         """The names of the settings that followed a schedule in the other library."""
 
-    def put(self, name: str, value: Any) -> None:
+    def put(self, name: str, value: object) -> None:
         """Sets an entry in the dtype that gradtx keeps it in, which is often wider."""
         value = np.asarray(plain(value))
         dtype = self.members[name][0].form.layout.dtype if name in self.members else value.dtype

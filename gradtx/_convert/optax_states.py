@@ -221,7 +221,7 @@ def _is_argument(tx: Transform, name: str, value: np.ndarray) -> bool:
     return False
 
 
-def _arguments_in(x: Any) -> Iterator[dict[str, Any]]:
+def _arguments_in(x: object) -> Iterator[dict[str, Any]]:
     if isinstance(x, Transform):
         if x.call and x.call.name in CONSTRUCTORS:
             parameters = inspect.signature(CONSTRUCTORS[x.call.name]).parameters

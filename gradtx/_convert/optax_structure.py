@@ -94,7 +94,7 @@ def _is_bare(state: PyTree) -> bool:
 def _twin(tx: Transform, params: PyTree, freeze: PyTree) -> PyTree:
     """An abstract state of Optax's, without its wrappers' own. What Optax lacks has none."""
 
-    def twin(x: Any) -> PyTree:
+    def twin(x: object) -> PyTree:
         return _twin(as_transform(x, "from_optax"), params, freeze)
 
     call = tx.call

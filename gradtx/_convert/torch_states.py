@@ -283,7 +283,7 @@ def _put(
             draft.put_fresh(name)
         if stage:
             stages.add(stage)
-    for stage in stages:
+    for stage in sorted(stages):
         _check_convention(draft, stage, parameter)
         if "step" in state or not state:  # A leaf that is younger than its stage must show it.
             draft.put(f"{stage}/{COUNT}/{path}", np.int32(int(state.get("step", 0))))

@@ -8,7 +8,7 @@ import jax
 from gradtx._spec.trees import Tree, is_array, unbox
 
 
-def state_in(holder: Any) -> Any:
+def state_in(holder: object) -> Any:
     """The `opt_state` of a `TrainState`, an `nnx.Optimizer` or a dict like them, else `holder`."""
     if not isinstance(holder, Mapping):
         return getattr(holder, "opt_state", holder)
@@ -61,7 +61,7 @@ def for_nnx_update(state: Any) -> Any:
     return state if any(map(is_array, arrays)) else NnxState(state)
 
 
-def _is_only_dicts(node: Any) -> bool:
+def _is_only_dicts(node: object) -> bool:
     if isinstance(node, Mapping):
         return all(_is_only_dicts(node[key]) for key in node)
     return is_array(unbox(node))

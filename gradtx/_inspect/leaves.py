@@ -36,7 +36,7 @@ def leaf_metrics(state: Any, flat: Flag = False) -> dict[str, Any]:
     return found
 
 
-def _put(found: dict[str, Any], key: str, x: Any, path: str | None = None) -> None:
+def _put(found: dict[str, Any], key: str, x: object, path: str | None = None) -> None:
     if key in found:
         raise ValueError(
             f"leaf_metrics: {path or key!r} is recorded twice. Keep one track_norms for each leaf, "
@@ -130,7 +130,7 @@ def _entries(own: Mapping[str, Any], by_layer: bool) -> Iterator[tuple[str, str,
 
 
 def _records(state: Any, caller: str) -> list[Mapping[str, Any]]:
-    def find(node: Any) -> Iterator[Mapping[str, Any]]:
+    def find(node: object) -> Iterator[Mapping[str, Any]]:
         if isinstance(node, Mapping) and SKIPPED in node:
             yield node
         elif isinstance(node, Mapping | tuple | list):

@@ -220,7 +220,7 @@ def set_hyperparams(state: Any, group: Any = None, **values: Any) -> Any:
     return for_nnx_update(result)
 
 
-def _numbers_in(name: str, value: Any) -> list[float]:
+def _numbers_in(name: str, value: object) -> list[float]:
     """The elements of a new value that are not traced. None of them may be NaN."""
     if isinstance(value, list | tuple):
         return [number for x in value for number in _numbers_in(name, x)]
@@ -235,7 +235,7 @@ def _numbers_in(name: str, value: Any) -> list[float]:
     return [value]
 
 
-def _as_stored(name: str, number: float, node: Any) -> float:
+def _as_stored(name: str, number: float, node: object) -> float:
     """The number as the state will hold it. In float32, 1 - 1e-9 is 1."""
     dtype = numerics.wide(jnp.result_type(unbox(node)))
     check_not_flushed(number, dtype, f"set_hyperparams: `{name}`")

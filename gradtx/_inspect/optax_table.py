@@ -50,7 +50,7 @@ class Row:
     def entry_of(self, field: str) -> str:
         return self._renamed.get(field, field)
 
-    def is_filler(self, x: Any) -> bool:
+    def is_filler(self, x: object) -> bool:
         """Whether Optax keeps this array in a slot only because it cannot keep nothing."""
         return False
 
@@ -134,7 +134,7 @@ class _Sm3(Row):
                 return vectors
             return jnp.concatenate([_sharded_as(x, None) for x in vectors], axis=-1)
 
-        def is_list(x: Any) -> bool:
+        def is_list(x: object) -> bool:
             return isinstance(x, list) and bool(x) and all(map(is_array, x))
 
         return fields | {"mu": jax.tree.map(joined, fields["mu"], is_leaf=is_list)}

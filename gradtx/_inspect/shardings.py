@@ -7,7 +7,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from gradtx._chain.chain import as_transform
 from gradtx._chain.meshes import axes_of, mesh_of, plan_shardings
-from gradtx._chain.plans import blank_flow, map_plan
+from gradtx._chain.plans import PlanEntry, blank_flow, map_plan
 from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse, blaming, quoted
@@ -46,5 +46,5 @@ def state_shardings(tx: Transform, params: PyTree, shard_over: Any = None) -> Py
     return jax.tree.map(lambda x: replicated if is_array(x) else x, shown)
 
 
-def _unless_scalar(entry: Any, sharding: Any) -> Any:
+def _unless_scalar(entry: PlanEntry, sharding: Any) -> Any:
     return entry if is_array(entry) else sharding

@@ -6,13 +6,12 @@ import html
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from gradtx._chain.chain import as_transform
 from gradtx._chain.flow import Flow
-from gradtx._chain.plans import Opaque, blank_flow, map_plan, over_arrays
+from gradtx._chain.plans import Opaque, PlanEntry, blank_flow, map_plan, over_arrays
 from gradtx._chain.program import Node, Program, States
 from gradtx._chain.rule import Rule
 from gradtx._chain.transform import Transform
@@ -199,7 +198,7 @@ def _stage_rows(
     return rows
 
 
-def _account(entry: Any, tree: Tree, leaves: dict[int, LeafSummary]) -> int:
+def _account(entry: PlanEntry, tree: Tree, leaves: dict[int, LeafSummary]) -> int:
     """The bytes of an entry of the plan, which are also put down to the leaves that own them."""
     shares: list[tuple[int | None, int, str]] = []
     if isinstance(entry, SlotPlan):

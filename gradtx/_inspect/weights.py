@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,11 +26,13 @@ from gradtx._storage.slots import SlotPlan
 from gradtx._transforms.averaging import AverageParams
 from gradtx._wrappers.precision import MasterWeights
 
+S = TypeVar("S", bound=Stage)
 
-class Holder:
+
+class Holder(Generic[S]):
     """A stage that keeps a slot, with its part of the state. The state is a private copy."""
 
-    def __init__(self, name: str, stage: Any, plan: States, state: States, tree: Tree) -> None:
+    def __init__(self, name: str, stage: S, plan: States, state: States, tree: Tree) -> None:
         self.name = name
         """The keys that lead to it in the state, joined by "/"."""
         self.stage, self.plan, self.state, self.tree = stage, plan, state, tree
@@ -64,15 +66,17 @@ class Holder:
         plan: SlotPlan = self.plan[slot]
         nodes = self._nodes(slot)
         for leaf, store in plan.stores:
-            value = store.format.encode(leaf.layout.arrange([value_at(i) for i in leaf.members]))
+            value = leaf.layout.arrange([value_at(i) for i in leaf.members]).astype(
+                store.shapes.dtype
+            )
             node = nodes[leaf.members[0]]
             nodes[leaf.members[0]] = rebox(node, to_memory_of(value, unbox(node)))
         self.state[slot] = self.tree.join(nodes)
 
 
 def find_holders(
-    kind: type[Stage], tx: Any, state: States, tree: Tree
-) -> tuple[list[Holder], States]:
+    kind: type[S], tx: Transform, state: States, tree: Tree
+) -> tuple[list[Holder[S]], States]:
     """The stages of one kind, in groups too, and the copy of the state that they write to."""
     tx = as_transform(tx, "the first argument")
     program, found = tx._program, []
@@ -261,6 +265,6 @@ def averaged_params(
     return tree.like(values)
 
 
-def _is_real(x: Any) -> bool:
+def _is_real(x: object) -> bool:
     dtype = dtype_of(x)
     return dtype is not None and dtype.kind != "c"

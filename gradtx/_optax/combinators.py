@@ -10,7 +10,7 @@ import optax
 from gradtx._chain.chain import Chain, as_transform, checked, links_of, scoped
 from gradtx._chain.flow import Flow
 from gradtx._chain.foreign import GradientTransformation
-from gradtx._chain.program import Inner, Program, States
+from gradtx._chain.program import Inner, Program, State, States
 from gradtx._chain.transform import Transform
 from gradtx._optax.adapter import Adapter, Part, as_inner, drop_in, with_step
 from gradtx._optax.constructors import documented_as, on_engine
@@ -194,7 +194,7 @@ class _Window(Accumulate):
     def _further_entries(self, flow: Flow, inner: Program) -> States:
         return {}  # As in Optax, later stages get the last micro-batch's loss.
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         if flow.extra.get(WEIGHT) is not None:
             raise Misuse("Optax's state has no room for `weight=`. Use `gradtx.accumulate`.")
         return super().wrap(flow, state, inner)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import optax
 
 from gradtx._chain.chain import Chain
+from gradtx._chain.stage import Stage
 from gradtx._chain.transform import Transform
 from gradtx._optax.adapter import Part, drop_in, with_step
 from gradtx._optax.shapes import ByClass
@@ -81,7 +82,7 @@ def _with_two_counts(tx: Any) -> Transform:
     return tx
 
 
-def _has_both_schedules(stage: Any) -> bool:
+def _has_both_schedules(stage: Stage) -> bool:
     return isinstance(stage, DecoupledDecay) and len(stage._schedules()) > 1
 
 

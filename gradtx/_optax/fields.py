@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._chain.plans import layout_of
+from gradtx._chain.stage import Stage
 from gradtx._chain.statistics import statistics_in
 from gradtx._inspect.optax_table import TABLE, Fields, kind_of, own_fields
 from gradtx._spec import numerics
@@ -15,7 +16,7 @@ from gradtx._spec.trees import Tree, dtype_of, is_array, is_hole, rebox, unbox
 from gradtx._storage.slots import Slot
 
 
-def read_fields(state: Any, stage: Any) -> Fields:
+def read_fields(state: Any, stage: Stage) -> Fields:
     """The entries of the stage's state that Optax keeps too."""
     row, slots = TABLE.get(kind_of(state)), _slots(stage)
     if row is None or stage.name not in row.stages:
@@ -30,7 +31,7 @@ def read_fields(state: Any, stage: Any) -> Fields:
     return entries
 
 
-def write_fields(old: Any, stage: Any, entries: Fields, params: PyTree) -> Any:
+def write_fields(old: Any, stage: Stage, entries: Fields, params: PyTree) -> Any:
     """`old` with the values of `entries`. What the stage does not keep stays as it is."""
     row, slots, before = TABLE[kind_of(old)], _slots(stage), own_fields(old)
 
@@ -71,7 +72,7 @@ def _without_holes(slot: PyTree) -> PyTree:
     return jax.tree.map(lambda x: None if is_hole(x) else x, slot, is_leaf=is_hole)
 
 
-def _wide(x: Any) -> jax.Array:
+def _wide(x: object) -> jax.Array:
     dtype = dtype_of(x)
     return numerics.cast(x, jnp.result_type(x) if dtype is None else numerics.wide(dtype))
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from gradtx._chain.leaf_counts import COUNT
+from gradtx._chain.plans import PlanEntry
 from gradtx._chain.program import Program, States
 from gradtx._spec.errors import Misuse
 from gradtx._storage.slots import SlotPlan
@@ -37,7 +38,7 @@ def slots_as_in_optax(program: Program, kept: States, plan: States) -> States:
                 plan[node.name] = {k: amend_slot(x, has_count, node.title) for k, x in own.items()}
         return plan
 
-    def amend_slot(entry: Any, has_count: bool, title: str) -> Any:
+    def amend_slot(entry: PlanEntry, has_count: bool, title: str) -> Any:
         if not isinstance(entry, SlotPlan):
             return entry
         slot = entry.slot

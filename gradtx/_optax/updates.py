@@ -35,5 +35,5 @@ def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: Any)
     return jax.tree.map(blend, new_tensors, old_tensors, is_leaf=_is_none)
 
 
-def _is_none(x: Any) -> bool:
+def _is_none(x: object) -> bool:
     return x is None

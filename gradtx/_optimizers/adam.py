@@ -1,7 +1,6 @@
 """Adam and NAdam, with or without weight decay."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +24,7 @@ class Adam(Rule):
     b2: Hyper
     eps: Hyper
     eps_root: Hyper = 0.0
-    mu_dtype: Any = None
+    mu_dtype: str | None = None
     nesterov: bool = False
     eps_hat: bool = False
     momentum_decay: Hyper = None

@@ -1,11 +1,11 @@
 """SOAP's factors and their bases: how they are stored, found and applied."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from gradtx._chain.views import Slots
 from gradtx._optimizers.matrices import MatrixAxes
@@ -22,7 +22,7 @@ def square_shapes(axes: MatrixAxes, side: str, shape: Shape) -> list[Shape]:
     return [(*piece[:-2], *[piece[SIDES[side]]] * 2) for piece in axes.pieces(shape)]
 
 
-def eyes(shape: Shape, dtype: Any) -> jax.Array:
+def eyes(shape: Shape, dtype: DTypeLike) -> jax.Array:
     return jnp.broadcast_to(jnp.eye(shape[-1], dtype=dtype), shape)
 
 

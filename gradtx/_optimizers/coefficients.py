@@ -30,7 +30,7 @@ _MARGIN = 1.02
 
 
 class CoefficientsKind(Kind):
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         if isinstance(value, str):
             return OneOf(*_PRESETS).check(value, where)
         table = np.asarray(value, object)
@@ -45,7 +45,7 @@ Coefficients = Annotated[Any, CoefficientsKind()]
 
 
 class OperandType(FloatType):
-    def check(self, value: Any, where: str) -> str:
+    def check(self, value: object, where: str) -> str:
         return str(OneOf("bfloat16").check(super().check(value, where), where))
 
 

@@ -120,7 +120,7 @@ TWO_AXES = select(min_ndim=2) & ~select(min_ndim=3)
 
 
 class BlocksKind(Kind):
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         if isinstance(value, tuple | list) and value:
             return tuple(check_argument(Size, x, f"{where}: each width") for x in value)
         return check_argument(Size, value, where)
@@ -187,7 +187,7 @@ def matrix_axes(matrices: Any, tree: Tree) -> list[MatrixAxes | None]:
     return [axes and axes.from_the_end(getattr(x, "ndim", 0)) for axes, x in pairs]
 
 
-def _names_axes(x: Any) -> bool:
+def _names_axes(x: object) -> bool:
     return hasattr(x, "reduction_axis") and hasattr(x, "output_axis")  # True of Optax's class too.
 
 

@@ -1,6 +1,7 @@
 """Muon: momentum, orthogonalised, for matrices, and AdamW for all else."""
 
 import math
+from collections.abc import Hashable
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -45,7 +46,7 @@ class Muon(Rule):
     """The momentum. It is a stage of its own so that its slots are updated in place, unstacked."""
 
     beta: Hyper
-    mu_dtype: Any
+    mu_dtype: str | None
     nesterov: bool
     bias_correction: bool
 
@@ -82,7 +83,7 @@ class Orthogonalize(MatrixRule):
     _normalizes = True
     _instead = "`muon` hands such leaves to AdamW."
 
-    def stacked_axes(self, route: Any, shape: Shape) -> int:
+    def stacked_axes(self, route: Hashable, shape: Shape) -> int:
         return 0 if self.adaptive else super().stacked_axes(route, shape)
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:

@@ -1,7 +1,5 @@
 """NovoGrad: one second moment for each whole parameter."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -31,7 +29,7 @@ class Novograd(DecayingRule):
     b2: Hyper
     eps: Hyper
     eps_root: Hyper
-    mu_dtype: Any = None
+    mu_dtype: str | None = None
 
     elementwise = True
     sparse = False

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from gradtx._chain.chain import recipe
 from gradtx._chain.flow import Flow
 from gradtx._chain.losses import loss_value
+from gradtx._chain.program import State
 from gradtx._chain.rule import Rule
 from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
@@ -45,7 +46,7 @@ class Polyak(DecayingRule):
     elementwise = True
     _keywords = frozenset({"value"})
 
-    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+    def run(self, flow: Flow, state: State) -> tuple[Flow, State]:
         return Rule.run(self.replace(loss=loss_value(flow)), flow, state)
 
     def measure(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> Scalars:

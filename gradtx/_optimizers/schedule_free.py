@@ -38,7 +38,7 @@ class ScheduleFree(AfterStep):
     learning_rate: Hyper
     b1: Hyper
     weight_lr_power: Hyper
-    state_dtype: Any
+    state_dtype: str | None
 
     elementwise = True
     sparse = False

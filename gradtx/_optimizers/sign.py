@@ -1,6 +1,6 @@
 """Lion, signSGD and Signum: steps of one size, in the direction of a sign."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ class Sign(Rule):
 class Lion(Rule):
     b1: Hyper
     b2: Hyper
-    mu_dtype: Any = None
+    mu_dtype: str | None = None
     mode: str = "hard"
     smooth_beta: Hyper = 1.0
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradtx._chain.flow import Flow
+from gradtx._chain.program import State
 from gradtx._chain.rule import Rule, counts_leaves
 from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
@@ -114,7 +115,7 @@ class Soap(Adam, MatrixRule):  # type: ignore[misc]  # mypy takes them for two t
             "refresh": (t > 1) & (since == 0),
         }
 
-    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+    def run(self, flow: Flow, state: State) -> tuple[Flow, State]:
         return Rule.run(self.replace(counts_leaves=counts_leaves(self, flow)), flow, state)
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:

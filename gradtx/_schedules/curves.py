@@ -6,7 +6,6 @@ from the next beyond 2**24. Nothing here branches on a number, so any of them ma
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +16,11 @@ from gradtx._spec.numerics import cast, ratio, sqrt
 Points = Sequence[tuple[Scalar, Scalar]]
 
 
-def as_float(x: Any) -> jax.Array:
+def as_float(x: object) -> jax.Array:
     return cast(x, jnp.result_type(float))
 
 
-def as_steps(x: Any) -> jax.Array:
+def as_steps(x: object) -> jax.Array:
     """`x` in the default integer dtype if it is of an integer type and fits, else as a float."""
     if isinstance(x, int) and abs(x) >= 2**31:
         return as_float(float(x))

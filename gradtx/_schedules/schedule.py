@@ -19,7 +19,7 @@ class Fixed(Number):
 
     schedulable: bool = False
 
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         value = super().check(value, where)
         return curves.as_float(value) if isinstance(value, jax.Array) else value
 
@@ -30,7 +30,7 @@ class Steps(Number):
 
     schedulable: bool = False
 
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         value = super().check(value, where)
         if isinstance(value, jax.Array):
             return curves.as_steps(value)
@@ -43,14 +43,14 @@ class Each(Kind):
 
     kind: Kind
 
-    def check(self, value: Any, where: str) -> tuple[Any, ...]:
+    def check(self, value: object, where: str) -> tuple[Any, ...]:
         if not isinstance(value, Iterable) or isinstance(value, str | Mapping):
             raise wrong_type(where, "a list", value)
         return tuple(self.kind.check(x, f"{where}[{i}]") for i, x in enumerate(value))
 
 
 class Keywords(Kind):
-    def check(self, value: Any, where: str) -> dict[str, Any]:
+    def check(self, value: object, where: str) -> dict[str, Any]:
         if not isinstance(value, Mapping):
             raise wrong_type(where, "a dict of keyword arguments", value)
         return dict(value)
@@ -59,7 +59,7 @@ class Keywords(Kind):
 class ScalesByStep(Kind):
     """A dict from steps to factors. Its normal form is sorted."""
 
-    def check(self, value: Any, where: str) -> dict[Any, Any]:
+    def check(self, value: object, where: str) -> dict[Any, Any]:
         if not isinstance(value, Mapping):
             raise wrong_type(where, "a dict from steps to factors", value)
         step, factor = Steps(0, math.inf, "[]"), Fixed(0, math.inf, "[)")

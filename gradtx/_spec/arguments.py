@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 PyTree: TypeAlias = Any
 Scalar: TypeAlias = float | jax.Array
@@ -21,12 +22,12 @@ Hyper: TypeAlias = Any
 class Kind:
     """What one argument accepts."""
 
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         """Returns `value` in its normal form, or raises an error that starts with `where`."""
         raise NotImplementedError
 
 
-def wrong_type(where: str, expected: str, value: Any) -> TypeError:
+def wrong_type(where: str, expected: str, value: object) -> TypeError:
     found = "a string" if isinstance(value, str) else f"of type {type(value).__name__}"
     return TypeError(f"{where} must be {expected}, but {value!r} is {found}.")
 
@@ -72,7 +73,7 @@ class Number(Kind):
         return int(value) if self.whole else value
 
 
-def check_not_flushed(value: float, dtype: Any, where: str) -> None:
+def check_not_flushed(value: float, dtype: DTypeLike, where: str) -> None:
     """Refuses a number that arithmetic in `dtype` takes for zero."""
     least = float(np.finfo(dtype).tiny)
     if 0 < abs(value) < least:
@@ -85,7 +86,7 @@ def check_not_flushed(value: float, dtype: Any, where: str) -> None:
 class Numbers(Number):
     """A `Number`, or an array of them. Its normal form is a NumPy array, unless it is traced."""
 
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         is_array = isinstance(value, jax.Array | np.ndarray) and value.shape != ()
         if not (is_array or isinstance(value, list)):
             return super().check(value, where)
@@ -102,7 +103,7 @@ class Numbers(Number):
 
 
 class Boolean(Kind):
-    def check(self, value: Any, where: str) -> bool:
+    def check(self, value: object, where: str) -> bool:
         if not isinstance(value, bool | np.bool_):
             raise wrong_type(where, "True or False", value)
         return bool(value)
@@ -112,7 +113,7 @@ class OneOf(Kind):
     def __init__(self, *options: Any) -> None:
         self.options = options
 
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         if not isinstance(value, typing.Hashable) or value not in self.options:
             options = ", ".join(map(repr, self.options))
             raise ValueError(f"{where} must be one of {options}, but is {value!r}.")
@@ -133,7 +134,7 @@ class FloatType(Kind):
 class Names(Kind):
     """The name of a mesh's axis, or several."""
 
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         value = tuple(value) if isinstance(value, list) else value
         names = value if isinstance(value, tuple) else (value,)
         if not (names and all(isinstance(x, str) for x in names) and len(set(names)) == len(names)):
@@ -142,7 +143,7 @@ class Names(Kind):
 
 
 class Callback(Kind):
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         if not callable(value):
             raise wrong_type(where, "a function", value)
         return value
@@ -175,7 +176,7 @@ def kind_of(annotation: Any) -> Kind | None:
     return None
 
 
-def check_argument(annotation: Any, value: Any, where: str) -> Any:
+def check_argument(annotation: Any, value: object, where: str) -> Any:
     kind = kind_of(annotation)
     if kind is None or (value is None and type(None) in typing.get_args(annotation)):
         return value

@@ -1,24 +1,26 @@
 """Working along the mapped axes of `pmap` and `shard_map`, and on a mesh under `jit`."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 
 from gradtx._spec import compat
+
+AnyMesh = jax.sharding.Mesh | jax.sharding.AbstractMesh
 
 Axes = tuple[Hashable, ...]
 """The names of some axes."""
 
 
-def on_auto_mesh(x: Any) -> bool:
+def on_auto_mesh(x: object) -> bool:
     """Whether `x` is traced, and may have a sharding that only the compiler knows."""
     return isinstance(x, jax.core.Tracer) and bool(jax.typeof(x).sharding.mesh.auto_axes)
 
 
-def varying_axes(x: Any) -> frozenset[Hashable]:
+def varying_axes(x: object) -> frozenset[Hashable]:
     """The axes over which `shard_map(check_vma=True)` knows `x` to differ between devices."""
     if not isinstance(x, jax.core.Tracer):
         return frozenset()
@@ -45,7 +47,7 @@ def vary(x: jax.Array, axes: Sequence[Hashable]) -> jax.Array:
     return compat.mark_varying(x, tuple(new)) if new else x
 
 
-def zeros_of(aval: Any) -> jax.Array:
+def zeros_of(aval: ShapedArray) -> jax.Array:
     """Zeros of a traced value's type, which includes the axes that it varies over."""
     return vary(jnp.zeros(aval.shape, aval.dtype), tuple(compat.axes_varied_over(aval)))
 

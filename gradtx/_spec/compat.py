@@ -13,6 +13,7 @@ import jax
 import jax.extend.core
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 
 # Untyped views of the modules, since the type checker sees one version only.
 _jax: Any = jax
@@ -45,19 +46,19 @@ def axes_varied_over(aval: Any) -> frozenset[Hashable]:
     return frozenset(aval.vma)
 
 
-def varying_like(aval: Any, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
+def varying_like(aval: ShapedArray, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
     """The type of a kernel's result that has this shape, and is otherwise like `aval`."""
     keyword = "manual_axis_type" if hasattr(aval, "manual_axis_type") else "vma"
     return jax.ShapeDtypeStruct(shape, aval.dtype, **{keyword: getattr(aval, keyword)})
 
 
-def mark_varying(x: Any, axes: tuple[Hashable, ...]) -> Any:
+def mark_varying(x: object, axes: tuple[Hashable, ...]) -> Any:
     if hasattr(lax, "pcast"):
         return _lax.pcast(x, axes, to="varying")
     return _lax.pvary(x, axes)
 
 
-def marked_axes(x: Any) -> frozenset[Hashable]:
+def marked_axes(x: object) -> frozenset[Hashable]:
     """The axes over which `x` is a direct result of `mark_varying`, and so is really replicated.
 
     JAX does not promise that a tracer knows the equation that made it. If not, there are none.
@@ -67,7 +68,7 @@ def marked_axes(x: Any) -> frozenset[Hashable]:
     return frozenset(equation.params["axes"] if is_mark else ())
 
 
-def is_argument_of_shard_map(x: Any) -> bool:
+def is_argument_of_shard_map(x: object) -> bool:
     """Whether `x` is known to be one, and so varies only where its `in_specs` cut it up.
 
     JAX does not promise what this reads either. Where it is missing, the answer is no.
@@ -91,14 +92,14 @@ def all_gather_invariant(x: jax.Array, axis: Hashable) -> jax.Array:
     return _lax.all_gather_invariant(x, axis)
 
 
-def is_ref(x: Any) -> bool:
+def is_ref(x: object) -> bool:
     """Whether `x` is a `jax.Ref`. In 0.7, a traced one passes for a `jax.Array` instead."""
     if isinstance(x, jax.core.Tracer):
         return isinstance(x.aval, jax.ref.AbstractRef)
     return not isinstance(x, jax.Array) and isinstance(x, jax.Ref)
 
 
-def reshard(x: Any, sharding: Any) -> Any:
+def reshard(x: object, sharding: Any) -> Any:
     return (_jax if hasattr(jax, "reshard") else _jax.sharding).reshard(x, sharding)
 
 

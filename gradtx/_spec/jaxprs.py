@@ -77,7 +77,7 @@ def enter_call(
 def _constrained(values: list[Any], shardings: Sequence[Any] | None) -> list[Any]:
     """The values, with those shardings that the user gave to a `jit`."""
 
-    def constrain(value: Any, sharding: Any) -> Any:
+    def constrain(value: object, sharding: Any) -> Any:
         # On Explicit axes the sharding is part of the type, and a constraint is refused.
         if isinstance(sharding, jax.NamedSharding) and not sharding.mesh.explicit_axes:
             return lax.with_sharding_constraint(value, sharding)

@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.typing import DTypeLike
 
 from gradtx._spec.arguments import Scalar
 
 
 @functools.cache
-def wide(dtype: Any) -> np.dtype:
+def wide(dtype: DTypeLike) -> np.dtype:
     """The dtype in which arithmetic on `dtype` is done: at least float32."""
     dtype = jnp.dtype(dtype)
     return dtype if dtype.itemsize >= 4 else jnp.dtype("float32")
@@ -31,7 +33,7 @@ def cast(x: Any, dtype: Any) -> jax.Array:
     return jnp.asarray(x, dtype)
 
 
-def is_real(x: Any) -> bool:
+def is_real(x: object) -> bool:
     """Whether `x` is a floating-point number or array."""
     return jnp.issubdtype(jnp.result_type(x), jnp.floating)
 
@@ -44,7 +46,7 @@ def sum_of_squares(x: jax.Array) -> jax.Array:
     return jnp.sum(abs_sq(x))
 
 
-def scaled(x: Any, factor: Any, dtype: Any) -> jax.Array:
+def scaled(x: object, factor: jax.Array | None, dtype: DTypeLike) -> jax.Array:
     """`x` in `dtype`, times `factor` unless that is `None`."""
     return cast(x, dtype) if factor is None else cast(x, dtype) * cast(factor, dtype)
 
@@ -83,9 +85,7 @@ def debias(decay: Scalar, t: jax.Array) -> jax.Array:
     return 1 / jnp.where(near_one, by_log, 1 - decay**t)
 
 
-def increment(count: jax.Array) -> jax.Array:
-    """`count + 1`, stopping at the largest value instead of wrapping round."""
-    return jnp.minimum(count, jnp.iinfo(jnp.result_type(count)).max - 1) + 1
+increment = optax.safe_increment
 
 
 def next_count(count: jax.Array) -> jax.Array:
@@ -107,6 +107,6 @@ def both(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
     return a if b is None else b if a is None else a & b
 
 
-def no_change(dtype: Any) -> np.ndarray:
+def no_change(dtype: DTypeLike) -> np.ndarray:
     """The update that changes no bit. It is minus zero, because -0.0 + 0.0 is +0.0."""
     return -np.zeros((), dtype)

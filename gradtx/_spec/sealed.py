@@ -30,7 +30,7 @@ _KIND = jax.extend.random.define_prng_impl(
 )
 
 
-def is_sealed(x: Any) -> bool:
+def is_sealed(x: object) -> bool:
     return _TAG in str(getattr(x, "dtype", ""))
 
 

@@ -111,14 +111,14 @@ def none_of(*selectors: Selector) -> Selector:
     return _combine("~", selectors if len(selectors) == 1 else (any_of(*selectors),))
 
 
-def is_function(x: Any) -> bool:
+def is_function(x: object) -> bool:
     """Tells a function from a tree of settings that is callable, as Equinox modules are."""
     is_leaf = jax.tree_util.all_leaves([x])
     return callable(x) and (is_leaf or isinstance(x, jax.tree_util.Partial))
 
 
 class MaskKind(Kind):
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         if is_function(value):
             return value
         strings = [leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, str)]
@@ -173,7 +173,7 @@ def evaluate(mask: Any, tree: Tree) -> list[bool]:
     return [bool(flag) for flag in flags]
 
 
-def _dense(value: Any) -> Any:
+def _dense(value: object) -> Any:
     """Without parameters, `Rows` stand for a table of which only the rank is known."""
     if isinstance(value, Rows):
         return jax.ShapeDtypeStruct((value.indices.size, *value.row_shape), value.values.dtype)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.compat import is_ref
@@ -114,9 +115,8 @@ def is_mutable(x: object) -> bool:
     return not is_array(x) and hasattr(x, "get_metadata") and jax.tree_util.all_leaves([x])
 
 
-@functools.lru_cache(64)
 def _is_concrete(kind: type) -> bool:
-    """Whether it is the class of arrays outside `jit`. This is quicker than `isinstance`."""
+    """Whether it is the class of arrays outside `jit`. Asking an instance takes longer."""
     return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
 
 
@@ -130,7 +130,7 @@ def unbox(node: Any) -> Any:
     return unbox(_open(node)[0][0]) if _is_box(node) else node
 
 
-def rebox(node: Any, value: Any) -> Any:
+def rebox(node: object, value: object) -> Any:
     """`value` in a box like `node`, if `node` is one."""
     if isinstance(node, jax.Array) or not _is_box(node):
         return value
@@ -138,7 +138,7 @@ def rebox(node: Any, value: Any) -> Any:
     return structure.unflatten([rebox(content, value)])
 
 
-def partitioned_like(node: Any, value: Any, axes: int) -> Any:
+def partitioned_like(node: object, value: object, axes: int) -> Any:
     """`value` in a box like `node` if that names a sharding, of which the first `axes` stay."""
     metadata = node.get_metadata() if _is_box(node) and hasattr(node, "get_metadata") else None
     if isinstance(metadata, Mapping):
@@ -154,7 +154,7 @@ def partitioned_like(node: Any, value: Any, axes: int) -> Any:
     return box if kept == names else box.replace(value=_open(box)[0][0], **kept)
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
     return isinstance(x, _ARRAYS)
 
 
@@ -167,14 +167,14 @@ def dtype_of(x: Any) -> np.dtype | None:
     return None
 
 
-def is_narrow(x: Any) -> bool:
+def is_narrow(x: object) -> bool:
     """Whether `x` is an array of floats with fewer bits than float32."""
     dtype = dtype_of(x)
     return dtype is not None and dtype.itemsize < 4
 
 
 @functools.cache
-def _is_inexact(dtype: Any) -> bool:
+def _is_inexact(dtype: DTypeLike) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, jnp.inexact))
 
 
@@ -190,7 +190,7 @@ def _is_wrapping(x: Any) -> bool:
     return len(content) == 1 and content[0] is not x
 
 
-def _is_box(x: Any) -> bool:
+def _is_box(x: object) -> bool:
     """Whether `x` wraps one leaf. What wraps a whole tree is a container like any other."""
     if not _is_wrapping(x):
         return False
@@ -213,16 +213,16 @@ def _open(box: Any) -> tuple[list[Any], Any]:
     return jax.tree.flatten(box, is_leaf=lambda x: x is not box)
 
 
-def is_hole(x: Any) -> bool:
+def is_hole(x: object) -> bool:
     """Whether `x` is an empty tuple, such as Optax's `MaskedNode` and `EmptyState`."""
     return isinstance(x, tuple) and not x
 
 
-def _is_position(x: Any) -> bool:
+def _is_position(x: object) -> bool:
     return x is None or isinstance(x, jax.Array | Rows) or is_hole(x) or _is_box(x)
 
 
-def _plain_key(key: Any) -> Any:
+def _plain_key(key: object) -> Any:
     for name in "key", "idx", "name":
         if hasattr(key, name):
             return getattr(key, name)

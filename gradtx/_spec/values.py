@@ -101,7 +101,7 @@ class Value:
             )
         self.__dict__.update(fields)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise dataclasses.FrozenInstanceError(f"cannot assign to {name!r}: {self!r} is frozen.")
 
     @property
@@ -193,14 +193,14 @@ def constructor(build: Callable[P, V]) -> Callable[P, V]:
     return construct
 
 
-def _snapshot(x: Any) -> Any:
+def _snapshot(x: object) -> Any:
     """A copy of nested dicts and lists, which later edits of the original do not reach."""
     if type(x) is dict:
         return {key: _snapshot(item) for key, item in x.items()}
     return list(map(_snapshot, x)) if type(x) is list else x
 
 
-def _hashable(x: Any) -> Hashable:
+def _hashable(x: object) -> Hashable:
     if x is None or isinstance(x, Value | str | int | float):
         return x
     if type(x) is dict and any(isinstance(key, Value) for key in x):  # JAX cannot sort these.
@@ -209,11 +209,11 @@ def _hashable(x: Any) -> Hashable:
     return structure, tuple(map(_hashable_leaf, leaves))
 
 
-def _hashable_leaf(x: Any) -> Hashable:
+def _hashable_leaf(x: object) -> Hashable:
     if isinstance(x, jax.Array | np.ndarray) and not isinstance(x, jax.core.Tracer):
         return x.shape, x.dtype, np.asarray(x).tobytes()
     return x if isinstance(x, Hashable) and not isinstance(x, jax.core.Tracer) else id(x)
 
 
-def _show(x: Any) -> str:
+def _show(x: object) -> str:
     return x.__name__ if inspect.isfunction(x) else repr(x)

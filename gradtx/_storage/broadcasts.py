@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from gradtx._spec.errors import Misuse
@@ -27,7 +28,7 @@ def aligned(x: Any, shape: Shape, path: str, what: str, from_first_axis: bool = 
     return x.reshape(found)
 
 
-def arranged(x: Any, layout: Layout, rows: Any) -> Any:
+def arranged(x: Any, layout: Layout, rows: jax.Array | None) -> Any:
     """An aligned array for the rows or the shard that a leaf holds. It has any stack's axis."""
     varies = any(n > 1 for n in x.shape[len(layout.lead) :])
     if layout.shard_axis is not None:

@@ -17,6 +17,8 @@ from gradtx._storage import rounding
 
 Shape = tuple[int, ...]
 
+Encoded = jax.Array | tuple[jax.Array, ...]
+
 
 class Format(Value):
     """A way to store an array. Encoding what was decoded must give the same bits again.
@@ -44,11 +46,11 @@ class Format(Value):
         """A dtype that holds every decoded value exactly. Checkpoints store that."""
         return np.dtype("float32")
 
-    def encode(self, x: jax.Array, noise: jax.Array | None = None) -> Any:
+    def encode(self, x: jax.Array, noise: jax.Array | None = None) -> Encoded:
         """Rounds by `noise`, which is a uniform uint32 for each element, or else to the nearest."""
         raise NotImplementedError
 
-    def decode(self, stored: Any) -> jax.Array:
+    def decode(self, stored: Encoded) -> jax.Array:
         raise NotImplementedError
 
     def shapes(self, shape: Shape) -> Any:
@@ -98,12 +100,12 @@ class Plain(Format):
     def exact_dtype(self) -> np.dtype:
         return self.dtype
 
-    def encode(self, x: jax.Array, noise: jax.Array | None = None) -> Any:
+    def encode(self, x: jax.Array, noise: jax.Array | None = None) -> Encoded:
         if noise is None:
             return numerics.cast(x, self.dtype)
         return rounding.round_stochastically(x.astype(jnp.float32), self.dtype, noise)
 
-    def decode(self, stored: Any) -> jax.Array:
+    def decode(self, stored: Encoded) -> jax.Array:
         return jnp.asarray(stored)
 
     def shapes(self, shape: Shape) -> Any:
@@ -132,7 +134,7 @@ class Blocks(Format):
     def exact_dtype(self) -> np.dtype:
         return np.dtype(jnp.bfloat16)
 
-    def encode(self, x: jax.Array, noise: jax.Array | None = None) -> Any:
+    def encode(self, x: jax.Array, noise: jax.Array | None = None) -> Encoded:
         x = x.astype(jnp.float32)
         bits = rounding.round_bits(jnp.abs(x), 3, jnp.uint32(2**31) if noise is None else noise)
         levels = (bits >> 20).astype(jnp.int32)  # Eight bits of exponent and three of mantissa.
@@ -145,7 +147,7 @@ class Blocks(Format):
         # step huge.
         return jnp.where(levels == 0, 0, jnp.maximum(codes, 1)).astype(jnp.uint8), exponents
 
-    def decode(self, stored: Any) -> jax.Array:
+    def decode(self, stored: Encoded) -> jax.Array:
         codes, exponents = jnp.asarray(stored[0]).astype(jnp.int32), stored[1]
         levels = jnp.abs(codes) + self._floor(exponents, codes.shape[-1])
         size = lax.bitcast_convert_type(jnp.where(codes == 0, 0, levels << 20), jnp.float32)

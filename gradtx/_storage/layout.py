@@ -99,5 +99,5 @@ class Layout:
         return list(jnp.unstack(whole)) if self.stack else [whole]
 
 
-def namespace_of(x: Any) -> Any:
+def namespace_of(x: object) -> Any:
     return np if isinstance(x, np.ndarray) else jnp

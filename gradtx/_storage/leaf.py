@@ -49,9 +49,7 @@ class Operation(Value):
     reports: ClassVar[bool] = False
     """Whether it writes a small result, such as a norm, that replaces no stored array."""
 
-    def __call__(
-        self, leaf: "Leaf", stored: dict[str, Any], inputs: Any
-    ) -> tuple[jax.Array, dict[str, Any]]:
+    def __call__(self, leaf: "Leaf", stored: Arrays, inputs: Any) -> tuple[jax.Array, Arrays]:
         """The leaf's next value, and the new values of those `stored` arrays that change."""
         raise NotImplementedError
 
@@ -63,9 +61,9 @@ class Work:
     operation: Operation
     leaf: "Leaf"
     """The leaf as it was before, with any earlier work."""
-    stored: dict[str, Any]
+    stored: Arrays
     inputs: Any
-    written: dict[str, Any] | None = None
+    written: Arrays | None = None
     output: jax.Array | None = None
     """Known only for the last operation of a function."""
 
@@ -140,7 +138,7 @@ class Leaf(NamedTuple):
         self,
         operation: Operation,
         inputs: Any = None,
-        stored: dict[str, Any] | None = None,
+        stored: Arrays | None = None,
         holds: Holds = Holds.UPDATE,
     ) -> "Leaf":
         """The leaf as it will be after `operation`."""
@@ -199,19 +197,19 @@ def mask_update(update: jax.Array, where: jax.Array | None) -> jax.Array:
 class _Map(Operation):
     function: Callable[..., jax.Array]
 
-    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+    def __call__(self, leaf: Leaf, stored: Arrays, inputs: Any) -> tuple[jax.Array, Arrays]:
         return self.function(leaf.value, *inputs), {}
 
 
 class _Apply(Operation):
-    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+    def __call__(self, leaf: Leaf, stored: Arrays, inputs: None) -> tuple[jax.Array, Arrays]:
         return numerics.cast(leaf.wide_param + leaf.value, leaf.layout.dtype), {}
 
 
 class _Narrow(Operation):
     dtype: np.dtype
 
-    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+    def __call__(self, leaf: Leaf, stored: Arrays, inputs: None) -> tuple[jax.Array, Arrays]:
         return numerics.cast(leaf.value, self.dtype), {}
 
 

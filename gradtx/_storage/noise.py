@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from gradtx._backends import hints, tiles
 from gradtx._storage.leaf import Leaf
@@ -37,7 +38,7 @@ def keyed_noise(leaf: Leaf, key: jax.Array) -> jax.Array:
     return _scramble_upper(_element_sequence(leaf, key))
 
 
-def white_noise(leaf: Leaf, salt: Any, count: jax.Array) -> jax.Array:
+def white_noise(leaf: Leaf, salt: ArrayLike, count: jax.Array) -> jax.Array:
     """Uniform uint32 for each element, independent from step to step."""
     of_element = scramble(_element_sequence(leaf, salt))
     return scramble(of_element ^ scramble(count.astype(jnp.uint32) + _GOLDEN))
@@ -80,7 +81,7 @@ def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
 
 
-def _element_sequence(leaf: Leaf, salt: Any) -> jax.Array:
+def _element_sequence(leaf: Leaf, salt: ArrayLike) -> jax.Array:
     """`salt + _GOLDEN * i`, for each element's index `i` in its flattened parameter."""
     layout, shape = leaf.layout, leaf.layout.part
     first = jnp.reshape(salt, layout.lead)

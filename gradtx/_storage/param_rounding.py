@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from gradtx._spec import numerics
 from gradtx._storage import rounding
 from gradtx._storage.layout import Layout
-from gradtx._storage.leaf import Holds, Leaf, Operation, mask_update
+from gradtx._storage.leaf import Arrays, Holds, Leaf, Operation, mask_update
 from gradtx._storage.noise import checksum, keyed_noise, noise_from_values
 
 
@@ -20,7 +21,13 @@ class Rounding(NamedTuple):
     key: jax.Array | None = None
     """This step's `step_key`. Without one, the noise comes from the values themselves."""
 
-    def defer(self, leaf: Leaf, salt: Any, take_step: Any, update_dtype: Any = None) -> Leaf:
+    def defer(
+        self,
+        leaf: Leaf,
+        salt: ArrayLike,
+        take_step: jax.Array | None,
+        update_dtype: np.dtype | None = None,
+    ) -> Leaf:
         """The leaf with its new parameter, or with an update of that dtype which leads there.
 
         Without the parameter it is the update that is rounded, which float16 might take to zero.
@@ -36,9 +43,9 @@ class Rounding(NamedTuple):
 
 
 class RoundToParam(Operation):
-    update_dtype: Any
+    update_dtype: np.dtype | None
 
-    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+    def __call__(self, leaf: Leaf, stored: Arrays, inputs: Any) -> tuple[jax.Array, Arrays]:
         source, take_step = inputs
         update = mask_update(leaf.value, take_step)
         param = jnp.zeros_like(update) if leaf.param is None else leaf.wide_param
@@ -58,7 +65,9 @@ class RoundToParam(Operation):
         return rounding.with_tangent(towards, update).astype(self.update_dtype), {}
 
 
-def update_towards(target: jax.Array, param: jax.Array, moves: Any, dtype: Any) -> jax.Array:
+def update_towards(
+    target: jax.Array, param: jax.Array, moves: jax.Array | None, dtype: DTypeLike
+) -> jax.Array:
     """The update, of `dtype` but still wide, with which plain addition takes `param` to `target`.
 
     The difference is exact if it is less than half of the parameter. A larger one may be rounded.

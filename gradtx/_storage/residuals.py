@@ -1,10 +1,11 @@
 """Storing what a half-precision parameter lacks of its float32 value, the master weight."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from gradtx._spec.values import Value
 from gradtx._storage import rounding
@@ -22,11 +23,11 @@ class Residual(Value):
         """The master weight."""
         raise NotImplementedError
 
-    def encode(self, master: jax.Array, reached: jax.Array, dtype: Any) -> jax.Array:
+    def encode(self, master: jax.Array, reached: jax.Array, dtype: DTypeLike) -> jax.Array:
         """What to store beside a parameter of `dtype` whose float32 value is `reached`."""
         raise NotImplementedError
 
-    def encode_missed(self, master: jax.Array, reached: jax.Array, dtype: Any) -> jax.Array:
+    def encode_missed(self, master: jax.Array, reached: jax.Array, dtype: DTypeLike) -> jax.Array:
         """As `encode`, where a long step may have ended many spacings from the master weight."""
         return self.encode(master, reached, dtype)
 
@@ -36,7 +37,7 @@ class Residual(Value):
         """The master weight after an update, rounded by `noise` to one that can be stored."""
         return self(stored, param) + update
 
-    def parameter(self, master: jax.Array, dtype: Any) -> jax.Array:
+    def parameter(self, master: jax.Array, dtype: DTypeLike) -> jax.Array:
         """The value of `dtype` that goes with a master weight, in float32."""
         return rounding.nearest(master, dtype)
 
@@ -59,10 +60,10 @@ class WideResidual(Residual):
         is_unmarked = (lax.bitcast_convert_type(stored, jnp.int32) & 1) == 0
         return wide + jnp.where(_is_far(stored, wide, param.dtype) & is_unmarked, 0, stored)
 
-    def encode(self, master: jax.Array, reached: jax.Array, dtype: Any) -> jax.Array:
+    def encode(self, master: jax.Array, reached: jax.Array, dtype: DTypeLike) -> jax.Array:
         return master - reached
 
-    def encode_missed(self, master: jax.Array, reached: jax.Array, dtype: Any) -> jax.Array:
+    def encode_missed(self, master: jax.Array, reached: jax.Array, dtype: DTypeLike) -> jax.Array:
         rest = master - reached
         mark = _is_far(rest, reached, dtype).astype(jnp.int32)
         bits = lax.bitcast_convert_type(rest, jnp.int32) | mark
@@ -78,7 +79,7 @@ class ByteResidual(Residual):
         wide = param.astype(jnp.float32)
         return wide + stored.astype(jnp.float32) * _unit(wide, param.dtype)
 
-    def encode(self, master: jax.Array, reached: jax.Array, dtype: Any) -> jax.Array:
+    def encode(self, master: jax.Array, reached: jax.Array, dtype: DTypeLike) -> jax.Array:
         return jnp.clip(jnp.round(_in_units(master - reached, _unit(reached, dtype))), -128, 127)
 
     def moved(
@@ -92,18 +93,18 @@ class ByteResidual(Residual):
         below, dither = jnp.floor(units), (noise >> 8).astype(jnp.float32) * 2.0**-24
         return near + jnp.where(units - below > dither, below + 1, below) * unit
 
-    def parameter(self, master: jax.Array, dtype: Any) -> jax.Array:
+    def parameter(self, master: jax.Array, dtype: DTypeLike) -> jax.Array:
         nearest = rounding.nearest(master, dtype)
         unit = _unit(nearest, dtype)
         # A byte holds -128 but not 128, so a tie between two parameters goes to the upper one.
         return jnp.where(master - nearest > 127.5 * unit, nearest + 256 * unit, nearest)
 
 
-def _is_far(remainder: jax.Array, x: jax.Array, dtype: Any) -> jax.Array:
+def _is_far(remainder: jax.Array, x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return jnp.abs(remainder) > 512 * _unit(x, dtype)
 
 
-def _unit(x: jax.Array, dtype: Any) -> jax.Array:
+def _unit(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """A 256th of the spacing of `dtype` at `x`."""
     info = jnp.finfo(dtype)
     exponent = (lax.bitcast_convert_type(x, jnp.int32) >> 23) & 0xFF

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 
 def round_bits(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
@@ -22,7 +23,7 @@ def _round_number(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def round_stochastically(x: jax.Array, dtype: Any, noise: jax.Array) -> jax.Array:
+def round_stochastically(x: jax.Array, dtype: DTypeLike, noise: jax.Array) -> jax.Array:
     """Rounds a float32 to one of its two neighbours in `dtype`, with itself as the mean."""
     info = jnp.finfo(dtype)
     if not np.isinf(np.array(np.inf).astype(dtype)):  # Beyond its largest value there is only NaN.
@@ -44,17 +45,17 @@ def round_stochastically(x: jax.Array, dtype: Any, noise: jax.Array) -> jax.Arra
 
 
 @round_stochastically.defjvp
-def _round_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _round_jvp(dtype: DTypeLike, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return round_stochastically(primals[0], dtype, primals[1]), tangents[0].astype(dtype)
 
 
-def neighbours(x: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+def neighbours(x: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
     """The two values that `round_stochastically` chooses from, the one nearer to zero first."""
     least, most = jnp.uint32(0), jnp.uint32(2**32 - 1)
     return round_stochastically(x, dtype, least), round_stochastically(x, dtype, most)
 
 
-def nearest(x: jax.Array, dtype: Any) -> jax.Array:
+def nearest(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`x` rounded to `dtype` but still wide, in a way that XLA cannot optimise away."""
     info = jnp.finfo(dtype)
     # A format without infinities, such as float8_e4m3fn, has one more binade than its bits suggest.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from gradtx._backends import hints
 from gradtx._backends.memory import on_device, on_host
@@ -16,7 +17,7 @@ from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import on_auto_mesh, vary
 from gradtx._spec.errors import Misuse
 from gradtx._spec.trees import Tree, partitioned_like, rebox, unbox
-from gradtx._storage.formats import FORMATS, Format, Plain, Shape
+from gradtx._storage.formats import FORMATS, Encoded, Format, Plain, Shape
 from gradtx._storage.layout import Layout
 from gradtx._storage.leaf import Leaf, compute
 
@@ -41,7 +42,7 @@ class Slot:
     init: Any = 0.0
     nonnegative: bool = False
     exact: bool = False
-    dtype: Any = None
+    dtype: DTypeLike | None = None
     shape: Callable[[Shape], Shape | None] | None = None
 
     def store(self, layout: Layout, storage: str | None) -> "Store | None":
@@ -78,13 +79,13 @@ class Store:
         is_wide = self.dtype.kind == "f" and not self.format.lossy
         return dataclasses.replace(self, format=Plain()) if is_wide else self
 
-    def read(self, stored: Any, leaf: Leaf) -> jax.Array:
+    def read(self, stored: Encoded, leaf: Leaf) -> jax.Array:
         return self.decode(jax.tree.map(lambda x: take(x, leaf.rows), stored))
 
-    def decode(self, encoded: Any) -> jax.Array:
+    def decode(self, encoded: Encoded) -> jax.Array:
         return numerics.cast(self.format.decode(encoded), self.dtype)
 
-    def write(self, stored: Any, leaf: Leaf, encoded: Any) -> Any:
+    def write(self, stored: Encoded, leaf: Leaf, encoded: Encoded) -> Encoded:
         def write(old: jax.Array, new: jax.Array) -> jax.Array:
             return put(old, leaf.rows, numerics.cast(new, old.dtype))
 
@@ -120,11 +121,11 @@ class SlotPlan(NamedTuple):
         # `jit` would reuse a donated scalar on the host for the loss, which is on the device.
         return self.on_host and store.shape != ()
 
-    def first_value(self, tree: Tree, leaf: Leaf, store: Store) -> Any:
+    def first_value(self, tree: Tree, leaf: Leaf, store: Store) -> Encoded:
         stored = self._encoded_init(tree, leaf, store)
         return jax.tree.map(on_host, stored) if self.is_on_host(store) else stored
 
-    def _encoded_init(self, tree: Tree, leaf: Leaf, store: Store) -> Any:
+    def _encoded_init(self, tree: Tree, leaf: Leaf, store: Store) -> Encoded:
         layout, init = leaf.layout, self.slot_of(leaf).init
         axes = (layout.axes if store.mirrors else layout.user_axes) + self.per_replica
         params = [tree.values[i] for i in leaf.members]
@@ -217,7 +218,7 @@ class SlotTree:
             )
         return stored
 
-    def set(self, at: int, stored: Any) -> None:
+    def set(self, at: int, stored: Encoded) -> None:
         node = self.nodes[at]
         is_several = isinstance(node, tuple | list)
         self.nodes[at] = tuple(map(rebox, node, stored)) if is_several else rebox(node, stored)

@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ from jax import lax
 from gradtx._backends.jobs import Backend, Operand
 from gradtx._backends.tiles import gradtx_sums
 from gradtx._spec import numerics
-from gradtx._spec.axes import sum_across, vary, varying_axes
+from gradtx._spec.axes import Axes, sum_across, vary, varying_axes
 from gradtx._storage.layout import Layout
-from gradtx._storage.leaf import Leaf, Operation
+from gradtx._storage.leaf import Arrays, Leaf, Operation
 
 
 class Squares(NamedTuple):
@@ -73,7 +73,7 @@ class _SumSquares(Operation):
 
     reports = True
 
-    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+    def __call__(self, leaf: Leaf, stored: Arrays, inputs: None) -> tuple[jax.Array, Arrays]:
         squares = numerics.abs_sq(getattr(leaf, self.of))
         return leaf.value, {"squares": gradtx_sums(squares, _shape(leaf.layout, self.runs))}
 
@@ -96,7 +96,7 @@ def totals(
     Where the replicas still differ, it is their mean. All that cross the same axes travel together.
     """
     results: list[dict[int, jax.Array]] = [{} for _ in kinds]
-    groups = collections.defaultdict[Any, Any](dict)
+    groups = collections.defaultdict[tuple[Axes, Axes], dict[tuple[int, int], jax.Array]](dict)
     for kind, found in enumerate(kinds):
         for squares in found:
             sums, summed = squares.sums(), squares.layout.axes

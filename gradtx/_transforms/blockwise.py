@@ -1,13 +1,14 @@
 """Rescaling each leaf by its own norm, or by its parameter's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from gradtx._chain.flow import Flow
+from gradtx._chain.program import State
 from gradtx._chain.rule import Rule
 from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
@@ -31,7 +32,7 @@ class ClipByBlockRms(Rule):
     passes_gradient = True
     ignores_state = True
 
-    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+    def run(self, flow: Flow, state: State) -> tuple[Flow, State]:
         if not flow.has_params:
             flow.refuse_rows("without `params` the size of the table is not known")
         return super().run(flow, state)
@@ -69,7 +70,7 @@ class TrustRatio(Rule):
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)
 
-    def reaches(self, route: Any) -> bool:
+    def reaches(self, route: Hashable) -> bool:
         return bool(route)
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:

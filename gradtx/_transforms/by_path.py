@@ -11,7 +11,7 @@ import numpy as np
 from gradtx._backends.jobs import PerLayer
 from gradtx._chain.flow import Flow
 from gradtx._chain.order import Place
-from gradtx._chain.program import States
+from gradtx._chain.program import State, States
 from gradtx._chain.stage import Stage, refuse
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
@@ -48,11 +48,11 @@ class ScaleByPath(Stage):
         self.at(np.int32(0))._by_position(flow, np.int32(0))
         return {}
 
-    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+    def run(self, flow: Flow, state: State) -> tuple[Flow, State]:
         factors = self._by_position(flow, state["count"])
         return flow.with_leaves(_scaled(leaf, factors) for leaf in flow.leaves), state
 
-    def _by_position(self, flow: Flow, count: Any) -> dict[int, Any]:
+    def _by_position(self, flow: Flow, count: object) -> dict[int, Any]:
         """For each leaf of the flow, its factor: a scalar, or an array of the leaf's rank."""
         given, values = self._given(flow.tree), dict[int, Any]()
 
@@ -120,7 +120,7 @@ def _times(update: jax.Array, factor: Any) -> jax.Array:
     return numerics.scaled(update, factor, update.dtype)
 
 
-def _is_table(factors: Any) -> bool:
+def _is_table(factors: object) -> bool:
     """Whether these may be patterns or selectors, each with one factor."""
     if not isinstance(factors, dict):
         return False
@@ -134,7 +134,7 @@ def _is_one(factor: Any) -> bool:
 
 
 class FactorsKind(Kind):
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         check = functools.partial(_FACTOR.check, where=f"{where}: each factor")
         if is_function(value) and not isinstance(value, Selector):
             return value

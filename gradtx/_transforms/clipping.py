@@ -13,7 +13,7 @@ from gradtx._backends.xla import Xla
 from gradtx._chain.entry import enter
 from gradtx._chain.flow import Flow
 from gradtx._chain.norms import tree_norm
-from gradtx._chain.program import Program, States
+from gradtx._chain.program import Program, State, States
 from gradtx._chain.rule import Rule
 from gradtx._chain.runner import Scalars
 from gradtx._chain.stage import Stage
@@ -72,7 +72,7 @@ class ClipByGlobalNorm(Stage):
     def plan(self, flow: Flow) -> States:
         return {"grad_norm" if flow.is_gradient else "update_norm": np.zeros((), flow.scalar_dtype)}
 
-    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+    def run(self, flow: Flow, state: State) -> tuple[Flow, State]:
         norm = tree_norm(flow, self.ord)
         if isinstance(self.ord, float | int) and self.ord == 2:
             flow = flow.replace(norm=norm)

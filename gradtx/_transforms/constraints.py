@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.order import Place
+from gradtx._chain.program import State
 from gradtx._chain.rule import Rule
 from gradtx._chain.runner import Scalars
 from gradtx._chain.stage import refuse, reshapes_update
@@ -52,10 +54,10 @@ class Constrain(AfterStep):
     def routes(self, tree: Tree) -> Sequence[bool]:
         return evaluate(self.mask, tree)
 
-    def reaches(self, route: Any) -> bool:
+    def reaches(self, route: Hashable) -> bool:
         return bool(route)
 
-    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+    def run(self, flow: Flow, state: State) -> tuple[Flow, State]:
         is_rounded = any(flow.roundings.get(leaf.members[0]) for leaf in flow.leaves)
         return Rule.run(self.replace(is_rounded=is_rounded), flow, state)
 
@@ -68,7 +70,7 @@ class Constrain(AfterStep):
             allowed = self._safe_to_round(allowed, leaf._leaf.layout.dtype)
         return jnp.where(allowed == free, g, allowed - leaf.param)
 
-    def _safe_to_round(self, allowed: jax.Array, dtype: Any) -> jax.Array:
+    def _safe_to_round(self, allowed: jax.Array, dtype: DTypeLike) -> jax.Array:
         """Where `fn` accepts only one of a value's two neighbours in `dtype`, that neighbour."""
         inner, outer = (x.astype(allowed.dtype) for x in neighbours(allowed, dtype))
         keeps_inner, keeps_outer = self.fn(inner) == inner, self.fn(outer) == outer

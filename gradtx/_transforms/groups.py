@@ -42,7 +42,7 @@ class Partition(Wrapper):
     reads_updates = False
     _acts_alone = True
 
-    def groups(self) -> dict[Any, Transform]:
+    def groups(self) -> dict[Hashable, Transform]:
         return dict(self.transforms)
 
     def _links(self) -> tuple[Link, ...]:
@@ -59,7 +59,7 @@ class Partition(Wrapper):
         )
         return [self.default if label is None else label for label in labels]
 
-    def divide(self, flow: Flow) -> dict[Any, Flow]:
+    def divide(self, flow: Flow) -> dict[Hashable, Flow]:
         labels, known = self.routes(flow.tree), [label for label, _ in self.transforms]
         if strays := [i for leaf in flow.leaves for i in leaf.members if labels[i] not in known]:
             label = labels[strays[0]]
@@ -110,7 +110,7 @@ class SetToZero(Rule):
         return jnp.full_like(g, numerics.no_change(g.dtype))
 
 
-def _is_selector_table(labels: Any) -> bool:
+def _is_selector_table(labels: object) -> bool:
     return isinstance(labels, Mapping) and any(isinstance(x, Selector) for x in labels.values())
 
 

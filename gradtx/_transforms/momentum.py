@@ -1,7 +1,5 @@
 """Running sums and averages of the gradient."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -18,7 +16,7 @@ from gradtx._storage.slots import Slot
 class Trace(Rule):
     decay: Hyper
     nesterov: bool = False
-    accumulator_dtype: Any = None
+    accumulator_dtype: str | None = None
     dampening: Hyper = 0.0
 
     elementwise = True
@@ -43,7 +41,7 @@ class Trace(Rule):
 class Ema(Rule):
     decay: Hyper
     debias: bool = True
-    accumulator_dtype: Any = None
+    accumulator_dtype: str | None = None
 
     elementwise = True
     output_units = ""

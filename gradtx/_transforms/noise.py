@@ -23,7 +23,7 @@ from gradtx._spec.values import constructor
 class KeyKind(Kind):
     """A seed or a key. The normal form of a key is its raw words, which compare and print."""
 
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
             if value.shape:
                 raise ValueError(f"{where} must be one key, but has shape {value.shape}.")

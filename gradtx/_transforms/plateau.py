@@ -9,7 +9,7 @@ import numpy as np
 from gradtx._chain.flow import Flow
 from gradtx._chain.losses import loss_value
 from gradtx._chain.order import Place
-from gradtx._chain.program import States
+from gradtx._chain.program import State, States
 from gradtx._chain.stage import FACTOR, Stage, refuse
 from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
@@ -43,7 +43,7 @@ class ReduceOnPlateau(Stage):
         counts = dict.fromkeys(("values_seen", "plateau_count", "cooldown_count"), np.int32(0))
         return counts | {name: np.array(x, flow.scalar_dtype) for name, x in reals.items()}
 
-    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+    def run(self, flow: Flow, state: State) -> tuple[Flow, State]:
         total, seen = state["value_sum"], state["values_seen"] + 1
         total += numerics.cast(loss_value(flow), total.dtype)
         due = seen >= self.accumulation_size
@@ -52,7 +52,7 @@ class ReduceOnPlateau(Stage):
         new |= {"value_sum": jnp.where(due, 0, total), "values_seen": jnp.where(due, 0, seen)}
         return flow.scaled(new["plateau_scale"]), flow.commit(new, state)
 
-    def _judge(self, value: Any, state: Any) -> States:
+    def _judge(self, value: Any, state: State) -> States:
         best = state["best_value"]
         margin = jnp.where(jnp.isinf(best), 0, self.rtol * jnp.abs(best) + self.atol)
         improved = value < best - margin

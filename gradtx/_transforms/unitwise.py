@@ -25,7 +25,7 @@ from gradtx._storage.formats import Shape
 
 
 class AxesKind(Kind):
-    def check(self, value: Any, where: str) -> int | tuple[int, ...]:
+    def check(self, value: object, where: str) -> int | tuple[int, ...]:
         axis = Number(whole=True, schedulable=False, traceable=False)
         if isinstance(value, tuple | list):
             return tuple(axis.check(x, where) for x in value)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from gradtx._chain.chain import Chain, scoped
 from gradtx._chain.flow import Flow
 from gradtx._chain.foreign import dense_trees
 from gradtx._chain.order import Place, may_step
-from gradtx._chain.program import Inner, Program, States
+from gradtx._chain.program import Inner, Program, State, States
 from gradtx._chain.stage import NOTHING_TO_CONTROL, Wrapper
 from gradtx._chain.traits import ANY_KEYWORD, Trait
 from gradtx._chain.transform import Transform
@@ -22,7 +22,7 @@ from gradtx._spec.axes import mean_across, sum_across
 from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.trees import unbox
 from gradtx._spec.values import constructor
-from gradtx._storage.leaf import Leaf, Operation, compute
+from gradtx._storage.leaf import Arrays, Leaf, Operation, compute
 from gradtx._storage.noise import white_noise
 from gradtx._storage.slots import Slot, SlotTree, Store
 from gradtx._wrappers.shared.branching import run_if
@@ -86,7 +86,7 @@ class Accumulate(Wrapper):
     def is_disposable(self, scalars: Mapping[str, np.ndarray]) -> bool:
         return not scalars["mini_step"].any()
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         windows, position = state["windows"], state["mini_step"]
         if self.should_skip:
             flow = flow.computed()
@@ -160,7 +160,7 @@ class Accumulate(Wrapper):
 class _Add(Operation):
     store: Store
 
-    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+    def __call__(self, leaf: Leaf, stored: Arrays, inputs: Any) -> tuple[jax.Array, Arrays]:
         counts, weight, take_step, salt = inputs
         old, noise = self.store.decode(stored["sum"]), None
         new = _so_far(old, counts) + weighed(leaf.value, weight)
@@ -168,7 +168,7 @@ class _Add(Operation):
             noise = white_noise(leaf, salt, counts["windows"] * 4099 + counts["mini_step"])
         encoded = self.store.format.encode(numerics.select(take_step, new, old), noise)
         total = self.store.write(stored["sum"], leaf, encoded)
-        return total, {"sum": total}
+        return cast(jax.Array, total), {"sum": total}
 
 
 def _present(total: Leaf, last: Leaf, flow: Flow) -> jax.Array | None:

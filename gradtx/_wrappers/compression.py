@@ -59,7 +59,7 @@ class FormatName(OneOf):
     def options(self) -> tuple[Any, ...]:  # type: ignore[override]
         return tuple(FORMATS)
 
-    def check(self, value: Any, where: str) -> Any:
+    def check(self, value: object, where: str) -> Any:
         return super().check(jnp.dtype(value).name if isinstance(value, type) else value, where)
 
 

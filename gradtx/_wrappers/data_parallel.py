@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Inner, Program
+from gradtx._chain.program import Inner, Program, State
 from gradtx._chain.stage import Wrapper
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
@@ -18,7 +18,7 @@ from gradtx._spec.arguments import Flag, wrong_type
 from gradtx._spec.axes import is_bound, sum_across, tracks_variation, vary, varying_axes
 from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.values import constructor
-from gradtx._storage.leaf import Leaf, Operation, compute
+from gradtx._storage.leaf import Arrays, Leaf, Operation, compute
 from gradtx._wrappers.packing import Packed
 from gradtx._wrappers.shared.weighting import WEIGHT, batch_loss, batch_weight, marked, weighed
 
@@ -48,7 +48,7 @@ class DataParallel(Wrapper):
             flow = packer.arrange(flow, inner)
         return flow.with_leaves(self._sharded(leaf, flow) for leaf in flow.leaves)
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         if self.shard_state:
             flow.refuse_rows("`shard_state=True` cuts across rows")
         flow = flow.computed()
@@ -133,7 +133,7 @@ class DataParallel(Wrapper):
 class _Sum(Operation):
     axes: tuple[Hashable, ...]
 
-    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+    def __call__(self, leaf: Leaf, stored: Arrays, inputs: Any) -> tuple[jax.Array, Arrays]:
         return sum_across(weighed(leaf.value, inputs), self.axes), {}
 
 

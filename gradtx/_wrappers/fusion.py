@@ -5,12 +5,11 @@ import contextvars
 import functools
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from gradtx._backends.cpu.build import NO_COMPILER
 from gradtx._backends.fused import Fused
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Inner
+from gradtx._chain.program import Inner, State
 from gradtx._chain.stage import Wrapper
 from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import Flag
@@ -29,7 +28,7 @@ class Fuse(Wrapper):
     stateless = True
     reads_updates = False
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         report = functools.partial(self._report, flow.tree.paths)
         return inner(flow.through(lambda backend: Fused(backend, report))), state
 

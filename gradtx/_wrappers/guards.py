@@ -96,7 +96,7 @@ def _median(x: jax.Array, count: jax.Array) -> jax.Array:
     return jnp.where(count > 0, ordered[count // 2], 0)
 
 
-def _resolution(value: Any) -> float:
+def _resolution(value: object) -> float:
     """As a share of the loss. One that has stood still may still change in its last few bits."""
     return max(1e-5, float(jnp.finfo(jnp.result_type(value, 1.0)).eps))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradtx._chain.chain import Chain, as_transform, checked
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Inner, Link, Program, States
+from gradtx._chain.program import Inner, Link, Program, State, States
 from gradtx._chain.stage import Stage, Wrapper
 from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
@@ -61,7 +61,7 @@ class InjectHyperparams(Wrapper):
         scheduled = {name: None for name, x in self.injected.items() if callable(x)}
         return {"hyperparams": values} | ({"scheduled": scheduled} if scheduled else {})
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         old = state["hyperparams"]
         if set(old) != set(self.injected):
             raise Misuse(f"its hyperparameters are {sorted(self.injected)}, not {sorted(old)}.")
@@ -106,7 +106,7 @@ def _is_same(old: Any, new: float) -> bool:
     return isinstance(old, int | float) and old == new
 
 
-def _at(values: dict[str, Any], count: Any) -> dict[str, Any]:
+def _at(values: dict[str, Any], count: object) -> dict[str, Any]:
     return {k: x(jnp.asarray(count, jnp.int32)) if callable(x) else x for k, x in values.items()}
 
 
@@ -114,7 +114,7 @@ def _build(factory: Callable[..., Any], arguments: dict[str, Any]) -> Transform:
     return as_transform(factory(**arguments), "inject_hyperparams")
 
 
-def _is_continuous(parameter: inspect.Parameter, value: Any) -> bool:
+def _is_continuous(parameter: inspect.Parameter, value: object) -> bool:
     if value is None or isinstance(value, bool | type | Selector | Transform):
         return False
     if kind := kind_of(parameter.annotation):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Inner, Node, Program
+from gradtx._chain.program import Inner, Node, Program, State
 from gradtx._chain.rule import Rule
 from gradtx._chain.stage import Stage, Wrapper
 from gradtx._chain.traits import Trait, own_keyword
@@ -63,7 +63,7 @@ class LazyRows(Wrapper):
         self._check_stages(flow, inner)
         return flow
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         flow, chosen = flow.computed(), self.routes(flow.tree)
         listed = self._listed(flow, chosen)
         lazy = [

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.order import Place
-from gradtx._chain.program import Inner, States
+from gradtx._chain.program import Inner, State, States
 from gradtx._chain.stage import refuse
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
@@ -35,7 +35,7 @@ class LossScale(Guard):
     def plan(self, flow: Flow) -> States:
         return super().plan(flow) | {"loss_scale": jnp.asarray(self.init_scale, jnp.float32)}
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         factor = 1 / state["loss_scale"].astype(flow.scalar_dtype)
         return super().wrap(flow.scaled(factor), state, inner)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from gradtx._chain.chain import Chain, scoped
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Inner, Program
+from gradtx._chain.program import Inner, Program, State
 from gradtx._chain.stage import Wrapper
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
@@ -34,7 +34,7 @@ class Masked(Wrapper):
     def arrange(self, flow: Flow, inner: Program) -> Flow:
         return flow.narrowed(self.routes(flow.tree), self.narrow_extra)
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         done = {leaf.members: leaf for leaf in inner(self.arrange(flow, inner.program))}
         return [done.get(leaf.members) or self.hidden(leaf) for leaf in flow.leaves], state
 

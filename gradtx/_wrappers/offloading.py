@@ -1,7 +1,6 @@
 """Keeping the slots of later stages in host memory."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -9,8 +8,8 @@ from gradtx._backends.donation import checking_donation
 from gradtx._backends.memory import in_host_memory
 from gradtx._backends.streaming import Streaming
 from gradtx._chain.flow import Flow, Scope
-from gradtx._chain.plans import Opaque, map_plan
-from gradtx._chain.program import Inner, Program, States
+from gradtx._chain.plans import Opaque, PlanEntry, map_plan
+from gradtx._chain.program import Inner, Program, State, States
 from gradtx._chain.stage import Wrapper
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
@@ -34,7 +33,7 @@ class OffloadState(Wrapper):
             _warn_of_foreign_state(flow, inner)
         return {}
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         compat.require_host_memory("offload_state()")
         _warn_if_on_device(flow, inner)
         _check_donation(inner)
@@ -53,7 +52,7 @@ def _check_donation(inner: Inner) -> None:
 
 
 def _warn_of_foreign_state(flow: Flow, inner: Program) -> None:
-    def has_foreign_arrays(entry: Any) -> bool:
+    def has_foreign_arrays(entry: PlanEntry) -> bool:
         shapes = entry.shapes(flow.tree) if isinstance(entry, Opaque) else None
         return any(getattr(x, "shape", ()) for x in jax.tree.leaves(shapes))
 
@@ -66,7 +65,7 @@ def _warn_of_foreign_state(flow: Flow, inner: Program) -> None:
 
 
 def _warn_if_on_device(flow: Flow, inner: Inner) -> None:
-    def has_slots(entry: Any) -> bool:
+    def has_slots(entry: PlanEntry) -> bool:
         return isinstance(entry, SlotPlan) and any(entry.is_on_host(x) for _, x in entry.stores)
 
     arrays = jax.tree.leaves([inner.states[name] for name in inner.program.state_names])

@@ -2,10 +2,9 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Inner, Program
+from gradtx._chain.program import Inner, Program, State
 from gradtx._chain.stage import Wrapper
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
@@ -26,7 +25,7 @@ class Packed(Wrapper):
     def arrange(self, flow: Flow, inner: Program) -> Flow:
         return _stacked(flow, self._groups(flow, inner))
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         return self.around(inner, flow, inner.program), state
 
     def around(

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Annotated, Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
@@ -10,7 +11,7 @@ from jax.tree_util import Partial
 from gradtx._backends import hints
 from gradtx._chain.flow import Flow
 from gradtx._chain.order import Place, may_step
-from gradtx._chain.program import Inner, States
+from gradtx._chain.program import Inner, State, States
 from gradtx._chain.stage import NOTHING_TO_CONTROL, Wrapper, refuse
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
@@ -19,7 +20,7 @@ from gradtx._spec.arguments import CountOrZero, OneOf
 from gradtx._spec.errors import Misuse
 from gradtx._spec.values import constructor
 from gradtx._storage import rounding
-from gradtx._storage.leaf import Holds, Leaf, Operation, mask_update
+from gradtx._storage.leaf import Arrays, Holds, Leaf, Operation, mask_update
 from gradtx._storage.noise import even_noise, step_key
 from gradtx._storage.param_rounding import Rounding, update_towards
 from gradtx._storage.residuals import RESIDUALS, ByteResidual, Residual, WideResidual
@@ -38,7 +39,7 @@ class Rounder(Wrapper):
         if not may_step([*place.before, *place.after]):
             raise Misuse(NOTHING_TO_CONTROL)
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         flow.require_params()
         return inner(flow), state
 
@@ -47,7 +48,7 @@ class RoundToNearest(Rounder):
     stateless = True
     reads_updates = False
 
-    def rounding(self, dtype: np.dtype, state: Any, default: Rounding) -> Rounding | None:
+    def rounding(self, dtype: np.dtype, state: State, default: Rounding) -> Rounding | None:
         return Rounding(is_stochastic=False)
 
 
@@ -57,7 +58,7 @@ class StochasticRounding(Rounder):
     counted = True
     reads_updates = False
 
-    def rounding(self, dtype: np.dtype, state: Any, default: Rounding) -> Rounding | None:
+    def rounding(self, dtype: np.dtype, state: State, default: Rounding) -> Rounding | None:
         return Rounding(True, step_key(jnp.uint32(self.seed), jnp.asarray(state["count"])))
 
 
@@ -72,7 +73,7 @@ class MasterWeights(Rounder):
     def residual(self) -> Residual:
         return WideResidual() if self.bits == 32 else ByteResidual()
 
-    def rounding(self, dtype: np.dtype, state: Any, default: Rounding) -> Rounding | None:
+    def rounding(self, dtype: np.dtype, state: State, default: Rounding) -> Rounding | None:
         return None if dtype in RESIDUALS else default
 
     def plan(self, flow: Flow) -> States:
@@ -86,7 +87,7 @@ class MasterWeights(Rounder):
     def slot_units(self, route: Hashable) -> None:
         return None
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         flow.require_params()
         trees = {dtype: SlotTree(name, state, flow.tree) for dtype, name in RESIDUALS.items()}
         residual, holds = self.residual, Holds.APPLIED if flow.may_apply else Holds.UPDATE
@@ -117,7 +118,7 @@ class SplitMaster(Operation):
     residual: Residual
     applies: bool
 
-    def __call__(self, leaf: Leaf, stored: dict[str, Any], inputs: Any) -> tuple[Any, Any]:
+    def __call__(self, leaf: Leaf, stored: Arrays, inputs: Any) -> tuple[jax.Array, Arrays]:
         salt, count, take_step = inputs
         ((name, whole),) = stored.items()
         old, update = take(whole, leaf.rows), leaf.value

@@ -15,7 +15,7 @@ import numpy as np
 from gradtx._chain.flow import Flow, Scope
 from gradtx._chain.norms import tree_norm
 from gradtx._chain.order import Place
-from gradtx._chain.program import Inner, Node, Program, States
+from gradtx._chain.program import Inner, Node, Program, State, States
 from gradtx._chain.stage import NOTHING_TO_CONTROL, Stage, Wrapper, refuse, reshapes_update
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
@@ -77,7 +77,7 @@ class TrackNorms(Wrapper):
                     stores.append((Leaf((at,), layout), store))
         return {SKIPPED: np.False_} | dict.fromkeys(KINDS, SlotPlan(_WHOLE, stores, ()))
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         flow.require_params()
         self._check_leaves(flow)
         leaves = inner(flow)
@@ -137,7 +137,7 @@ class _Tracking(_Helper):
     def configure(self, scope: Scope) -> Scope:
         return scope._replace(measure_norm=_with_norm_and_shares)
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         wishes = [tracker.by_layer(flow.tree) for tracker in self.trackers]
         return inner(flow.with_notes(by_layer=list(map(any, zip(*wishes, strict=True))))), state
 
@@ -150,7 +150,7 @@ class _Measure(Stage):
     stateless = True
     counted = False
 
-    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+    def run(self, flow: Flow, state: State) -> tuple[Flow, State]:
         if self.in_own_pass and _shares(flow) is None:
             flow = _with_norm_and_shares(flow)
         if (squares := _shares(flow)) is None:
@@ -165,7 +165,7 @@ class _Record(Stage):
 
     counted = False
 
-    def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
+    def run(self, flow: Flow, state: State) -> tuple[Flow, Any]:
         others = _params_apart(flow)
         flow, params = _with_squares_deferred(flow, "wide_param")
         flow, updates = _with_squares_deferred(flow, "value")
@@ -179,7 +179,7 @@ class _Record(Stage):
 class _RecordSkipped(_Helper):
     """Stands inside a guard, whose skipped calls never reach the end of a later window."""
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         leaves = inner(flow)
         inner.states = self._recorded(inner.program, inner.states, flow)
         return leaves, state

@@ -152,7 +152,12 @@ def test_a_schedule_needs_the_step_where_pytorch_keeps_none():
         (ADAM, "AMSGrad", FLAX, "found those of 'amsgrad'"),
         (gradtx.amsgrad(0.1), "AMSGrad", FLAX, "needs `max_raw=True`"),
         (gradtx.nadam(0.1), "NAdam", FLAX, "needs `momentum_decay=0.004`"),
-        (gradtx.rmsprop(0.1, centered=True, momentum=0.5), "RMSprop", FLAX, "lr_in_momentum=False"),
+        (
+            gradtx.rmsprop(0.1, 0.99, centered=True, momentum=0.5),
+            "RMSprop",
+            FLAX,
+            "lr_in_momentum=False",
+        ),
         (ADAM, "AdamW", {}, "'tall.weight', .* no place in `params`.*'tall/kernel'"),
         (
             ADAM,

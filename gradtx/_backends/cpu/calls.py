@@ -120,7 +120,7 @@ def _batches(source: Source, leaves: list[list[Any]], most: int) -> list[list[An
     ]
 
 
-def _word(x: Any) -> Any:
+def _word(x: object) -> Any:
     """A scalar as the 32 bits in which a kernel holds it."""
     xp: Any = np if isinstance(x, np.ndarray | np.generic) else jnp
     x = xp.reshape(x, ())

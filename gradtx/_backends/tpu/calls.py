@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
 from gradtx._backends.kernel import BLOCK_MAX, Extent, Kernel, Unfusable, name_of
 from gradtx._backends.tiles import BLOCK
@@ -164,6 +165,6 @@ class _Call:
         return pl.BlockSpec(in_order(*leading, tiling.rows, columns.get(extent, 1)), index)
 
 
-def _vector(scalars: list[jax.Array], dtype: Any) -> jax.Array:
+def _vector(scalars: list[jax.Array], dtype: DTypeLike) -> jax.Array:
     """The last element is not read. It keeps the vector from being empty."""
     return jnp.stack([*(arithmetic.held(x.reshape(())) for x in scalars), jnp.zeros((), dtype)])

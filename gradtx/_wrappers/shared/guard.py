@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from gradtx._chain.flow import Flow
 from gradtx._chain.norms import with_norm
 from gradtx._chain.order import Place
-from gradtx._chain.program import Inner, States
+from gradtx._chain.program import Inner, State, States
 from gradtx._chain.stage import Wrapper
 from gradtx._chain.traits import Trait
 from gradtx._spec import numerics
@@ -48,7 +47,7 @@ class Guard(Wrapper):
         metric = "checked_norm" if flow.is_gradient else "update_norm"
         return counts | {"skipped": np.False_, metric: np.zeros((), flow.scalar_dtype)}
 
-    def wrap(self, flow: Flow, state: Any, inner: Inner) -> tuple[Sequence[Leaf], Any]:
+    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         flow = with_norm(flow)  # A clip after it reuses the norm.
         assert flow.norm is not None
         metric = "checked_norm" if "checked_norm" in state else "update_norm"
@@ -66,5 +65,5 @@ class Guard(Wrapper):
         leaves = inner(flow.only_if(ok))
         return [leaf.masked(ok) for leaf in leaves], state | {"skipped": ~ok, metric: norm}
 
-    def idle(self, state: Any) -> Any:
+    def idle(self, state: State) -> State:
         return state | {"skipped": jnp.zeros_like(state["skipped"])}
