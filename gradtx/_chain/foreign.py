@@ -16,7 +16,7 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.order import Place
 from gradtx._chain.plans import Opaque
 from gradtx._chain.program import Link, States
-from gradtx._chain.stage import Stage
+from gradtx._chain.stage import FACTOR, Stage
 from gradtx._chain.traits import ANY_KEYWORD, Trait
 from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
@@ -46,6 +46,15 @@ class Foreign(Stage):
         except ValueError:  # Some built-in callables have none.
             return frozenset({ANY_KEYWORD})
         return frozenset(ANY_KEYWORD if p.kind is p.VAR_KEYWORD else p.name for p in parameters)
+
+    @property
+    def maker(self) -> str:
+        """The name of the function that made the closure: "scale_by_lbfgs", say."""
+        return getattr(self.update_fn, "__qualname__", "").split(".<locals>")[0]
+
+    @property
+    def output_units(self) -> str:
+        return FACTOR if self.maker in ("scale", "scale_by_schedule") else self.name
 
     def settings(self, flow: Flow) -> dict[Keys, Any]:
         return injected_values(self.plan(flow), flow.tree)
@@ -189,9 +198,7 @@ class GradientTransformation(Transform, metaclass=_AnyTransformation):
         return states[self.stage.name]
 
     def _links(self) -> tuple[Link, ...]:
-        # The name of the function that made the closure: "scale_by_lbfgs", say.
-        maker = getattr(self.stage.update_fn, "__qualname__", "").split(".<locals>")[0]
-        return (Link(self.stage, origin=maker),)
+        return (Link(self.stage, origin=self.stage.maker),)
 
 
 # Every transform of ours takes further keywords, and hands on those that a function accepts.

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
 import jax
@@ -44,7 +44,8 @@ class Transform(Value, optax.GradientTransformationExtraArgs):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Flax and `dataclasses` copy a named tuple by calling its class with its items.
-        owners = [x.__self__ for x in args if inspect.ismethod(x)]
+        items = [*args, *(kwargs.get(name) for name in self._fields)]
+        owners = [x.__self__ for x in items if inspect.ismethod(x)]
         if len(owners) == 2 and isinstance(owners[0], type(self)) and owners[0] == owners[1]:
             self.__dict__.update(owners[0].__getstate__())
         else:
@@ -81,13 +82,20 @@ class Transform(Value, optax.GradientTransformationExtraArgs):
     def __getitem__(self, index: Any) -> Any:
         return (self.init, self.update)[index]
 
+    def __contains__(self, item: object) -> bool:
+        return item in (self.init, self.update)
+
     def _replace(self, **functions: Callable[..., Any]) -> Any:
         return optax.GradientTransformationExtraArgs(*self)._replace(**functions)
+
+    @classmethod
+    def _make(cls, functions: Iterable[Any]) -> Any:  # type: ignore[override]
+        return optax.GradientTransformationExtraArgs(*functions)
 
     def __add__(self, other: object) -> NoReturn:
         raise TypeError(f"{self!r} is one transform, and no sequence of them. Use `gradtx.chain`.")
 
-    __radd__ = __mul__ = __rmul__ = __add__
+    __radd__ = __mul__ = __rmul__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
 
     def _links(self) -> tuple[Link, ...]:
         raise NotImplementedError

@@ -37,22 +37,30 @@ def read_arrays(
 ) -> Checkpoint:
     """The checkpoint in a file or a dict of any release, which is to go into `table`."""
     values = _in_todays_places(_by_replica(arrays), table)
-    if saved_from is not None:
-        old = StateTable(as_transform(saved_from, "`saved_from`"), table.params.source)
-        found = by_stage(values, old.stages)
-        return Checkpoint(
-            found, completed(old_chains.records_from(old, found, table), found, table)
-        )
+    old = (
+        None
+        if saved_from is None
+        else StateTable(as_transform(saved_from, "`saved_from`"), table.params.source)
+    )
     try:
         data = None if description is None else json.loads(description)
         names = [stage["name"] for stage in data["stages"]] if data else []
-        found = by_stage(values, [*names, *table.stages])
+        found = by_stage(values, [*names, *(old or table).stages])
         is_current = data is not None and "paths" in data
         records = decode(data) if data and is_current else old_chains.records_of(data, found, table)
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise Misuse(f"its description of the stages is not valid ({error!r}).") from None
+    if old:
+        # What a description knows of the run still holds.
+        known = {x.name: x for x in records} if is_current else {}
+        records = old_chains.records_from(old, found, table)
+        for i, record in enumerate(records):
+            if was := known.get(record.name):
+                records[i] = record.replace(
+                    settings=was.settings, replicas=was.replicas, per_replica=was.per_replica
+                )
     return Checkpoint(
-        found, completed(records, found, table), "" if is_current else old_chains.ADVICE
+        found, completed(records, found, table), "" if is_current or old else old_chains.ADVICE
     )
 
 

@@ -100,6 +100,8 @@ class Saved:
     """Its position in the stack."""
     factor: float | None = None
     """A number by which it is still to be multiplied."""
+    is_replicated: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether its copies are known to be the same."""
     is_averaged: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether its copies are still to be replaced by their mean."""
 

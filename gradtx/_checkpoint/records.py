@@ -12,6 +12,7 @@ from gradtx._chain.traits import Trait
 from gradtx._checkpoint.entries import StageEntries
 from gradtx._checkpoint.forms import Saved
 from gradtx._checkpoint.table import StateTable
+from gradtx._spec.arguments import wrong_type
 from gradtx._spec.values import Value
 
 Values = dict[str, dict[str, Saved]]
@@ -56,21 +57,22 @@ def describe(table: StateTable, values: Values | None = None) -> list[Record]:
         own, paths = stage.node.stage, [table.paths[at] for at in stage.positions]
         # Without state, most foreign stages are clips. A load can only see that one has moved.
         is_unknown = stage.node.has(Trait.FOREIGN) and not stage.name
-        if not (stage.name or own.output_units or is_unknown):
+        units = _words(stage, "output_units", own.output_units)
+        if not (stage.name or units or is_unknown):
             continue
         record = Record(
             stage.name,
             own.name,
             frozenset(paths),
             digest=f"{zlib.crc32(repr(_comparable(own.fields())).encode()):08x}",
-            output_units="" if is_unknown and own.output_units == own.name else own.output_units,
+            output_units="" if is_unknown and units == own.name else units,
             negates=bool(own.descends),
             unscales=stage.node.has(Trait.UNSCALES),
             slot_units={k: x for k, x in slot_units(stage, table).items() if x},
             settings=_settings(stage),
             is_disposable=bool(stage.entries) and own.is_disposable(_scalars(stage, table, values)),
             replicas=table.replicas,
-            per_replica=bool(stage.node.scope.unreduced_axes),
+            per_replica=bool(stage.node.scope.unreduced_axes) and not table.has_runs,
         )
         records.append(record)
     return records
@@ -82,7 +84,13 @@ def slot_units(stage: StageEntries, table: StateTable) -> dict[str, str]:
         return {}
     own, routes = stage.node.stage, stage.node.stage.routes(table.params)
     units = {table.paths[at]: own.slot_units(routes and routes[at]) for at in stage.positions}
-    return {path: x for path, x in units.items() if x is not None}
+    return {path: _words(stage, "slot_units", x) for path, x in units.items() if x is not None}
+
+
+def _words(stage: StageEntries, member: str, units: object) -> str:
+    if not isinstance(units, str):
+        raise wrong_type(f"{stage.node.title}: `{member}`", "a string", units)
+    return units
 
 
 def scalars_in(values: Mapping[str, Saved]) -> dict[str, np.ndarray]:

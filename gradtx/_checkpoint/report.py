@@ -7,13 +7,12 @@ import numpy as np
 from gradtx._chain.program import Node
 from gradtx._checkpoint.checkpoint import Checkpoint
 from gradtx._checkpoint.forms import Form, Saved
-from gradtx._checkpoint.names import spell_path
 from gradtx._checkpoint.records import Values, scalars_in
 from gradtx._checkpoint.table import StateTable
 from gradtx._checkpoint.transfer import Transfer
 from gradtx._spec.errors import quoted
 from gradtx._storage.formats import Plain
-from gradtx._wrappers.injection import InjectHyperparams
+from gradtx._wrappers.injection import Injection
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +63,7 @@ class MigrationReport:
 def _rates(rates: dict[str, float]) -> str:
     if len(rates) == 1:
         return f"{next(iter(rates.values())):g}"
-    return " and ".join(f"{x:g} in {name!r}" for name, x in rates.items()) or "none"
+    return " and ".join(f"{x:g} in {name!r}" for name, x in rates.items()) or "unknown"
 
 
 def account(report: MigrationReport, saved: Checkpoint, transfers: list[Transfer]) -> None:
@@ -109,15 +108,15 @@ def next_rates(table: StateTable, values: Values) -> dict[str, float]:
     for stage in table.in_order:
         own, saved = stage.node.stage, scalars_in(values.get(stage.name, {}))
         count = np.int32(saved["count"].max() if "count" in saved else 0)
-        if isinstance(own, InjectHyperparams) and "learning_rate" in own.injected:
-            rate = own.injected["learning_rate"]
-            rate = rate(count) if callable(rate) else saved.get("hyperparams.learning_rate", rate)
-            injected.update(stage.node.inner.everything())
-        elif settings := [
-            x for x in own.settings(stage.flow).items() if x[0][-1] == "learning_rate"
-        ]:
-            keys, first = settings[0]
-            rate = saved.get(spell_path(keys), first)
+        settings = {k: x for k, x in own.settings(stage.flow).items() if k[-1] == "learning_rate"}
+        if settings:
+            keys, rate = next(iter(settings.items()))
+            if rate is not None:
+                rate = saved.get(
+                    next(x for x in stage.entries if x.keys == stage.keys + keys).fields[0], rate
+                )
+            elif isinstance(own, Injection) and "learning_rate" in own.schedules:
+                rate = own.schedules["learning_rate"](count)
             injected.update(stage.node.inner.everything())
         elif stage.node not in injected and (own.descends or (own.has_schedule and own._negates)):
             fields = own.at(count).fields()

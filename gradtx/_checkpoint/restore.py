@@ -23,6 +23,9 @@ from gradtx._storage.formats import Shape
 MOST = 20  # Entries named for each kind of problem. The rest are counted.
 
 
+_MIGRATE = "To convert it, load it as it was stored and call `migrate_state`"
+
+
 class Options(NamedTuple):
     partial: bool
     """Whether state may be lost."""
@@ -116,7 +119,7 @@ class _Fit:
                     f"'{transfer.name}/{field}' is built as {first}, but was saved as "
                     f"{value.read()[0]}, which may have been set during the run"
                 )
-            if before != first:
+            if not _is_same_setting(before, first, value.dtype):
                 self.superseded.add((was.name, field))
                 transfer.restart(field)
 
@@ -125,14 +128,14 @@ class _Fit:
         for field, was in transfer.origins.items():
             value, form = transfer.values[field], transfer.members[field][0].form
             pieces = value.form.pieces
-            if value.form.copies == 1:
+            if value.form.copies == 1 or value.is_replicated:
                 continue
             if was.per_replica and pieces <= (was.replicas or pieces):
                 stay_apart = form.per_replica and form.copies == value.form.copies
                 transfer.values[field] = value.replace(is_averaged=not stay_apart)
                 continue
             are_same_runs = pieces == form.pieces and was.replicas == transfer.record.replicas
-            if not (are_same_runs or pieces == was.replicas or has_equal_copies(value)):
+            if not (are_same_runs or has_equal_copies(value)):
                 self.problems.misfits.append(
                     f"'{transfer.name}/{field}' differs between {value.form.copies} runs, as in a "
                     "sweep under `vmap`. Pass a state with the same leading axes as `like`"
@@ -154,7 +157,7 @@ class _Fit:
             found = f"shape of {name!r}: expected {shape}, but found {value.shape}"
             fix = "To start that parameter afresh, give it `None` in `rename`"
             if not may_change:
-                return found
+                return f"{found}. {_MIGRATE}"
             if not (value.form.mirrors and form.mirrors):
                 return f"{name!r} is not shaped like its parameter, and cannot be padded. {fix}"
             if not fits_into(value.shape, shape):
@@ -165,7 +168,8 @@ class _Fit:
         is_compression = path is not None and min(value.dtype.itemsize, dtype.itemsize) < 4
         if are_real and (is_compression or may_change):
             return None
-        return f"dtype of {name!r}: expected {dtype}, but found {value.dtype}"
+        found = f"dtype of {name!r}: expected {dtype}, but found {value.dtype}"
+        return found if may_change or path is None else f"{found}. {_MIGRATE}"
 
     def _loss_scale(self) -> float:
         for transfer in self.transfers.values():
@@ -191,7 +195,7 @@ class _Fit:
     def lost(self) -> list[str]:
         """The saved values that matter, and that nothing continues."""
         used = {(was.name, x) for own in self.transfers.values() for x, was in own.origins.items()}
-        frozen = _frozen(self.table) if self.options.is_migration else frozenset()
+        frozen = frozen_paths(self.table) if self.options.is_migration else frozenset()
         return [
             f"{name}/{field}"
             for name, values in self.saved.values.items()
@@ -212,13 +216,14 @@ class _Fit:
                 f"none of its parameters is among {quoted(sorted(self.table.trained))}. Pass "
                 "`params` with the same nesting as before, or rename them with `migrate_state`"
             )
-        elif losses:
-            lines.append("`partial=True` drops that state, and starts the new afresh.")
         if lines:
+            advice = [self.saved.advice.strip()] if self.saved.advice else []
+            if losses and not self._is_another_model():
+                advice.append("`partial=True` drops that state, and starts the new afresh.")
             raise Misuse(
                 "the state does not fit this optimizer and these parameters."
                 + "".join(f"\n  {line}" for line in lines)
-                + f"\n{self.saved.advice}".rstrip()
+                + "".join(f"\n{line}" for line in advice)
             )
         if self.problems.wrong_counts:
             raise Misuse("\n".join(self.problems.wrong_counts))
@@ -226,6 +231,13 @@ class _Fit:
     def _losses(self, missing: list[str], lost: list[str]) -> list[str]:
         lines, told = list(self.problems.losses), tuple(f"{x}/" for x in self.misread)
         missing, lost = ([x for x in names if not x.startswith(told)] for names in (missing, lost))
+        changed = [f"{x.name}/{field}" for x in self.saved.records for field in x.settings]
+        if changed := [name for name in changed if name in lost]:
+            lines.append(
+                f"{quoted(changed)} may have changed during the run, and no one stage takes it. If "
+                "the new chain has the value that you want, it can be dropped"
+            )
+            lost = [name for name in lost if name not in changed]
         gone = [x for x in self.was if x not in self.sources.values() and _is_named_in(lost, x)]
         new = [name for name, x in self.transfers.items() if not x.kept]
         kinds = {self.was[x].kind for x in gone}
@@ -269,7 +281,7 @@ def _matters(record: Record, values: Mapping[str, Saved], field: str) -> bool:
         return record.settings[field] is not None and not _equals(value, record.settings[field])
     if record.is_disposable or counts.is_count(value) or counts.copied_scalar(field, values):
         return False
-    return "/" in field or (record.kind == "foreign" and bool(value.shape))
+    return "/" in field or (record.kind == "foreign" and value.dtype != bool)
 
 
 def _owners(record: Record, field: str) -> list[str]:
@@ -279,7 +291,7 @@ def _owners(record: Record, field: str) -> list[str]:
     return paths_in(field)[1:2] if field not in record.settings else []
 
 
-def _frozen(table: StateTable) -> frozenset[str]:
+def frozen_paths(table: StateTable) -> frozenset[str]:
     """The parameters that meet no stage with slots, and no learning rate."""
     stages = [
         x
@@ -294,11 +306,15 @@ def _is_named_in(names: list[str], stage: str) -> bool:
     return any(name.startswith(f"{stage}/") for name in names)
 
 
+def _is_same_setting(a: object, b: object, dtype: np.dtype) -> bool:
+    if a in (None, UNKNOWN) or b is None:
+        return a == b
+    return np.array_equal(np.asarray(a).astype(dtype), np.asarray(b).astype(dtype))
+
+
 def _equals(value: Saved, setting: object) -> bool:
-    if setting is None or setting == UNKNOWN:
-        return False
-    wanted = np.asarray(setting).astype(value.dtype)
-    return wanted.shape == value.shape and bool(np.all(np.asarray(value.read()) == wanted))
+    """Whether all its copies have this setting."""
+    return all(_is_same_setting(setting, x, value.dtype) for x in np.asarray(value.read()).tolist())
 
 
 def fits_into(old: Shape, new: Shape) -> bool:

@@ -24,7 +24,7 @@ from gradtx._checkpoint.names import spell_path
 from gradtx._checkpoint.placing import placed
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse, quoted, sentences
-from gradtx._spec.trees import Tree, is_array, parameter_of
+from gradtx._spec.trees import Tree, is_array, longest_prefix, parameter_of
 from gradtx._storage.formats import Shape
 
 
@@ -85,7 +85,7 @@ class StateTable:
         axes = self.program.replica_axes
         if not axes:
             return 1
-        if len(self.lead) >= len(axes):
+        if self._replica_axes_in_lead:
             return math.prod(self.lead[-len(axes) :])
         mesh = mesh_of(self.arrays.values()) or mesh_of(self.params.values)
         if mesh and set(axes) <= set(mesh.shape):
@@ -93,10 +93,24 @@ class StateTable:
         pieces = max((x.form.pieces for x in self.entries()), default=1)
         return pieces if pieces > 1 and len(axes) == 1 else None
 
+    @functools.cached_property
+    def _replica_axes_in_lead(self) -> int:
+        """None are under `shard_map`, whose mesh has axes that no leading axis is cut over."""
+        axes, first = self.program.replica_axes, next(iter(self.arrays.values()), None)
+        if (sharding := named_sharding(first)) and set(axes) <= set(sharding.mesh.shape):
+            used = jax.tree.leaves(tuple(sharding.spec)[: len(self.lead)])
+            if not set(axes) <= set(used):
+                return 0
+        return len(axes) if len(self.lead) >= len(axes) else 0
+
+    @property
+    def has_runs(self) -> bool:
+        """Whether any leading axis may count separate runs, as in a sweep."""
+        return len(self.lead) > self._replica_axes_in_lead
+
     def is_replicated(self, form: Form) -> bool:
         """Whether all the copies of an entry are known to be the same."""
-        has_runs = len(self.lead) > len(self.program.replica_axes)
-        return not (has_runs or form.per_replica)
+        return not (self.has_runs or form.per_replica)
 
     def read(self, entry: Entry, fetch: Callable[[jax.Array], Any] | None = None) -> np.ndarray:
         """The values as `[copy, member, *shape]`, with one copy if all are the same.
@@ -123,7 +137,7 @@ class StateTable:
         """A member whose arrays stay where they are."""
         arrays = [self.arrays[keys] for keys in entry.parts]
         arrays = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in arrays]
-        return Saved(entry.form, arrays, member)
+        return Saved(entry.form, arrays, member, is_replicated=self.is_replicated(entry.form))
 
     def write(self, value_of: Callable[[str, str], Saved | None]) -> PyTree:
         """A state like this one, from the value for each stage and field. It may keep their memory.
@@ -204,12 +218,15 @@ class StateTable:
             raise Misuse(f"for a chain of `gradtx.optax`, {what} must hold real arrays.")
         tree = Tree(self.tx._kept(state))
         expected = {keys for entry in self.entries() for keys in entry.parts}
+        fields = {y.keys[: len(x.keys) + 1]: None for x in self.in_order for y in x.entries}
         values = list(tree.values)
         for i, at in enumerate(parameter_of(tree, self.params)):
             # Optax has slots for integer leaves too, and one element in place of an unused slot.
             is_idle = at is not None and self.paths[at] not in self.trained
             is_filler = getattr(values[i], "shape", ())[-1:] == (1,)
-            if tree.keys[i] not in expected and (is_idle or is_filler):
+            # It also has slots where the engine needs none, as in a window of one call.
+            is_unused = longest_prefix(tree.keys[i], fields) is None
+            if tree.keys[i] not in expected and (is_idle or is_filler or is_unused):
                 values[i] = None
         return tree.like(values)
 

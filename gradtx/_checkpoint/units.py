@@ -69,6 +69,8 @@ def _compare(
         if (saved := was.slot_units.get(path, "" if was.digest else units)) != units:
             return f"{path!r} was saved as `{saved}`, and is now `{units}`"
         if change := _change(*([x for x in side if path in x.leaves] for side in sides)):
+            if not was.digest:
+                return "the checkpoint does not say which stages stood before it"
             return f"{change}, for {path!r}"
     return None
 
@@ -102,6 +104,10 @@ def _change(
             return f"{_named(units)} has moved from {direction}"
     # A new value of a rate or a scale is an ordinary change of a hyperparameter.
     then, now = _effects(was_before), _effects(before)
+    unknown = [sum(not x.output_units for x in side) for side in (was_before, before)]
+    rates = [_effects(side)[FACTOR] for side in (was_after, after)]
+    if (unknown[1] - unknown[0]) * (rates[1] - rates[0]) < 0:
+        return "a rate on one side of it has been exchanged for a foreign stage on the other"
     for units in now - then:
         return f"{_named(units)} now stands before it"
     for units in then - now:

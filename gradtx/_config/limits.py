@@ -46,7 +46,7 @@ _CLIPS = {
 
 
 def is_list(x: object) -> bool:
-    return isinstance(x, Sequence) and not isinstance(x, str | bytes)
+    return isinstance(x, Sequence) and not isinstance(x, str | bytes | Transform)
 
 
 def check_size(config: Any) -> None:

@@ -10,7 +10,7 @@ from gradtx._checkpoint.entries import plain
 from gradtx._checkpoint.forms import Saved
 from gradtx._checkpoint.records import describe
 from gradtx._checkpoint.restore import Options, restore
-from gradtx._checkpoint.table import StateTable, as_foreign
+from gradtx._checkpoint.table import StateTable
 from gradtx._spec.arguments import CountOrZero, Flag, PyTree, check_argument
 from gradtx._spec.errors import Misuse
 
@@ -29,8 +29,7 @@ class Draft:
     ) -> None:
         self.partial = check_argument(Flag, partial, f"{caller}: `partial`")
         self.step = check_argument(CountOrZero | None, step, f"{caller}: `step`")
-        tx = as_transform(tx, caller)
-        self.table = StateTable(tx if tx._shows_stages else as_foreign(tx), params, like)
+        self.table = StateTable(as_transform(tx, caller), params, like)
         self.chain = describe(self.table)
         self.records = {record.name: record for record in self.chain}
         self.members = {

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradtx._chain.chain import as_transform
 from gradtx._chain.rule import Rule
 from gradtx._chain.stage import Stage
 from gradtx._chain.traits import Trait
@@ -15,6 +16,8 @@ from gradtx._chain.transform import Transform
 from gradtx._checkpoint.entries import StageEntries, plain
 from gradtx._checkpoint.names import paths_in, spell, spell_path
 from gradtx._checkpoint.records import slot_units
+from gradtx._checkpoint.restore import frozen_paths
+from gradtx._checkpoint.table import as_foreign
 from gradtx._checkpoint.units import around
 from gradtx._convert.draft import Draft
 from gradtx._convert.optax_structure import Position, positions_under_optax, walk
@@ -77,7 +80,10 @@ def from_optax(
         1
     """
     with blaming("from_optax"):
-        draft = Draft("from_optax", tx, params, like, partial, step)
+        tx = as_transform(tx, "from_optax")
+        draft = Draft(
+            "from_optax", tx if tx._shows_stages else as_foreign(tx), params, like, partial, step
+        )
         pieces = _pieces(optax_state, draft)
         sources = _match(draft, pieces)
         _check_positions(draft, sources)
@@ -179,12 +185,19 @@ def _check_positions(draft: Draft, sources: dict[str, _Piece]) -> None:
         before = [
             x for x in around(draft.chain, record)[0] if x.output_units and x.leaves & record.leaves
         ]
-        is_first = piece.at.inside + piece.at.outside == 0
+        is_first = not piece.at.before
         if is_first and not before:
             continue  # Both hold plain gradients, whatever follows.
         if stage.node.wrapper and not is_first:
             continue  # The stages that it governs show whether its place is right.
-        if (piece.kind, piece.at.inside, piece.at.outside) in positions():
+        # A rule that normalizes would undo a rate before it, so what follows it does not matter.
+        may_end_otherwise = stage.node.stage._normalizes and not before
+        if any(
+            (kind, at.before, at.inside) == (piece.kind, piece.at.before, piece.at.inside)
+            and (at.after == piece.at.after or may_end_otherwise)
+            and at.labels in ((), piece.at.labels)
+            for kind, at in positions()
+        ):
             continue
         raise Misuse(
             f"Optax's {piece.kind} has another place in its chain than {stage.node.title} has in "
@@ -200,7 +213,7 @@ def _losses(piece: _Piece, tx: Transform) -> list[str]:
         return [
             f"injected `{name}` of {unbox(x)!s}{where}"
             for name, x in piece.fields["hyperparams"].items()
-            if not (_is_scheduled(piece, name) or _is_argument(tx, name, np.asarray(unbox(x))))
+            if not (_is_scheduled(piece, name) or _is_argument(tx, piece, name))
         ]
     is_idle = piece.kind == "MultiStepsState" and not np.any(piece.fields["mini_step"])
     return [] if piece.kind in _LIGHT or is_idle else [piece.kind + where]
@@ -210,26 +223,30 @@ def _is_scheduled(piece: _Piece, name: str) -> bool:
     return name in piece.fields.get("hyperparams_states", ())
 
 
-def _is_argument(tx: Transform, name: str, value: np.ndarray) -> bool:
-    """Whether any constructor in `tx` was called with this number, or has it as its default."""
-    for arguments in _arguments_in(tx):
-        given = arguments.get(name)
-        if isinstance(given, int | float | np.ndarray) and np.all(
-            np.asarray(given, value.dtype) == value
-        ):
-            return True
-    return False
+def _is_argument(tx: Transform, piece: _Piece, name: str) -> bool:
+    """Whether each constructor in `tx` that may stand for the injected one has this value."""
+    injected = piece.fields["hyperparams"]
+    value = np.asarray(unbox(injected[name]))
+    having = [x for x in _arguments_in(tx, piece.at.labels) if name in x]
+    given = [x[name] for x in [x for x in having if injected.keys() <= x.keys()] or having]
+    return bool(given) and all(
+        isinstance(x, int | float | np.ndarray) and np.all(np.asarray(x, value.dtype) == value)
+        for x in given
+    )
 
 
-def _arguments_in(x: object) -> Iterator[dict[str, Any]]:
+def _arguments_in(x: object, labels: tuple[Any, ...]) -> Iterator[dict[str, Any]]:
+    """Those of each constructor in `x`, defaults too. Of groups, only `labels` are entered."""
     if isinstance(x, Transform):
         if x.call and x.call.name in CONSTRUCTORS:
             parameters = inspect.signature(CONSTRUCTORS[x.call.name]).parameters
             yield {name: p.default for name, p in parameters.items()} | x.call.kwargs
-            yield from _arguments_in([x.call.args, x.call.kwargs])
+            yield from _arguments_in([*x.call.args, *x.call.kwargs.values()], labels)
+    elif isinstance(x, dict) and labels and labels[0] in x:
+        yield from _arguments_in(x[labels[0]], labels[1:])
     elif isinstance(x, tuple | list | dict):
         for item in x.values() if isinstance(x, dict) else x:
-            yield from _arguments_in(item)
+            yield from _arguments_in(item, labels)
 
 
 def _hyperparams(piece: _Piece) -> dict[str, Any]:
@@ -253,10 +270,11 @@ def _convert(draft: Draft, stage: StageEntries, piece: _Piece) -> None:
             draft.scheduled.add(name)
     if piece.kind == "AddNoiseState":
         draft.put_fresh(f"{stage.name}/rng_key")  # The noise is as strong, but another stream.
+    frozen = frozen_paths(draft.table)  # Optax's `freeze` leaves them their slots.
     for slot, tree in slots.items():
         for path, x in _arrays(tree).items():
             name = f"{stage.name}/{slot}/{path}"
-            if name in draft.members or not TABLE[piece.kind].is_filler(x):
+            if name in draft.members or not (path in frozen or TABLE[piece.kind].is_filler(x)):
                 draft.put(name, x)
 
 

@@ -25,10 +25,12 @@ from gradtx._wrappers.injection import InjectHyperparams
 class Position(NamedTuple):
     """Where a transform's state stands in an Optax state."""
 
+    before: tuple[str, ...] = ()
+    """The classes of the states that come before it."""
     inside: int = 0
-    """How many transforms come before it in its own chain."""
-    outside: int = 0
-    """How many come before that chain."""
+    """How many of those are in its own chain."""
+    after: int = 0
+    """How many come after it."""
     labels: tuple[Any, ...] = ()
     windows: int = 0
     """How many `MultiSteps` wrap it."""
@@ -40,6 +42,10 @@ def walk(
     """The named tuples in a state, outside in. It enters none for which `is_whole` holds."""
     at = at or Position()
     kind = kind_of(state)
+    if isinstance(state, optax.GradientTransformation):
+        raise Misuse(
+            "found a transform in place of a state. The order is (tx, optax_state, params)."
+        )
     if is_whole(state):
         yield state, at
     elif kind in PARTITIONS:
@@ -51,11 +57,11 @@ def walk(
         for inner in wrapped_by(state):
             yield from walk(inner, is_whole, inside)
     elif isinstance(state, tuple | list | OrderedDict):
-        before = 0
-        for part in state.values() if isinstance(state, OrderedDict) else state:
-            position = at._replace(inside=before, outside=at.inside + at.outside)
+        parts = list(state.values() if isinstance(state, OrderedDict) else state)
+        for i, part in enumerate(parts):
+            before, after = _classes_in(parts[:i]), at.after + len(_classes_in(parts[i + 1 :]))
+            position = at._replace(before=at.before + before, inside=len(before), after=after)
             yield from walk(part, is_whole, position)
-            before += _transforms_in(part)
     elif jax.tree.leaves(state):
         raise Misuse(
             "expected an Optax state, which is made of named tuples, but found a bare "
@@ -68,23 +74,21 @@ def wrapped_by(state: Any) -> list[PyTree]:
     return [getattr(state, name) for name in INNER if name in state._fields]
 
 
-def _transforms_in(state: PyTree) -> int:
+def _classes_in(state: PyTree) -> tuple[str, ...]:
+    """Those of the transforms in a state, without the wrappers round them."""
     if kind_of(state):
-        return sum(map(_transforms_in, wrapped_by(state))) if wrapped_by(state) else 1
-    if isinstance(state, tuple | list | OrderedDict):
-        return sum(map(_transforms_in, state.values() if isinstance(state, OrderedDict) else state))
-    return 1
+        return _classes_in(wrapped_by(state)) if wrapped_by(state) else (kind_of(state),)
+    if _is_bare(state):
+        return (type(state).__name__,)
+    parts = state.values() if isinstance(state, OrderedDict) else state
+    return tuple(kind for part in parts for kind in _classes_in(part))
 
 
-def positions_under_optax(tx: Transform, params: PyTree) -> set[tuple[str, int, int]]:
+def positions_under_optax(tx: Transform, params: PyTree) -> list[tuple[str, Position]]:
     """The class and the place of each state that the same chain has under Optax."""
     # Optax freezes with a transform of that name, or with `set_to_zero` in a group.
     twins = [_twin(tx, params, freeze) for freeze in (optax.EmptyState(), ())]
-    return {
-        (kind_of(x), at.inside, at.outside)
-        for twin in twins
-        for x, at in walk(twin, is_whole=_is_bare)
-    }
+    return [(kind_of(x), at) for twin in twins for x, at in walk(twin, _is_bare)]
 
 
 def _is_bare(state: PyTree) -> bool:

@@ -166,7 +166,7 @@ def _check_orientation(path: str, shape: tuple[int, ...]) -> None:
 
 def _parameters(state_dict: Any, draft: Draft) -> list[_Parameter]:
     found = []
-    for part in state_dict if isinstance(state_dict, list | tuple) else [state_dict]:
+    for part in state_dict if type(state_dict) in (list, tuple) else [state_dict]:
         if not (isinstance(part, Mapping) and {"state", "param_groups"} <= set(part)):
             has = f"the keys {quoted(part)}" if isinstance(part, Mapping) else type(part).__name__
             raise Misuse(

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 
 from gradtx._spec import compat, numerics
 from gradtx._spec.trees import Tree, is_array, unbox
+from gradtx._spec.values import Value
 
 Fields = dict[str, Any]
 
@@ -202,9 +203,10 @@ TABLE: dict[str, Row] = {
 }
 
 
-def kind_of(state: Any) -> str:
-    """The name of a named tuple's class. Empty for anything else."""
-    return type(state).__name__ if isinstance(state, tuple) and hasattr(state, "_fields") else ""
+def kind_of(state: object) -> str:
+    """The name of a named tuple's class. Empty for anything else, and for a transform."""
+    is_named = isinstance(state, tuple) and hasattr(state, "_fields")
+    return type(state).__name__ if is_named and not isinstance(state, Value) else ""
 
 
 def own_fields(state: Any) -> Fields:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,6 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.foreign import injected_values
 from gradtx._chain.plans import Opaque
 from gradtx._chain.program import Inner, Link
-from gradtx._chain.stage import Wrapper
 from gradtx._optax.adapter import Part, drop_in, with_step
 from gradtx._optax.combinators import part_of
 from gradtx._optax.constructors import documented_as
@@ -23,16 +22,18 @@ from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse
 from gradtx._spec.trees import Keys
 from gradtx._storage.leaf import Leaf
-from gradtx._wrappers.injection import rebuild
+from gradtx._wrappers.injection import Injection, rebuild
 
 
-class Injected(Wrapper):
+class Injected(Injection):
     keeper: Any
     """Optax's wrapper round nothing. It has the values in its state, and runs their schedules."""
     build: Callable[[dict[str, Any]], Part]
+    functions: dict[str, Callable[..., Any]]
 
-    reads_updates = False
-    _acts_alone = True
+    @property
+    def schedules(self) -> Mapping[str, Callable[..., Any]]:
+        return self.functions
 
     def plan(self, flow: Flow) -> Any:
         # Optax gives the values the parameters' dtype, and in bfloat16 0.999 is one.
@@ -98,7 +99,8 @@ def inject_hyperparams(
         def template(params: PyTree) -> Any:
             return keeper.init(jnp.zeros(()))._replace(inner_state=first.template(params))
 
-        stage = Injected(keeper, build)
+        functions = {k: x for k, x in bound.arguments.items() if k in values and callable(x)}
+        stage = Injected(keeper, build, functions)
         tx = checked([Link(stage, origin="inject_hyperparams"), *first.tx._links()])
         shape = _Kept(stage, first.shape, "inner_state")
         part = Part(tx, shape, template, original, first.is_ours, first.is_foreign)

@@ -90,7 +90,7 @@ class Prodigy(DecayingRule):
 
 class BetaPair(Kind):
     def check(self, value: object, where: str) -> tuple[Any, ...]:
-        if not isinstance(value, tuple | list) or len(value) != 2:
+        if not isinstance(value, tuple | list) or len(value) != 2 or isinstance(value, Transform):
             raise wrong_type(where, "a pair of numbers in [0, 1)", value)
         return tuple(Number(0, 1, "[)").check(beta, where) for beta in value)
 

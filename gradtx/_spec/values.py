@@ -205,7 +205,7 @@ def _hashable(x: object) -> Hashable:
         return x
     if type(x) is dict and any(isinstance(key, Value) for key in x):  # JAX cannot sort these.
         return frozenset((key, _hashable(item)) for key, item in x.items())
-    leaves, structure = jax.tree.flatten(x)
+    leaves, structure = jax.tree.flatten(x, is_leaf=lambda y: isinstance(y, Value))
     return structure, tuple(map(_hashable_leaf, leaves))
 
 

@@ -61,23 +61,22 @@ class DataParallel(Wrapper):
     def _run(self, flow: Flow, inner: Inner) -> list[Leaf]:
         axes, weight = self.averages_over, batch_weight(flow, inner)
         self._refuse_unequal(weight, flow)
-        replicas, governed = lax.axis_size(axes), flow
+        replicas, extra = lax.axis_size(axes), dict(flow.extra)
         total = replicas if weight is None else lax.psum(weight, axes)
         moves = None
         if weight is not None:
             # A step of no weight is not taken, but a micro-batch of no weight still counts as one.
             if not inner.program.has(Trait.COMBINES_CALLS):
                 moves = jnp.greater(total, 0)
-            governed = governed.only_if(moves)
-            governed = governed.replace(extra={**flow.extra, "weight": total / replicas})
+            extra[WEIGHT] = total / replicas
         loss = batch_loss(flow)
         if loss is not None:
-            loss = numerics.ratio(
+            extra["value"] = numerics.ratio(
                 lax.psum(vary(weighed(loss, weight), axes), axes),
                 numerics.cast(total, flow.scalar_dtype),
             )
-            governed = governed.replace(extra={**governed.extra, "value": loss})
         leaves = compute(self._summed(leaf, weight, flow) for leaf in flow.leaves)
+        governed = flow.only_if(moves).replace(extra=extra)
         mean = governed.with_leaves(leaves).scaled(
             numerics.ratio(1.0, numerics.cast(total, flow.scalar_dtype))
         )

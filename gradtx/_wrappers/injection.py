@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,7 +23,19 @@ from gradtx._spec.values import Call
 from gradtx._storage.leaf import Leaf
 
 
-class InjectHyperparams(Wrapper):
+class Injection(Wrapper):
+    """A wrapper that keeps hyperparameters of the stages after it in its state."""
+
+    reads_updates = False
+    _acts_alone = True
+
+    @property
+    def schedules(self) -> Mapping[str, Callable[..., Any]]:
+        """By name, the hyperparameters that are functions of its count."""
+        raise NotImplementedError
+
+
+class InjectHyperparams(Injection):
     """Builds the first stages that it governs anew at each step, from the values in its state."""
 
     factory: Callable[..., Any]
@@ -32,9 +44,11 @@ class InjectHyperparams(Wrapper):
     dtype: Any
 
     counted = True
-    reads_updates = False
     unscheduled = ("factory",)
-    _acts_alone = True
+
+    @property
+    def schedules(self) -> Mapping[str, Callable[..., Any]]:
+        return {name: x for name, x in self.injected.items() if callable(x)}
 
     def check_start(self, flow: Flow) -> None:
         """Rounding can take a value out of its range: in float32, 1 - 1e-9 is 1."""
@@ -58,7 +72,7 @@ class InjectHyperparams(Wrapper):
     def plan(self, flow: Flow) -> States:
         dtype = self._dtype(flow)
         values = {name: jnp.asarray(x, dtype) for name, x in _at(self.injected, 0).items()}
-        scheduled = {name: None for name, x in self.injected.items() if callable(x)}
+        scheduled = dict.fromkeys(self.schedules)
         return {"hyperparams": values} | ({"scheduled": scheduled} if scheduled else {})
 
     def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
@@ -76,7 +90,7 @@ class InjectHyperparams(Wrapper):
 
     @property
     def has_schedule(self) -> bool:
-        return any(map(callable, self.injected.values()))
+        return bool(self.schedules)
 
 
 def rebuild(inner: Inner, tx: Transform) -> None:

@@ -139,13 +139,18 @@ class _Tracking(_Helper):
 
     def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         wishes = [tracker.by_layer(flow.tree) for tracker in self.trackers]
-        return inner(flow.with_notes(by_layer=list(map(any, zip(*wishes, strict=True))))), state
+        by_layer = list(map(any, zip(*wishes, strict=True)))
+        scalers = [node.name for node in inner.program.walk() if node.has(Trait.UNSCALES)]
+        loss_scale = inner.states[scalers[0]]["loss_scale"] if scalers else None
+        return inner(flow.with_notes(by_layer=by_layer, loss_scale=loss_scale)), state
 
 
 class _Measure(Stage):
     """Notes the gradient's squares: from the norm's pass, or else from each leaf's own work."""
 
     in_own_pass: bool
+    is_scaled: bool
+    """Whether the loss scale is still to come."""
 
     stateless = True
     counted = False
@@ -155,6 +160,8 @@ class _Measure(Stage):
             flow = _with_norm_and_shares(flow)
         if (squares := _shares(flow)) is None:
             flow, squares = _with_squares_deferred(flow, "value")
+        if self.is_scaled:
+            squares = tuple(x.scaled(1 / flow.notes["loss_scale"]) for x in squares)
         return flow.with_notes(gradient=squares), state
 
 
@@ -243,7 +250,9 @@ def _with_measure(program: Program) -> Program:
         nodes[at] = nodes[at].replace(inner=_with_measure(nodes[at].inner))
     else:
         # A norm needs a pass anyway, and deferred work must not end up in a window's branch.
-        nodes.insert(at, _added(_Measure(program.has(Trait.READS_NORM | Trait.COMBINES_CALLS))))
+        rest = Program(nodes[at:])
+        in_own_pass = rest.has(Trait.READS_NORM | Trait.COMBINES_CALLS)
+        nodes.insert(at, _added(_Measure(in_own_pass, is_scaled=rest.has(Trait.UNSCALES))))
     return Program(nodes)
 
 

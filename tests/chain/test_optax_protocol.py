@@ -123,3 +123,27 @@ def test_periodic_update():
     assert (found["w"] == expected["w"]).all()
     with pytest.raises(ValueError, match="update_period"):
         gradtx.periodic_update(new, old, 1, 0)
+
+
+def test_a_linen_module_can_hold_a_transform():
+    linen = pytest.importorskip("flax.linen")
+
+    class Holder(linen.Module):
+        tx: object
+
+        def __call__(self):
+            return self.tx
+
+    assert Holder(gradtx.muon(0.1)).apply({}) == gradtx.muon(0.1)
+
+
+def test_transforms_in_groups_count_for_the_hash():
+    assert len({hash(gradtx.muon(rate)) for rate in (0.1, 0.2, 0.3)}) == 3
+
+
+def test_a_transform_is_not_taken_for_a_state_or_a_config():
+    tx = gradtx.adam(0.1)
+    with pytest.raises(ValueError, match="order is \\(tx, optax_state"):
+        gradtx.from_optax(tx, optax.adam(0.1), W)
+    with pytest.raises(ValueError, match="holds a Recipe"):
+        gradtx.from_config(tx)

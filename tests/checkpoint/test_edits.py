@@ -134,7 +134,7 @@ def test_a_value_that_was_set_is_not_given_to_a_guess(move):
     old, new = inject(scale)(2.0), chain(inject(scale)(2.0), inject(scale)(4.0))
     assert_same_bits(move(old, old.init(PARAMS), new), new.init(PARAMS))
     state = gradtx.set_hyperparams(old.init(PARAMS), step_size=3.0)
-    with pytest.raises(ValueError, match="not certain.*named_chain"):
+    with pytest.raises(ValueError, match="may have changed during the run, and no one stage"):
         move(old, state, new)
     named = gradtx.named_chain(("gain", old))
     assert_close(update(named, move(old, state, named)), full(3))
@@ -151,7 +151,9 @@ def test_a_dict_without_a_description_holds_plain_gradients():
     arrays = undescribed(old, state := after(old, full(1)))
     assert "#stages" not in arrays
     assert_same_bits(import_state(old, arrays, PARAMS), state)
-    with pytest.raises(ValueError, match="(?s)now stands before it.*`saved_from=`"):
+    with pytest.raises(
+        ValueError, match="(?s)does not say which stages stood before it.*`saved_from=`"
+    ):
         import_state(new, arrays, PARAMS)
     arrays = undescribed(new, state := after(new, full(1)))
     assert_same_bits(import_state(new, arrays, PARAMS, saved_from=new), state)
@@ -180,6 +182,8 @@ OTHER_UNITS = {
         chain(scale(3.0), trace(0.9), scale(2.0)),
     ),
     "foreign rate": (chain(trace(0.9), optax.sgd(0.1)), chain(optax.sgd(0.1), trace(0.9))),
+    "Optax's scale": (chain(optax.scale(0.5), sgd(0.1, 0.9)), sgd(0.1, 0.9)),
+    "rate for foreign": (chain(trace(0.9), scale(-0.1)), chain(optax.sgd(0.1), trace(0.9))),
     "rules": (chain(trace(0.9), gradtx.adam(0.1)), chain(gradtx.scale_by_adam(), sgd(0.1, 0.9))),
     "window": (
         chain(accumulate(2), sgd(0.1), scale(2.0)),

@@ -100,7 +100,7 @@ def test_a_lowered_rate_is_not_dropped_unasked(move):
     for old, state in (plateau, lowered), (injected, was_set):
         assert_same_bits(move(old, old.init(W), plain), plain.init(W))
         with pytest.raises(
-            ValueError, match="(?s)unexpected: .*(plateau_scale|learning_rate).*partial"
+            ValueError, match="(?s)(scale|learning_rate)' may have changed.*partial"
         ):
             move(old, state, plain)
 
@@ -181,3 +181,66 @@ def test_someone_elses_file_is_not_replaced(tmp_path):
     path.write_bytes(path.read_bytes()[:100])  # A damaged checkpoint is ours to replace.
     gradtx.save_state(path, tx, tx.init(W), W)
     assert_same_bits(gradtx.load_state(path, tx, W), tx.init(W))
+
+
+def test_a_rule_declares_its_own_units(move):
+    class Summed(gradtx.Rule):
+        units: object
+
+        def slots(self):
+            return {"total": gradtx.Slot()}
+
+        def slot_units(self, route):
+            return self.units
+
+    state = Summed("metres").init(W)
+    assert_same_bits(move(Summed("metres"), state, Summed("metres")), state)
+    with pytest.raises(ValueError, match="'a' was saved as `metres`, and is now `feet`"):
+        move(Summed("metres"), state, Summed("feet"))
+    with pytest.raises(TypeError, match="summed: `slot_units` must be a string"):
+        move(Summed(0.9), state, Summed(0.9))
+
+
+def test_optaxs_own_plateau_is_not_dropped_unasked(move):
+    old = chain(sgd(0.1), optax.contrib.reduce_on_plateau())
+    with pytest.raises(ValueError, match="unexpected: .*'foreign/scale'"):
+        move(old, old.init(W), sgd(0.1))
+
+
+def test_the_same_argument_in_another_type_is_no_edit(move):
+    old, new = inject(sgd)(0.01), inject(sgd)(jnp.asarray(0.01))
+    assert rate(new, move(old, gradtx.set_hyperparams(old.init(W), learning_rate=0.5), new)) == 0.5
+
+
+def test_saved_from_does_not_hide_a_changed_argument():
+    old, new = inject(sgd)(0.5, 0.9), chain(gradtx.scale(1.0), inject(sgd)(0.25, 0.9))
+    arrays = gradtx.export_state(old, old.init(W), W)
+    assert rate(new, gradtx.import_state(new, arrays, W, saved_from=new)) == 0.25
+
+
+def test_a_sweep_inside_shard_map_keeps_all_its_runs(move):
+    tx, mesh = (
+        chain(gradtx.data_parallel("i"), inject(adam)(0.1)),
+        jax.sharding.Mesh(jax.devices()[:2], "i"),
+    )
+    one = after(inject(adam)(0.1), 1)
+    sweep = jax.tree.map(lambda x: jnp.stack([x, 2 * x]), one)
+    sweep = jax.device_put(sweep, jax.NamedSharding(mesh, jax.P()))
+    assert_same_bits(move(tx, sweep, tx, like=sweep), sweep)
+    with pytest.raises(ValueError, match="differs between 2 runs"):
+        move(tx, sweep, tx, like=one)
+
+
+def test_optaxs_window_of_one_call(move):
+    tx = gradtx.optax.MultiSteps(gradtx.optax.adam(0.1), 1)
+    assert_same_bits(move(tx, state := after(tx, 2), tx), state)
+
+
+@pytest.mark.parametrize("library", [gradtx, gradtx.optax], ids=lambda x: x.__name__)
+def test_the_report_has_injected_rates(library):
+    old, new = map(
+        library.inject_hyperparams(library.adam), (0.25, optax.linear_schedule(1, 0, 10))
+    )
+    state, reports = gradtx.set_hyperparams(after(old, 20), learning_rate=0.5), []
+    gradtx.migrate_state(old, state, W, new, W, report=reports.append)
+    assert "rate: 0.5 before, 0 after" in str(reports[0])

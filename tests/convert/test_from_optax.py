@@ -95,6 +95,17 @@ def test_training_continues_as_in_optax(name):
     assert_close(moves(actual[0]), moves(expected[0]), 2e-4)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_slots_that_optax_keeps_for_frozen_leaves_are_left_out():
+    theirs, ours = (
+        x.chain(x.freeze({"w": False, "b": True}), x.adam(RATE)) for x in (OPTAX, gradtx)
+    )
+    params, state = stepper(theirs)(range(3), PARAMS, theirs.init(PARAMS))
+    expected, _ = stepper(theirs)(range(3, 6), params, state)
+    actual, _ = stepper(ours)(range(3, 6), params, from_optax(ours, state, params))
+    assert_close(actual, expected)
+
+
 @pytest.fixture(scope="module")
 def adam_state():
     return stepper(optax.adam(0.1))(range(3), PARAMS, optax.adam(0.1).init(PARAMS))[1]
@@ -151,7 +162,7 @@ def test_partial(adam_state):
     with pytest.warns(UserWarning) as seen:
         state = from_optax(tx, (adam_state, optax.trace(0.9).init(PARAMS)), PARAMS, partial=True)
     messages = [str(x.message) for x in seen]
-    assert messages == ["Dropped: Optax's TraceState.", "Dropped: 'adam/mu/b', 'adam/nu/b'."]
+    assert messages == ["Dropped: Optax's TraceState."]
     assert_same_bits(state["adam"]["nu"]["w"], adam_state[0].nu["w"])
 
 
@@ -215,12 +226,34 @@ def test_a_schedules_count_stays_on_its_side_of_an_accumulator():
     assert from_optax(ours, state, PARAMS)["learning_rate"]["count"] == 3
 
 
+def two_orders(x, order):
+    stages = [x.scale(-0.1), x.trace(0.9)][::order]
+    return x.partition({"w": x.chain(*stages), "b": x.chain(*stages[::-1])}, {"w": "w", "b": "b"})
+
+
+def test_a_lowered_rate_is_compared_with_its_own_groups():
+    def build(x, adam):
+        return x.partition({"w": adam(0.1), "b": adam(0.01)}, {"w": "w", "b": "b"})
+
+    state = build(optax, optax.inject_hyperparams(optax.adam)).init(PARAMS)
+    from_optax(build(gradtx, gradtx.adam), state, PARAMS)
+    state.inner_states["w"].inner_state.hyperparams["learning_rate"] = jnp.float32(0.01)
+    with pytest.raises(ValueError, match="injected `learning_rate` of 0.01 in 'w'"):
+        from_optax(build(gradtx, gradtx.adam), state, PARAMS)
+
+
 @pytest.mark.parametrize(
     "theirs, ours",
     [
         (optax.sgd(0.01, 0.9), gradtx.sgd(0.01, 0.9, lr_in_momentum=True)),
         (FLAT, gradtx.chain(gradtx.sgd(0.01, 0.9), gradtx.clip(1.0))),
         (FLAT, gradtx.chain(gradtx.clip(1.0), gradtx.sgd(0.01, 0.9))),
+        (FLAT, gradtx.chain(gradtx.scale(-0.01), gradtx.trace(0.9))),
+        (
+            optax.chain(optax.scale_by_schedule(RATE), optax.trace(0.9), optax.clip(1.0)),
+            gradtx.chain(gradtx.clip(1.0), gradtx.trace(0.9), gradtx.scale_by_schedule(RATE)),
+        ),
+        (two_orders(optax, 1), two_orders(gradtx, -1)),
         (
             optax.chain(optax.clip(1.0), optax.sgd(RATE, 0.9)),
             gradtx.sgd(0.01, 0.9, lr_in_momentum=True),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gradtx
+import gradtx.optax
 from gradtx import from_torch, select
 from tests.helpers import assert_close, assert_same_bits, train
 
@@ -184,6 +185,13 @@ def test_a_schedule_needs_the_step_where_pytorch_keeps_none():
 def test_refusals(tx, source, options, message):
     with pytest.raises(ValueError, match=f"(?s)^from_torch: .*{message}"):
         from_torch(tx, state_dict(source), PARAMS, **options)
+
+
+def test_into_a_chain_of_the_drop_in():
+    state = from_torch(gradtx.optax.adam(0.05), state_dict("AdamW"), PARAMS, **FLAX)
+    assert_same_bits(
+        state[0]._asdict(), from_torch(ADAM, state_dict("AdamW"), PARAMS, **FLAX)["adam"]
+    )
 
 
 def test_a_maximizing_optimizer_is_refused():

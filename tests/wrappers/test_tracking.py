@@ -313,3 +313,11 @@ def test_inside_one_groups_window_it_leaves_the_other_group_alone():
     tx = gradtx.partition({"a": window, "b": gradtx.sgd(0.5)}, {"a": "a", "b": "b"})
     updates, _ = jax.jit(tx.update)(params, tx.init(params), params)
     np.testing.assert_array_equal(updates["b"], -0.5)
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_a_loss_scale_inside_another_stage_is_taken_out(is_inside):
+    inner, track = [gradtx.static_loss_scale(4.0), gradtx.sgd(1.0)], [gradtx.track_norms()]
+    scoped = gradtx.MultiSteps(gradtx.chain(*track * is_inside, *inner), 1)
+    tx, w = gradtx.chain(scoped, gradtx.average_params(0.5), *track * (not is_inside)), jnp.ones(1)
+    assert gradtx.leaf_metrics(tx.step(4 * w, tx.init(w), w)[1])[""]["grad_norm"] == 1
