@@ -293,3 +293,12 @@ def test_a_loss_of_the_wrong_form_is_refused(loss, has_aux, message):
 def test_swapped_arguments_are_refused():
     with pytest.raises(TypeError, match=r"\(loss_fn, tx\)"):
         gradtx.value_and_step(ADAMW, scanned)
+
+
+def test_groups_with_different_back_ends_share_one_backward_pass():
+    def loops(first):
+        tx, params = gradtx.partition({"a": first, "b": ADAMW}, by_name), weights()
+        step = jax.make_jaxpr(gradtx.value_and_step(scanned, tx))
+        return str(step(params, tx.init(params), batch(0))).count(" scan[")
+
+    assert loops(chain(gradtx.fused(), ADAMW)) == loops(ADAMW)
