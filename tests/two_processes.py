@@ -47,6 +47,8 @@ def main(address, rank):
         skipped.append(gradtx.metrics(state)["skipped"].item())
     with pytest.raises(ValueError, match="each process sees only its own shards"):
         gradtx.migrate_state(tx, state, START, INNER, START)
+    with pytest.raises(ValueError, match="each process sees only its own shards"):
+        gradtx.migrate_state(INNER, jax.pmap(INNER.init)(params), START, tx, START)
     found = {"params": np.asarray(params)[0].tolist(), "skipped": skipped}
     print(json.dumps(found | {"migrated": migrated()}))
     jax.distributed.shutdown()

@@ -14,7 +14,6 @@ from gradtx._checkpoint.placing import on_every_host
 from gradtx._checkpoint.records import Values, describe
 from gradtx._checkpoint.table import StateTable
 from gradtx._spec.axes import Axes
-from gradtx._spec.errors import Misuse
 from gradtx._spec.trees import Tree
 
 
@@ -77,15 +76,6 @@ def placement_after(old: StateTable, params: Tree, has_replicas: bool) -> Placem
         )
         return Placement(mesh=mesh or mesh_of(old.arrays.values()), is_mapped=not is_alone)
     return Placement(shard_over=tuple(x for x in _further_axes(old) if mesh and x in mesh.shape))
-
-
-def refuse_local_shards(table: StateTable, arrays: Collection[jax.Array]) -> None:
-    is_local = all(getattr(x, "is_fully_addressable", False) for x in arrays)
-    if table.is_sharded and table.lead and is_local and jax.process_count() > 1:
-        raise Misuse(
-            "under `pmap`, each process sees only its own shards of `shard_state=True`. Use "
-            "`shard_map` and `state_shardings`, whose arrays span the processes."
-        )
 
 
 def _further_axes(old: StateTable) -> Axes:

@@ -6,7 +6,7 @@ import jax
 
 from gradtx._chain.chain import as_transform
 from gradtx._chain.transform import Transform
-from gradtx._checkpoint.live import placement_after, read_state, refuse_local_shards
+from gradtx._checkpoint.live import placement_after, read_state
 from gradtx._checkpoint.masters import Residuals
 from gradtx._checkpoint.renaming import Rename, successors
 from gradtx._checkpoint.report import MigrationReport, account, next_rates
@@ -78,8 +78,8 @@ def migrate_state(
         old = StateTable(old_tx, old_params, state, is_read=True)
         where = placement_after(old, Tree(new_params), bool(new_tx._program.replica_axes))
         new = StateTable(new_tx, new_params, like, where=where)
-        for table in old, new:
-            refuse_local_shards(table, (old if like is None else table).arrays.values())
+        if like is None:
+            new.refuse_local_shards(old.arrays.values())
 
         places, done = successors(old.params, new.params, rename), MigrationReport()
         _check_none_is_gone(old, places, partial)

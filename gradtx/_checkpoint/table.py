@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -62,6 +62,7 @@ class StateTable:
         self._check_positions(what)
         self.lead = self._leading_axes()
         if self.is_sharded:
+            self.refuse_local_shards(self.arrays.values())
             self.in_order = self._lay_out(self._shards())[1]
             self._leave_out_absent_scalars()
         self.in_order = [
@@ -107,6 +108,15 @@ class StateTable:
     def has_runs(self) -> bool:
         """Whether any leading axis may count separate runs, as in a sweep."""
         return len(self.lead) > self._replica_axes_in_lead
+
+    def refuse_local_shards(self, arrays: Iterable[jax.Array]) -> None:
+        """Raises `Misuse` if shards that lie as `arrays` do would be only this process's."""
+        is_local = all(getattr(x, "is_fully_addressable", False) for x in arrays)
+        if self.is_sharded and self.lead and is_local and jax.process_count() > 1:
+            raise Misuse(
+                "under `pmap`, each process sees only its own shards of `shard_state=True`. Use "
+                "`shard_map` and `state_shardings`, whose arrays span the processes."
+            )
 
     def is_replicated(self, form: Form) -> bool:
         """Whether all the copies of an entry are known to be the same."""

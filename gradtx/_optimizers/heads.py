@@ -27,13 +27,13 @@ def find_heads(
         return [], []  # The tree is one layer, not a model.
 
     head = None if any(map(model.is_head, left_out)) else _like_a_table(model, dense, sizes)
-    doubts = [keys for keys in _dead_ends(model, dense, sizes, left_out) if keys != head]
+    uncertain = [keys for keys in _dead_ends(model, dense, sizes, left_out) if keys != head]
     looked_at = [keys for keys in given if _is_flat(model, keys) and not model.is_table(keys)]
     has_head = head or any(model.is_head(keys) or keys in looked_at for keys in left_out)
     if not has_head and not any(len(keys) <= model.top + 2 for keys in looked_at):
-        doubts = list(dict.fromkeys(doubts + outermost))
+        uncertain = list(dict.fromkeys(uncertain + outermost))
     heads = [x for x in found if head and layer_of(x) == layer_of(head) and x not in given]
-    return heads, doubts
+    return heads, uncertain
 
 
 def _fits(axes: MatrixAxes, shape: Shape) -> bool:

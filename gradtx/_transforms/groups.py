@@ -26,7 +26,7 @@ from gradtx._storage.leaf import Leaf
 
 
 class Labeller(Value):
-    """A function from parameters to labels, which may have doubts about its own result."""
+    """A function from parameters to labels, which can check its own result."""
 
     def check_start(self, flow: Flow) -> None:
         """Raises `Misuse` if a new run should not start with its labels for these leaves."""

@@ -69,6 +69,8 @@ def test_experts_beside_replicated_weights_train_as_on_one_device(name):
     wanted, plain = (PARAMS, alone.init(PARAMS)), jax.jit(gradtx.value_and_step(loss, alone))
     for _ in range(2):
         (params, state), wanted = step(params, state, X), plain(*wanted, X)[1:]
+    if name == "accumulate":  # Only a state with replicas has this entry.
+        assert not state["accumulate"].pop("weighted")
     assert_close(jax.device_get((params, state)), wanted)
 
 

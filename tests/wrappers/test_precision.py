@@ -29,7 +29,8 @@ def test_trains_as_float32_for_1000_steps(bits, tol, dtype, use_step):
     expected, _ = train(adamw, cast(start, "float32"), cast(grads, "float32"))
     assert_close(gradtx.master_params(tx, state, params), expected, tol)
     assert_close(params, expected, 2.0**-8)
-    assert nbytes(state["master_weights"]) == 217 * (4 if bits == 32 else 1) + 4
+    # Besides the residuals there is the count, and for 24 bits that number itself.
+    assert nbytes(state["master_weights"]) == (217 * 4 + 4 if bits == 32 else 217 + 8)
 
 
 @pytest.mark.mostly_swept("*-False")
