@@ -18,6 +18,20 @@ from gradtx._storage.residuals import RESIDUALS
 Path = tuple[str, ...]
 T = TypeVar("T")
 
+# Orbax and Flax store a Flax box as a dict with one of these keys.
+_BOX_KEYS = ("value", "raw_value")
+
+
+def without_box_keys(stored: dict[Path, Any], wanted: Collection[Path]) -> dict[Path, Any]:
+    # A parameter may be called "value" too, so a key is only dropped where that gives a match.
+    found = {}
+    for path, x in stored.items():
+        short = path
+        while short and short not in wanted and short[-1] in _BOX_KEYS:
+            short = short[:-1]
+        found[short if short in wanted and short not in found else path] = x
+    return found
+
 
 def with_todays_scalars(found: dict[Path, Any], wanted: Collection[Path]) -> dict[Path, Any]:
     """The arrays, with the scalars that are wanted and follow from the others."""

@@ -10,14 +10,12 @@ from gradtx._chain.transform import Transform
 from gradtx._checkpoint import old_layouts
 from gradtx._checkpoint.entries import plain
 from gradtx._checkpoint.old_layouts import Path
+from gradtx._checkpoint.old_stacks import without_stacked_statistics
 from gradtx._checkpoint.placing import placed_like
 from gradtx._checkpoint.table import StateTable, as_foreign
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse, blaming, quoted
 from gradtx._spec.trees import Tree, is_array
-
-# Both libraries store a Flax box as a dict with one of these keys.
-_BOX_KEYS = ("value", "raw_value")
 
 
 def upgrade_state(tx: Transform, stored: PyTree, params: PyTree, like: PyTree = None) -> PyTree:
@@ -66,8 +64,9 @@ def upgrade_state(tx: Transform, stored: PyTree, params: PyTree, like: PyTree = 
         target = Tree(table.shown(list(table.models.values())))
         wanted = _arrays(target)
         found = old_layouts.with_bytes_widened(_arrays(Tree(stored)), table.entries())
+        found = without_stacked_statistics(found, table)
         found = old_layouts.with_todays_slots(
-            _without_box_keys(found, wanted),
+            old_layouts.without_box_keys(found, wanted),
             wanted,
             lambda path: np.zeros(wanted[path].shape, wanted[path].dtype),
         )
@@ -87,17 +86,6 @@ def _arrays(tree: Tree) -> dict[Path, Any]:
     """A tree's arrays by path. The keys are strings, because that is how both libraries store."""
     pairs = zip(tree.keys, map(plain, tree.values), strict=True)
     return {tuple(map(str, keys)): x for keys, x in pairs if is_array(x)}
-
-
-def _without_box_keys(stored: dict[Path, Any], wanted: dict[Path, Any]) -> dict[Path, Any]:
-    # A parameter may be called "value" too, so a key is only dropped where that gives a match.
-    found = {}
-    for path, x in stored.items():
-        short = path
-        while short and short not in wanted and short[-1] in _BOX_KEYS:
-            short = short[:-1]
-        found[short if short in wanted and short not in found else path] = x
-    return found
 
 
 def _check_fit(found: dict[Path, Any], wanted: dict[Path, Any]) -> None:

@@ -143,11 +143,15 @@ def record(case, folder):
     return stored
 
 
-if __name__ == "__main__":
-    assert gradtx.__version__ == "0.2.0" and not FILE.exists(), __doc__
-    assert FILE.parents[2] not in Path(gradtx.__file__).resolve().parents, __doc__
+def record_all(cases, file):
+    assert gradtx.__version__ == "0.2.0" and not file.exists(), __doc__
+    assert file.parents[2] not in Path(gradtx.__file__).resolve().parents, __doc__
     recorded = {}
-    for name, case in CASES.items():
+    for name, case in cases.items():
         with tempfile.TemporaryDirectory() as folder:
             recorded[name] = record(case, Path(folder))
-    FILE.write_bytes(gzip.compress(flax.serialization.msgpack_serialize(recorded), mtime=0))
+    file.write_bytes(gzip.compress(flax.serialization.msgpack_serialize(recorded), mtime=0))
+
+
+if __name__ == "__main__":
+    record_all(CASES, FILE)

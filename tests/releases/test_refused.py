@@ -12,6 +12,7 @@ import pytest
 
 import gradtx
 from tests.helpers import assert_close, assert_same_bits
+from tests.releases import packed_statistics
 from tests.releases.chains import arrays_by_path
 from tests.releases.refused import CASES, FILE, NESTED, OWN, STATISTICS, STEPS, WIDE
 
@@ -165,3 +166,17 @@ def test_only_the_slots_of_float8_statistics_are_dropped(name, form, opened):
     assert len(kept) < len(stored)
     assert_same_bits(arrays_by_path(state), kept)
     assert_trains(tx, state, params)
+
+
+@pytest.mark.parametrize("name", packed_statistics.CASES)
+def test_statistics_are_taken_out_of_their_stacks(name, tmp_path):
+    tx, _, params = packed_statistics.CASES[name]
+    data = gzip.decompress(packed_statistics.FILE.read_bytes())
+    stored = flax.serialization.msgpack_restore(data)[name]
+    # A file has each parameter's slots under its own name, so it needs no unpacking.
+    (tmp_path / "file").write_bytes(stored["file"])
+    expected = gradtx.load_state(tmp_path / "file", tx, params)
+    assert all(x.any() for x in jax.tree.leaves(expected["adam"]))
+    by_flax = flax.serialization.msgpack_restore(stored["flax"])
+    for raw in by_flax, pickle.loads(stored["orbax"]), expected:
+        assert_same_bits(gradtx.upgrade_state(tx, raw, params), expected)
