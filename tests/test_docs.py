@@ -69,5 +69,6 @@ def test_the_navigation_lists_every_page():
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(r"^::: gradtx\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    reference = (ROOT / "docs/api.md").read_text()
+    listed = re.findall(r"^(?:::: |\| `)gradtx\.(\w+)(?:$|` )", reference, re.MULTILINE)
     assert sorted(listed) == sorted(set(gradtx.__all__) - {"schedules"})
