@@ -57,7 +57,8 @@ class WideResidual(Residual):
 
     def __call__(self, stored: jax.Array, param: jax.Array) -> jax.Array:
         wide = param.astype(jnp.float32)
-        is_unmarked = (lax.bitcast_convert_type(stored, jnp.int32) & 1) == 0
+        # GCC does not vectorise a kernel that tests `bits & 1`.
+        is_unmarked = (lax.bitcast_convert_type(stored, jnp.int32) << 31) >= 0
         return wide + jnp.where(_is_far(stored, wide, param.dtype) & is_unmarked, 0, stored)
 
     def encode(self, master: jax.Array, reached: jax.Array, dtype: DTypeLike) -> jax.Array:
