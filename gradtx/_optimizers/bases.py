@@ -88,6 +88,15 @@ def refreshed(
     return jnp.linalg.qr(product).Q, jnp.take_along_axis(nu, along_axis, axis=axis)
 
 
+def without_shift(factor: jax.Array) -> jax.Array:
+    """A matrix with the same eigenvectors, from which a multiple of the identity is gone.
+
+    A solver's error grows with the matrix's norm, to which that multiple only adds.
+    """
+    least = jnp.diagonal(factor, axis1=-2, axis2=-1).real.min(axis=-1)[..., None, None]
+    return factor - least.astype(factor.dtype) * eyes(factor.shape, factor.dtype)
+
+
 def solved(factor: jax.Array, basis: jax.Array, due: jax.Array) -> jax.Array:
     """The eigenvectors, in descending order, of the matrices that are due. Others keep `basis`."""
 

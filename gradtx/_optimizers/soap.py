@@ -27,6 +27,7 @@ from gradtx._optimizers.bases import (
     refreshed,
     solved,
     square_shapes,
+    without_shift,
 )
 from gradtx._optimizers.matrices import LAST_TWO, MatrixAxes, MatrixRule
 from gradtx._optimizers.orthogonal import adjoint
@@ -213,7 +214,9 @@ class Refresh(Soap):
                 is_new = jnp.all(basis == 0, axis=(-2, -1), keepdims=True)
                 turned, permuted = refreshed(SIDES[side], factor, basis, nus[i])
                 nus[i] = jnp.where(scalars["refresh"], permuted, nus[i])
-                bases[i] = solved(factor, jnp.where(scalars["refresh"], turned, basis), is_new)
+                # KL's first factors are mostly the identity that they start from.
+                first = without_shift(factor) if self.kl else factor
+                bases[i] = solved(first, jnp.where(scalars["refresh"], turned, basis), is_new)
             pieces[f"{side}_basis"] = bases
         slots["nu"] = axes.join(nus, g.shape)
         return g
