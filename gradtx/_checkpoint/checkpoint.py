@@ -37,11 +37,9 @@ def read_arrays(
 ) -> Checkpoint:
     """The checkpoint in a file or a dict of any release, which is to go into `table`."""
     values = _in_todays_places(_by_replica(arrays), table)
-    old = (
-        None
-        if saved_from is None
-        else StateTable(as_transform(saved_from, "`saved_from`"), table.params.source)
-    )
+    old = None
+    if saved_from is not None:
+        old = StateTable(as_transform(saved_from, "`saved_from`"), table.params.source)
     try:
         data = None if description is None else json.loads(description)
         names = [stage["name"] for stage in data["stages"]] if data else []

@@ -112,9 +112,8 @@ def next_rates(table: StateTable, values: Values) -> dict[str, float]:
         if settings:
             keys, rate = next(iter(settings.items()))
             if rate is not None:
-                rate = saved.get(
-                    next(x for x in stage.entries if x.keys == stage.keys + keys).fields[0], rate
-                )
+                entry = next(x for x in stage.entries if x.keys == stage.keys + keys)
+                rate = saved.get(entry.fields[0], rate)
             elif isinstance(own, Injection) and "learning_rate" in own.schedules:
                 rate = own.schedules["learning_rate"](count)
             injected.update(stage.node.inner.everything())

@@ -21,8 +21,6 @@ from gradtx._spec.errors import Misuse, quoted, warn
 from gradtx._storage.formats import Shape
 
 MOST = 20  # Entries named for each kind of problem. The rest are counted.
-
-
 _MIGRATE = "To convert it, load it as it was stored and call `migrate_state`"
 
 

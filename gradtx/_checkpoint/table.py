@@ -45,7 +45,7 @@ class StateTable:
         is_read: bool = False,
     ) -> None:
         what = "`state`" if is_read else "`like`"
-        self.tx = tx if tx._runs_stages else as_foreign(tx)
+        self.tx = tx if tx._runs_stages else _as_foreign(tx)
         self.program, self.params, self._given = self.tx._program, Tree(params), state
         self.paths = [spell_path(keys) for keys in self.params.keys]
         self._lay_out = functools.cache(self._planned)
@@ -308,7 +308,12 @@ class StateTable:
         return whole[(0,) * n + (...,)]
 
 
-def as_foreign(tx: Transform) -> Transform:
+def as_users_see_it(tx: Transform) -> Transform:
+    """`tx`, as one foreign stage unless its state is a dict by stage."""
+    return tx if tx._shows_stages else _as_foreign(tx)
+
+
+def _as_foreign(tx: Transform) -> Transform:
     """`tx` as one stage, whose entries are the arrays of its state as users see it."""
     return GradientTransformation(tx.init, tx.update)
 

@@ -12,7 +12,7 @@ from gradtx._checkpoint.entries import plain
 from gradtx._checkpoint.old_layouts import Path
 from gradtx._checkpoint.old_stacks import without_stacked_statistics
 from gradtx._checkpoint.placing import placed_like
-from gradtx._checkpoint.table import StateTable, as_foreign
+from gradtx._checkpoint.table import StateTable, as_users_see_it
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse, blaming, quoted
 from gradtx._spec.trees import Tree, is_array
@@ -60,7 +60,7 @@ def upgrade_state(tx: Transform, stored: PyTree, params: PyTree, like: PyTree = 
             "it with `flax.serialization.msgpack_restore`, or Orbax's `restore` without a target."
         )
     with blaming("upgrade_state"):
-        table = StateTable(tx if tx._shows_stages else as_foreign(tx), params, like)
+        table = StateTable(as_users_see_it(tx), params, like)
         target = Tree(table.shown(list(table.models.values())))
         wanted = _arrays(target)
         found = old_layouts.with_bytes_widened(_arrays(Tree(stored)), table.entries())

@@ -17,7 +17,7 @@ from gradtx._checkpoint.entries import StageEntries, plain
 from gradtx._checkpoint.names import paths_in, spell, spell_path
 from gradtx._checkpoint.records import slot_units
 from gradtx._checkpoint.restore import frozen_paths
-from gradtx._checkpoint.table import as_foreign
+from gradtx._checkpoint.table import as_users_see_it
 from gradtx._checkpoint.units import around
 from gradtx._convert.draft import Draft
 from gradtx._convert.optax_structure import Position, positions_under_optax, walk
@@ -81,9 +81,7 @@ def from_optax(
     """
     with blaming("from_optax"):
         tx = as_transform(tx, "from_optax")
-        draft = Draft(
-            "from_optax", tx if tx._shows_stages else as_foreign(tx), params, like, partial, step
-        )
+        draft = Draft("from_optax", as_users_see_it(tx), params, like, partial, step)
         pieces = _pieces(optax_state, draft)
         sources = _match(draft, pieces)
         _check_positions(draft, sources)
@@ -228,7 +226,8 @@ def _is_argument(tx: Transform, piece: _Piece, name: str) -> bool:
     injected = piece.fields["hyperparams"]
     value = np.asarray(unbox(injected[name]))
     having = [x for x in _arguments_in(tx, piece.at.labels) if name in x]
-    given = [x[name] for x in [x for x in having if injected.keys() <= x.keys()] or having]
+    having_all = [x for x in having if injected.keys() <= x.keys()]
+    given = [x[name] for x in having_all or having]
     return bool(given) and all(
         isinstance(x, int | float | np.ndarray) and np.all(np.asarray(x, value.dtype) == value)
         for x in given
