@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx._autodiff.backward import BackwardPass
+from gradtx._autodiff.jitting import JittedStep
 from gradtx._autodiff.scheduler import Scheduled, Scheduler
 from gradtx._autodiff.trained import trained_leaves
 from gradtx._backends.jobs import is_staging
@@ -37,6 +38,19 @@ class TrainStep:
         self, params: PyTree, state: Any, *args: Any, **extra: Any
     ) -> tuple[Any, PyTree, Any]:
         return self._run(params, state, args, extra)[0]
+
+    def jit(self, **options: Any) -> JittedStep:
+        """This step compiled, with each parameter and slot overwritten by its own new value.
+
+        The parameters and the state are donated, so the arrays that you pass cannot be used again.
+        `jax.jit(step, donate_argnums=(0, 1))` may give their buffers to the wrong results, such as
+        an `aux` that is shaped like a weight, and then has to copy them.
+
+        Args:
+            options: Those of `jax.jit`, for the arguments `(params, state, *args)` and the results
+                `(value, params, state)`. `donate_argnums` names further arguments to donate.
+        """
+        return JittedStep(self, self._loss_fn, options)
 
     def explain(self, params: PyTree, state: Any, *args: Any, **extra: Any) -> dict[str, str]:
         """For each parameter's path, when its gradient is released, or why it is kept.
@@ -186,7 +200,7 @@ def value_and_step(loss_fn: Callable[..., Any], tx: Transform, has_aux: bool = F
 
     Examples:
         >>> tx, w = gradtx.sgd(0.25), jnp.array(3.0)
-        >>> train_step = jax.jit(gradtx.value_and_step(lambda w, y: (w - y) ** 2, tx))
+        >>> train_step = gradtx.value_and_step(lambda w, y: (w - y) ** 2, tx).jit()
         >>> loss, w, state = train_step(w, tx.init(w), 1.0)
         >>> print(loss, w)
         4.0 2.0
