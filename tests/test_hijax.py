@@ -79,3 +79,25 @@ def test_the_optimizer_is_inspected_saved_and_resumed(tmp_path, jit):
         gradtx.flax.load_optimizer(tmp_path / "saved", resumed, model)
     assert gradtx.metrics(resumed)["step"] == 2
     assert_close(nnx.as_pure(resumed.opt_state), nnx.as_pure(optimizer.opt_state))
+
+
+def test_value_and_step_trains_the_variables(jit):
+    with nnx.var_defaults(hijax=True):
+        model = nnx.Dict(w=nnx.Param(jnp.ones(2)), calls=nnx.BatchStat(jnp.zeros(())))
+        optimizer = gradtx.flax.Optimizer(model, gradtx.sgd(0.25, 0.9), wrt=nnx.Param)
+
+        def loss(model):
+            model.calls[...] += 1
+            return jnp.sum(model.w[...])
+
+        assert jit(lambda m, o: o.value_and_step(loss, m))(model, optimizer) == 2
+    assert model.w[...].tolist() == [0.75, 0.75]
+    assert model.calls[...] == 1
+    assert model.w.hijax and model.calls.hijax
+
+
+def test_value_and_step_refuses_references():
+    model = nnx.Dict(w=nnx.Param(jnp.ones(2)), calls=nnx.BatchStat(jnp.zeros(()), ref=True))
+    optimizer = gradtx.flax.Optimizer(model, gradtx.sgd(0.25), wrt=nnx.Param)
+    with pytest.raises(TypeError, match="`jax.Ref`.*without `ref=True`"):
+        optimizer.value_and_step(lambda model: jnp.sum(model.w[...]), model)

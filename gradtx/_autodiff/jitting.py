@@ -47,7 +47,7 @@ class JittedStep:
         options = options | {"donate_argnums": tuple(donated), "keep_unused": True}
         if isinstance(options.get("out_shardings"), tuple | list):
             options["out_shardings"] = Results(*options["out_shardings"])
-        self._jitted = jax.jit(train_step, **options)
+        self._jitted: Any = jax.jit(train_step, **options)
 
     def __call__(
         self, params: PyTree, state: Any, *args: Any, **extra: Any

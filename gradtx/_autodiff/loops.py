@@ -23,7 +23,7 @@ def is_stacked_output(instruction: Instruction, number: int) -> bool:
     equation, body = instruction.equation, _body(instruction)
     if (len(equation.invars), len(equation.outvars)) != (len(body.invars), len(body.outvars)):
         return False
-    return _are_stacked(equation.outvars, body.outvars)[instruction.outputs.index(number)]
+    return are_stacked(equation.outvars, body.outvars)[instruction.outputs.index(number)]
 
 
 def _body(instruction: Instruction) -> Any:
@@ -31,7 +31,7 @@ def _body(instruction: Instruction) -> Any:
     return getattr(body, "jaxpr", body)
 
 
-def _are_stacked(outside: Sequence[Any], inside: Sequence[Any]) -> list[bool]:
+def are_stacked(outside: Sequence[Any], inside: Sequence[Any]) -> list[bool]:
     return [x.aval.ndim > y.aval.ndim for x, y in zip(outside, inside, strict=True)]
 
 
@@ -44,8 +44,8 @@ class Loop:
 
     def __init__(self, instruction: Instruction) -> None:
         self._instruction, equation, body = instruction, instruction.equation, _body(instruction)
-        self._carries = _are_stacked(equation.outvars, body.outvars).count(False)
-        self._constants = _are_stacked(equation.invars, body.invars).count(False) - self._carries
+        self._carries = are_stacked(equation.outvars, body.outvars).count(False)
+        self._constants = are_stacked(equation.invars, body.invars).count(False) - self._carries
         self._consumers: dict[int, Any] = {}
         self._sources: dict[int, tuple[int, list[Conversion]]] = {}
 

@@ -67,6 +67,11 @@ class Scheduler:
         else:
             self._known = {at: (x, []) for at, x in backward.gradients.items()}
 
+    def wait_for(self, arrays: list[jax.Array]) -> None:
+        """Has the next pass start only when these small arrays are ready."""
+        parts = [x.ravel().astype(jnp.float32) for x in arrays]
+        self._norm = [jnp.sum(jnp.concatenate(parts))]
+
     def enter_auto_axes(self, mesh: AbstractMesh, outside: PyTree, inside: PyTree) -> None:
         self._backward = ExplicitPass(self._traced, mesh, outside, inside)
 
@@ -126,8 +131,7 @@ class Scheduler:
         own = self._pass(consumers) if consumers else {}
         if own:
             # XLA would take a later pass for this one, and keep its gradients for it.
-            parts = [x.ravel().astype(jnp.float32) for x in jax.tree.leaves(own)]
-            self._norm = [jnp.sum(jnp.concatenate(parts))]
+            self.wait_for(jax.tree.leaves(own))
         return own, others
 
     def _pass(self, consumers: dict[int, Consumer]) -> dict[int, Any]:

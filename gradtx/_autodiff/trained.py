@@ -11,7 +11,8 @@ from gradtx._spec.trees import Tree, dtype_of, is_array
 
 _LINEN_STATE = ("batch_stats", "cache", "intermediates")
 _SPLIT = (
-    "Pass the `params` of `graph, params, rest = nnx.split(model, nnx.Param, ...)`. Let the loss "
+    "`gradtx.flax.Optimizer.value_and_step` takes a whole model, and trains what `wrt` selects. Or "
+    "pass the `params` of `graph, params, rest = nnx.split(model, nnx.Param, ...)`, let the loss "
     "merge them, and return the new `rest` with `has_aux=True`."
 )
 
@@ -59,5 +60,6 @@ def _refuse_linen_state(params: Any) -> None:
     if others := [name for name in _LINEN_STATE if is_variables and name in params]:
         raise Misuse(
             f"`params` should hold only parameters, but has Linen's {quoted(others)}. Pass "
-            "`variables['params']`, and give the loss the other collections as an argument."
+            "`variables['params']`, and give the loss the other collections as an argument. For "
+            "`gradtx.flax.TrainState.value_and_step`, create the train state with only those."
         )

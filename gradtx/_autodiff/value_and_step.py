@@ -1,30 +1,22 @@
 """Differentiating and stepping in one call, so that the gradient never exists all at once."""
 
-import inspect
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from gradtx._autodiff.backward import BackwardPass
+from gradtx._autodiff.explanation import Explanation, measurement
+from gradtx._autodiff.gradients import Gradients
 from gradtx._autodiff.jitting import JittedStep
-from gradtx._autodiff.scheduler import Scheduled, Scheduler
-from gradtx._autodiff.trained import trained_leaves
-from gradtx._backends.jobs import is_staging
+from gradtx._autodiff.keywords import check_keywords
 from gradtx._backends.listing import Listing
-from gradtx._backends.xla import Xla
 from gradtx._chain.chain import as_transform
 from gradtx._chain.plans import over_arrays
-from gradtx._chain.program import Program
-from gradtx._chain.traits import ANY_KEYWORD
 from gradtx._chain.transform import Transform
-from gradtx._inspect.metrics import loss_scales, scale_loss
 from gradtx._spec.arguments import Flag, Function, PyTree, check_argument
-from gradtx._spec.axes import Axes, tracks_variation, vary, varying_axes
-from gradtx._spec.errors import Misuse, blaming
-from gradtx._spec.trees import Tree, dtype_of, is_array
+from gradtx._spec.errors import blaming
+from gradtx._spec.trees import Tree, is_array
 
 
 class TrainStep:
@@ -52,20 +44,27 @@ class TrainStep:
         """
         return JittedStep(self, self._loss_fn, options)
 
-    def explain(self, params: PyTree, state: Any, *args: Any, **extra: Any) -> dict[str, str]:
-        """For each parameter's path, when its gradient is released, or why it is kept.
+    def explain(self, params: PyTree, state: Any, *args: Any, **extra: Any) -> Explanation:
+        """When each gradient is released, and how much memory that saves. Print the result.
 
-        It only traces, so the arguments may be abstract. Each sentence starts with "released",
-        "kept" or "unused". For a chain with `data_parallel`, call it inside the map.
+        It is a dict from each parameter's path to a sentence, which starts with "released", "kept"
+        or "unused". Its `bytes` are what the compiler needs for the donated step, and its
+        `plain_bytes` what it needs for `jax.value_and_grad` and `tx.step`, donated too.
+
+        Nothing runs, so the arguments may be abstract, and nothing is compiled until the result is
+        printed or a figure is read. For a chain with `data_parallel`, call it inside the map. There
+        it gives only the sentences.
         """
         found: list[tuple[dict[int, str], list[int]]] = []
 
         def trace(arguments: Any) -> Any:
-            results, gradients, notes = self._run(*arguments)
-            found.append((notes, list(gradients)))
-            return list(gradients.values()), [x for x in jax.tree.leaves(results) if is_array(x)]
+            results, gradients = self._run(*arguments)
+            found.append((gradients.notes, list(gradients.by_position)))
+            arrays = [x for x in jax.tree.leaves(results) if is_array(x)]
+            return list(gradients.by_position.values()), arrays
 
-        of_arrays, arrays = over_arrays(trace, (params, state, args, extra))
+        arguments = params, state, args, extra
+        of_arrays, arrays = over_arrays(trace, arguments)
         listing = Listing(jax.make_jaxpr(of_arrays)(arrays))
         (notes, positions), paths = found[0], Tree(params).paths
         results = listing.outputs[len(positions) :]
@@ -76,106 +75,30 @@ class TrainStep:
             if gradient in read and not note.startswith(("kept", "unused")):
                 note = "kept: a stage needs the whole gradient, as to stack, shard or hand it on"
             sentences[paths[position]] = note or "unused: it is never computed"
-        return sentences
+
+        def results_of(release: bool, *arguments: Any) -> tuple[Any, PyTree, Any]:
+            return self._run(*arguments, release=release)[0]
+
+        ours, plain = functools.partial(results_of, True), functools.partial(results_of, False)
+        return Explanation(sentences, measurement(ours, arguments), measurement(plain, arguments))
 
     def _run(
-        self, params: PyTree, state: Any, args: tuple[Any, ...], extra: dict[str, Any]
-    ) -> tuple[tuple[Any, PyTree, Any], dict[int, Any], dict[int, str]]:
-        """The results, the gradients by their positions, and what became of each."""
-        tree, tx = Tree(params), self._tx
+        self,
+        params: PyTree,
+        state: Any,
+        args: tuple[Any, ...],
+        extra: dict[str, Any],
+        *,
+        release: bool = True,
+    ) -> tuple[tuple[Any, PyTree, Any], Gradients]:
+        def loss_of(params: PyTree) -> Any:
+            return self._loss_fn(params, *args)
+
         with blaming("value_and_step"):
-            _check_keywords(self._loss_fn, 1 + len(args), tx._program, extra)
-            arrays, replica_axes = trained_leaves(tree), tx._program.replica_axes
-        one = jnp.ones((), jnp.float32)
-        scale = scale_loss(one, state) if loss_scales(state) else one
-
-        def differentiate(arrays: dict[int, Any], scale: jax.Array) -> tuple[Any, dict[int, Any]]:
-            def loss_of(arrays: dict[int, Any]) -> tuple[jax.Array, Any]:
-                value = self._loss_fn(
-                    tree.like([arrays.get(i, x) for i, x in enumerate(tree.values)]), *args
-                )
-                return self._loss_in(value), value
-
-            # Or `shard_map` would sum the gradients, which is the work of `data_parallel`.
-            arrays = {i: vary(x, replica_axes) for i, x in arrays.items()}
-            loss, pull_back, value = jax.vjp(loss_of, arrays, has_aux=True)
-            _check_is_per_replica(loss, replica_axes)
-            seed = vary(scale.astype(loss.dtype), tuple(varying_axes(loss)))
-            # For a complex parameter, JAX gives the conjugate of the direction of ascent.
-            gradients = pull_back(seed)[0].items()
-            return value, {i: jnp.conj(g) if jnp.iscomplexobj(g) else g for i, g in gradients}
-
-        # Outside `jit` every array is computed, and so nothing could be saved.
-        if is_staging():
-            backward = BackwardPass(differentiate, arrays, scale)
-            value, gradients, scheduler = backward.value, backward.gradients, Scheduler(backward)
-        else:
-            (value, gradients), scheduler = differentiate(arrays, jnp.asarray(scale)), None
-        grads = tree.like([gradients.get(i) for i in range(len(tree.values))])
-        extra = {"value": self._loss_in(value)} | extra
-        if scheduler is None:
-            return (value, *tx.step(grads, state, params, **extra)), gradients, {}
-        with blaming("value_and_step"):
-            backend = Scheduled(scheduler, Xla(tx._program.traces))
-            new = tx._advance(grads, state, params, extra, True, backend)
-        return (value, *new), gradients, scheduler.notes
-
-    def _loss_in(self, value: Any) -> jax.Array:
-        if self._has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
-            found = type(value).__name__
-            raise TypeError(f"value_and_step: with `has_aux`, expected (loss, aux), not a {found}.")
-        loss = value[0] if self._has_aux else value
-        dtype = dtype_of(loss)
-        if dtype is None or dtype.kind == "c" or np.shape(loss) != ():
-            found = jax.typeof(loss).str_short() if is_array(loss) else f"a {type(loss).__name__}"
-            raise TypeError(
-                f"value_and_step: the loss must be a real floating-point scalar, but is {found}. "
-                "To return more, pass `has_aux=True`."
-            )
-        return jnp.asarray(loss)
-
-
-def _check_keywords(
-    loss_fn: Callable[..., Any], positional: int, program: Program, names: Iterable[str]
-) -> None:
-    """Keywords go to the optimizer, so this refuses any that may be meant for the loss."""
-    for name in names:
-        free = _free_keywords(loss_fn, positional)
-        is_read = name == "value" or name in program.keywords
-        if name in free or (ANY_KEYWORD in free and not is_read):
-            reason = f"the loss takes `{name}=` and would not get it"
-        elif not is_read and ANY_KEYWORD not in program.keywords:
-            reason = f"no stage reads `{name}=`"
-        else:
-            continue
-        raise Misuse(
-            f"keywords go to the optimizer, but {reason}. Pass the loss's arguments by position, "
-            "or wrap it in a function that sets them."
-        )
-
-
-def _free_keywords(function: Callable[..., Any], positional: int) -> set[str]:
-    """The keywords that a function takes after so many positional arguments."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # Some built-in callables have none.
-        return set()
-    return {
-        ANY_KEYWORD if p.kind is p.VAR_KEYWORD else p.name
-        for i, p in enumerate(parameters)
-        if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD)
-        or (p.kind is p.POSITIONAL_OR_KEYWORD and i >= positional)
-    }
-
-
-def _check_is_per_replica(loss: jax.Array, replica_axes: Axes) -> None:
-    for axis in filter(tracks_variation, replica_axes):
-        if axis not in varying_axes(loss):
-            raise ValueError(
-                f"value_and_step: the loss is already reduced over {axis!r}, and data_parallel "
-                "would average its gradient again. Return each replica's own loss, and take "
-                "`jax.lax.pmean` of the value afterwards."
-            )
+            check_keywords(self._loss_fn, 1 + len(args), self._tx._program, extra)
+        gradients = Gradients(loss_of, params, self._tx, state, self._has_aux, release)
+        params, state = gradients.step(gradients.grads, params, extra)
+        return (gradients.value, params, state), gradients
 
 
 def value_and_step(loss_fn: Callable[..., Any], tx: Transform, has_aux: bool = False) -> TrainStep:
@@ -195,8 +118,9 @@ def value_and_step(loss_fn: Callable[..., Any], tx: Transform, has_aux: bool = F
     Returns:
         A function `f(params, state, *args, **extra)` that returns `(value, params, state)`. `value`
         is what `loss_fn` returns. `args` go to the loss, and `extra` to `tx`, which also gets the
-        loss as `value=`. With the same arguments, `f.explain` says for each leaf when its gradient
-        is released.
+        loss as `value=`. `f.jit()` is that function compiled, with the parameters and the state
+        donated. With the same arguments as `f`, `f.explain` says for each leaf when its gradient is
+        released, and how many bytes the step needs.
 
     Examples:
         >>> tx, w = gradtx.sgd(0.25), jnp.array(3.0)

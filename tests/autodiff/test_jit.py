@@ -16,7 +16,8 @@ SGD = gradtx.sgd(0.25, 0.9)
 
 
 def weights():
-    return {"a": jnp.array(X + 2), "b": jnp.array(X - 3), "gain": jnp.array(np.float32(2))}
+    x = jnp.asarray(X)  # The results of JAX own their memory, and so can be donated.
+    return {"a": x + 2, "b": x - 3, "gain": x[-1] + 1}
 
 
 def loss(params, x):
@@ -74,7 +75,7 @@ def test_static_and_further_donated_arguments_count_from_the_parameters():
         return jnp.sum(params["a"] ** 2 if squared else params["a"]), total + params["b"]
 
     step = gradtx.value_and_step(loss, SGD, has_aux=True).jit(static_argnums=3, donate_argnums=2)
-    params, total = weights(), jnp.array(X)
+    params, total = weights(), jnp.asarray(X) + 1
     state = SGD.init(params)
     before = buffers((params, state, total))
     (value, total), params, state = step(params, state, total, False)
