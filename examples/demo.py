@@ -52,7 +52,9 @@ def train_step(params, state, windows):
 
 
 # Only the batch has a device axis. Every device holds the same parameters and state.
-train_step = jax.pmap(train_step, "batch", in_axes=(None, None, 0), out_axes=None)
+train_step = jax.pmap(
+    train_step, "batch", in_axes=(None, None, 0), out_axes=None, donate_argnums=(0, 1)
+)
 everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices(), "batch"), jax.P())
 
 name = f"{width}x{layers}"

@@ -56,9 +56,9 @@ def squared_error(model, positions, heights):
     return jnp.mean((jax.vmap(model)(positions) - heights) ** 2)
 
 
-@eqx.filter_jit
-def train_step(model, state, positions, heights):
-    grads = eqx.filter_grad(squared_error)(model, positions, heights)
+@eqx.filter_jit(donate="all-except-first")
+def train_step(batch, model, state):
+    grads = eqx.filter_grad(squared_error)(model, *batch)
     updates, state = tx.update(grads, state, eqx.filter(model, eqx.is_array))
     return eqx.apply_updates(model, updates), state
 
@@ -70,5 +70,5 @@ def held_out_error(model):
 before = held_out_error(model)
 for _ in range(steps):
     points = rng.choice(train, 512)
-    model, state = train_step(model, state, positions[points], heights[points])
+    model, state = train_step((positions[points], heights[points]), model, state)
 print(f"Held-out error: {before:.1f} -> {held_out_error(model):.1f} m (root mean square)")

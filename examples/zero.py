@@ -30,7 +30,13 @@ init = jax.pmap(lambda _, p: (p, tx.init(p)), "batch", in_axes=(0, None), out_ax
 params, state = init(np.arange(devices), char_model.init(model))
 
 
-@functools.partial(jax.pmap, axis_name="batch", in_axes=(None, 0, 0), out_axes=(None, 0, None))
+@functools.partial(
+    jax.pmap,
+    axis_name="batch",
+    in_axes=(None, 0, 0),
+    out_axes=(None, 0, None),
+    donate_argnums=(0, 1),
+)
 def train_step(params, state, windows):
     loss, grads = jax.value_and_grad(char_model.loss, argnums=1)(model, params, windows)
     params, state = tx.step(grads, state, params)

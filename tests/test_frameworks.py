@@ -126,3 +126,27 @@ def test_an_equinox_module_is_a_mask_and_may_be_passed_whole():
     assert not new.layers[0].weight.any()
     assert_same_bits(new.layers[0].bias, model.layers[0].bias)
     assert new.activation is model.activation
+
+
+def test_the_statistics_of_an_equinox_model_advance_once_under_value_and_step():
+    def make(key):
+        norm = eqx.nn.BatchNorm(8, axis_name="batch", momentum=0.5, mode="batch")
+        return eqx.nn.Sequential([eqx.nn.Linear(8, 8, use_bias=False, key=key), norm])
+
+    model, statistics = eqx.nn.make_with_state(make)(jax.random.key(0))
+    params, static = eqx.partition(model, eqx.is_inexact_array)
+
+    def loss(params, statistics):
+        batched = jax.vmap(eqx.combine(params, static), (0, None), (0, None), axis_name="batch")
+        y, statistics = batched(X, statistics)
+        return jnp.mean((y - X) ** 2), statistics
+
+    @jax.jit
+    def by_optax(params, statistics):
+        value, grads = jax.value_and_grad(loss, has_aux=True)(params, statistics)
+        updates, _ = theirs().update(grads, theirs().init(params), params)
+        return value, optax.apply_updates(params, updates)
+
+    tx, wanted = ours(mask=select(min_ndim=2)), by_optax(params, statistics)
+    step = gradtx.value_and_step(loss, tx, has_aux=True).jit(donate_argnums=2)
+    assert_close(step(params, tx.init(params), statistics)[:2], wanted)

@@ -39,7 +39,8 @@ def _lower(context: Any, x: object, title: str) -> list[Any]:
             here, there = ("host", "device") if old == HOST else ("device", "host")
             raise ValueError(
                 f"{title}: `jit` would reuse a donated array in {here} memory for {result}, which "
-                f"is in {there} memory, because it pairs arrays of one shape in order. Return the "
+                f"is in {there} memory, because it pairs arrays of one shape in order. Compile "
+                "`value_and_step(...)` with its method `.jit()`. In any other step, return the "
                 "donated arguments first and in the order in which they are taken, as in "
                 "`jit(lambda p, s, g: tx.step(g, s, p), donate_argnums=(0, 1))`, or give `jit` "
                 "all its `in_shardings` and `out_shardings`."

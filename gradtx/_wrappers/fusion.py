@@ -75,7 +75,8 @@ def fused(strict: Flag = False) -> Transform:
 
     Examples:
         >>> tx, w = gradtx.chain(gradtx.fused(), gradtx.sgd(0.5, momentum=0.9)), jnp.ones(2)
-        >>> print(jax.jit(tx.step)(w, tx.init(w), w)[0])
+        >>> step = jax.jit(lambda w, state: tx.step(w, state, w), donate_argnums=(0, 1))
+        >>> print(step(w, tx.init(w))[0])
         [0.5 0.5]
     """
     return Fuse(strict)

@@ -130,7 +130,7 @@ def test_donation_across_memories_is_refused_before_it_can_abort(name):
         "update": (tx.update, 1, (w, tx.init(w), w)),
         "aux": (with_aux, (0, 1), (w, tx.init(w))),
     }[name]
-    with pytest.raises(ValueError, match="offload_state: `jit` would .*Return the donated"):
+    with pytest.raises(ValueError, match="offload_state: `jit` would .*return the donated"):
         jax.jit(step, donate_argnums=donated).lower(*arguments)
 
 
