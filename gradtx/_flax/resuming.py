@@ -39,15 +39,16 @@ def load_optimizer(
     """Sets an `nnx.Optimizer`'s state and `step`, in place, from a file of `save_optimizer`.
 
     The chain may have been edited, and the options mean the same, as for `load_state`. After an
-    error the optimizer is as it was.
+    error the optimizer is as it was. It may come from `nnx.eval_shape`, which spares the memory of
+    a fresh state.
     """
     params, like = _trained(optimizer, model, "load_optimizer"), arrays_of(optimizer.opt_state)
     state, metadata = load("load_optimizer", path, optimizer.tx, params, like, partial, saved_from)
     # A file of `save_state` has no such note, but its state tells how many steps were applied.
     steps = metadata.get(_STEP) or np.max(metrics(state).get("step", 0))
     nnx.update(optimizer.opt_state, nnx.state(state, **graph_option(optimizer)))
-    step = optimizer.step[...]
-    optimizer.step[...] = placed_like(np.full(step.shape, int(steps), step.dtype), step)
+    step = arrays_of(optimizer.step)
+    nnx.update(optimizer, {"step": placed_like(np.full(step.shape, int(steps), step.dtype), step)})
 
 
 def _trained(optimizer: Any, model: Any, caller: str) -> PyTree:

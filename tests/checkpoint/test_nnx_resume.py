@@ -55,3 +55,15 @@ def test_a_file_without_a_step_and_swapped_arguments(tmp_path):
     assert optimizer.step[...] == 1
     with pytest.raises(TypeError, match="nnx.Optimizer"):
         gradtx.flax.save_optimizer(tmp_path / "file", model, optimizer)
+
+
+def test_an_abstract_optimizer_is_filled_in(tmp_path):
+    def create(model):
+        return gradtx.flax.Optimizer(model, gradtx.sgd(0.5, momentum=0.9), wrt=nnx.Param)
+
+    model = nnx.Dict(w=nnx.Param(jnp.ones(2)))
+    saved, loaded = create(model), nnx.eval_shape(create, model)
+    saved.update(model, nnx.state(model))
+    gradtx.flax.save_optimizer(tmp_path / "saved", saved, model)
+    gradtx.flax.load_optimizer(tmp_path / "saved", loaded, model)
+    assert_same_bits(jax.tree.leaves(loaded), jax.tree.leaves(saved))
