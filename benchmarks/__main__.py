@@ -16,6 +16,7 @@ from typing import Any
 BENCHMARKS = {
     "suite": "the optimizer's step beside Optax and PyTorch",
     "training": "whole train steps beside Optax",
+    "finetune": "the memory, time and loss of the GPT-2 example beside Optax",
     "muon": "Muon's step beside Optax's",
     "checkpoints": "saving and loading a state",
     "precision": "the held-out loss under each precision option",
@@ -49,6 +50,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "report": {"action": "store_true", "help": "run nothing, and report what earlier runs left"},
     "tiny": {"action": "store_true", "help": "try it out at a toy size"},
     "hlo": {"action": "store_true", "help": "keep each program's HLO"},
+    "model": {"help": "a GPT-2: its name on the hub, or a folder"},
     "out": {"type": Path, "help": "the folder for results"},
     "folder": {"type": Path, "help": "where to write, to choose the disk"},
 }

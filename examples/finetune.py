@@ -1,11 +1,13 @@
-"""Fine-tune all of GPT-2 in Flax NNX, stepping each layer inside the backward pass.
+"""Fine-tune all of GPT-2 in Flax NNX, with accumulation, a clip, AdamW and a moving average.
 
 Compare the optimizers' peak memory on a short batch (the default) and on a long one
-(--batch 2 --context 1024). Ctrl-C saves a gradtx or lean run, and the same command resumes it.
-A finished run writes a folder that --model and Hugging Face's transformers can load.
+(--context 1024 --loss-chunk 256). Ctrl-C saves a gradtx or lean run, and the same command resumes
+it. A finished run writes the averaged weights to a folder that --model and Hugging Face's
+transformers can load.
 """
 
 import argparse
+import math
 import signal
 import sys
 import threading
@@ -23,48 +25,10 @@ from memory import peak_memory
 from tqdm import tqdm
 
 import gradtx
+import gradtx.flax
 
 DTYPES = {"optax": jnp.float32, "gradtx": jnp.float32, "lean": jnp.bfloat16}
 HELD_OUT_TOKENS = 2048
-
-
-def adamw(library, schedule, max_norm):
-    """The optimizer that every run uses, from `library`, which is `gradtx` or `optax`."""
-    tx = library.adamw(schedule, weight_decay=0.1, mask=gpt2.decay_mask)
-    if max_norm is None:
-        return tx
-    return library.chain(library.clip_by_global_norm(max_norm), tx)
-
-
-def with_optax(loss_fn, schedule, max_norm):
-    """The optimizer and the train step. Every gradient exists before any parameter changes."""
-    tx = adamw(optax, schedule, max_norm)
-
-    def step(params, state, windows):
-        loss, grads = jax.value_and_grad(loss_fn)(params, windows)
-        updates, state = tx.update(grads, state, params)
-        return loss, optax.apply_updates(params, updates), state
-
-    return tx, step
-
-
-def with_gradtx(loss_fn, schedule, max_norm):
-    """The same arithmetic. Each layer's gradient is used as soon as it exists, and then freed."""
-    tx = adamw(gradtx, schedule, max_norm)
-    return tx, gradtx.value_and_step(loss_fn, tx)
-
-
-def with_lean_gradtx(loss_fn, schedule, max_norm):
-    """For bfloat16 parameters, with one byte for each of Adam's moments."""
-    tx = gradtx.chain(
-        gradtx.fused(),
-        gradtx.compress_state("int8"),
-        adamw(gradtx, schedule, max_norm),
-    )
-    return tx, gradtx.value_and_step(loss_fn, tx)
-
-
-OPTIMIZERS = {"optax": with_optax, "gradtx": with_gradtx, "lean": with_lean_gradtx}
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -72,22 +36,39 @@ parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's m
 parser.add_argument("--model", default="openai-community/gpt2", help="a GPT-2: hub name or folder")
 parser.add_argument(
     "--optimizer",
-    choices=OPTIMIZERS,
+    choices=DTYPES,
     default="gradtx",
-    help="AdamW in float32 from optax or gradtx (the default), or lean: bfloat16 with int8 state",
+    help="optax or gradtx (the default) in float32, or lean: bfloat16 weights and 8-bit state",
 )
-parser.add_argument("--batch", type=int, default=1, help="windows of text a step (default: 1)")
+parser.add_argument("--batch", type=int, default=1, help="windows a micro-batch (default: 1)")
 parser.add_argument("--context", type=int, default=128, help="tokens a window (default: 128)")
+parser.add_argument(
+    "--accumulate", type=int, default=4, metavar="K", help="micro-batches a step (default: 4)"
+)
 parser.add_argument(
     "--clip",
     type=float,
+    default=1.0,
     metavar="NORM",
-    help="clip by the global norm, which takes gradtx a second backward pass (default: no clip)",
+    help="the gradient's largest global norm, or inf for no clip (default: 1)",
 )
-parser.add_argument("--steps", type=int, help="how many (default: 16)")
+parser.add_argument(
+    "--average",
+    type=float,
+    default=0.9,
+    metavar="DECAY",
+    help="of the weights' moving average, which is evaluated and exported (default: 0.9)",
+)
+parser.add_argument(
+    "--loss-chunk",
+    type=int,
+    metavar="TOKENS",
+    help="compute the logits of so many tokens at a time (default: all at once)",
+)
+parser.add_argument("--steps", type=int, help="of the optimizer (default: 16)")
 parser.add_argument("--learning-rate", type=float, default=1e-4, help="the peak (default: 1e-4)")
 parser.add_argument("--quick", action="store_true", help="3 steps, and less held-out text")
-parser.add_argument("--explain", action="store_true", help="say when each gradient is released")
+parser.add_argument("--explain", action="store_true", help="say what the step keeps in memory")
 parser.add_argument("--out", type=Path, default="out/finetune", help="for model and checkpoint")
 args = parser.parse_args()
 steps = (3 if args.quick else 16) if args.steps is None else args.steps
@@ -95,8 +76,16 @@ if steps < 2:
     parser.error(f"--steps must be at least 2, one of them for warmup, but is {steps}")
 if min(args.batch, args.context) < 1:
     parser.error(f"--batch and --context must be positive, but are {args.batch} and {args.context}")
-if args.clip is not None and not args.clip > 0:
-    parser.error(f"--clip must be positive, but is {args.clip}. Leave it out for no clip")
+if args.accumulate < 1:
+    parser.error(f"--accumulate must be positive, but is {args.accumulate}. For none, pass 1")
+if not args.clip > 0:
+    parser.error(f"--clip must be positive, but is {args.clip}. For no clip, pass inf")
+if not 0 <= args.average < 1:
+    parser.error(
+        f"--average must be in [0, 1), but is {args.average}. For the last weights, pass 0"
+    )
+if args.loss_chunk is not None and args.loss_chunk < 1:
+    parser.error(f"--loss-chunk must be positive, but is {args.loss_chunk}. Or leave it out")
 if args.explain and args.optimizer == "optax":
     parser.error("--explain needs --optimizer gradtx or lean")
 if args.text and not args.text.is_file():
@@ -123,45 +112,131 @@ out = args.out / args.optimizer
 out.mkdir(parents=True, exist_ok=True)
 paused_file, state_file = out / "paused.safetensors", out / "optimizer.safetensors"
 resuming = state_file.exists()
-model = str(pretrained.folder.resolve()) if Path(args.model).is_dir() else args.model
-if resuming and (paused := gpt2.metadata_of(paused_file).get("model", model)) != model:
-    parser.error(f"{out} holds a paused run of {paused}, not of {model}. Choose another --out")
+source = str(pretrained.folder.resolve()) if Path(args.model).is_dir() else args.model
+if resuming and (paused := gpt2.metadata_of(paused_file).get("model", source)) != source:
+    parser.error(f"{out} holds a paused run of {paused}, not of {source}. Choose another --out")
 weights = paused_file if resuming else pretrained.weights
-graph, params = nnx.split(gpt2.load(pretrained.config, weights, DTYPES[args.optimizer]))
+model = gpt2.load(pretrained.config, weights, DTYPES[args.optimizer])
+graph = nnx.graphdef(model)
 
 
-def loss_of(params, windows):
-    logits = nnx.merge(graph, params)(windows[:, :-1])
-    return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
+def loss_of(model, windows):
+    features, targets = model.features(windows[:, :-1]), windows[:, 1:]
+    if args.loss_chunk:
+        return gpt2.chunked_loss(features, model.wte.embedding[...], targets, args.loss_chunk)
+    return gpt2.token_losses(features, model.wte.embedding[...], targets).mean()
 
 
-def batch_at(step):
-    return char_model.batch(train, step, (args.batch,), args.context)
+def loss_of_params(params, windows):
+    return loss_of(nnx.merge(graph, params), windows)
+
+
+def micro_batches(step):
+    return char_model.batch(train, step, (args.accumulate, args.batch), args.context)
 
 
 def held_out_loss(params):
     """Takes one window at a time, so that it needs less memory than a train step."""
     count = max(1, HELD_OUT_TOKENS // args.context // (4 if args.quick else 1))
     batches = char_model.batch(held_out, 0, (count, 1), args.context)
-    return np.mean([float(jax.jit(loss_of)(params, windows)) for windows in batches])
+    return np.mean([float(jax.jit(loss_of_params)(params, windows)) for windows in batches])
 
 
-schedule = gradtx.warmup_cosine_decay_schedule(
-    args.learning_rate / 10, args.learning_rate, max(1, steps // 10), steps
-)
-tx, value_and_step = OPTIMIZERS[args.optimizer](loss_of, schedule, args.clip)
-# Without donation, the old parameters and state would stay in memory beside the new ones.
-train_step = jax.jit(value_and_step, donate_argnums=(0, 1))
+def clipped_adamw(library):
+    """What every run does with the mean gradient. `library` is `gradtx` or `optax`."""
+    schedule = library.warmup_cosine_decay_schedule(
+        args.learning_rate / 10, args.learning_rate, max(1, steps // 10), steps
+    )
+    adamw = library.adamw(schedule, weight_decay=0.1, mask=gpt2.decay_mask)
+    if math.isinf(args.clip):
+        return adamw
+    return library.chain(library.clip_by_global_norm(args.clip), adamw)
 
-before = held_out_loss(params)
-state = gradtx.load_state(state_file, tx, params) if resuming else jax.jit(tx.init)(params)
-first = int(gradtx.metrics(state)["step"]) if resuming else 0
+
+class WithGradtx:
+    """Each layer's gradient goes into the accumulator as soon as it exists, and is then freed."""
+
+    def __init__(self):
+        if args.optimizer == "lean":
+            self.tx = gradtx.chain(
+                gradtx.fused(),
+                gradtx.compress_state("int8"),
+                gradtx.accumulate(args.accumulate, dtype="int8"),
+                clipped_adamw(gradtx),
+                gradtx.average_params(args.average, dtype="bfloat16"),
+            )
+        else:
+            self.tx = gradtx.chain(
+                gradtx.accumulate(args.accumulate),
+                clipped_adamw(gradtx),
+                gradtx.average_params(args.average),
+            )
+
+        def create(model):
+            return gradtx.flax.Optimizer(model, self.tx, wrt=nnx.Param)
+
+        if resuming:  # From shapes alone, so that no fresh state lies beside the loaded one.
+            self.optimizer = nnx.eval_shape(create, model)
+            gradtx.flax.load_optimizer(state_file, self.optimizer, model)
+        else:
+            self.optimizer = create(model)
+
+    # Without donation, the old weights and state would stay in memory beside the new ones.
+    @staticmethod
+    @nnx.jit(donate_argnums=(0, 1))
+    def micro_step(model, optimizer, windows):
+        return optimizer.value_and_step(loss_of, model, windows)
+
+    def step(self, step):
+        return [self.micro_step(model, self.optimizer, x) for x in micro_batches(step)]
+
+    def averaged(self):
+        """The moving average, written over the model's weights so that it takes no memory."""
+
+        def read(params, state):
+            return gradtx.averaged_params(self.tx, state, params)
+
+        read = jax.jit(read, donate_argnums=0, keep_unused=True)
+        return read(nnx.state(model), self.optimizer.opt_state)
+
+
+class WithOptax:
+    """The same arithmetic. All the gradients of a micro-batch exist before the first is used."""
+
+    def __init__(self):
+        tx = optax.MultiSteps(clipped_adamw(optax), args.accumulate)
+        self.optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        self.average = jax.tree.map(jnp.copy, nnx.state(model))
+
+    @staticmethod
+    @nnx.jit(donate_argnums=(0, 1))
+    def micro_step(model, optimizer, windows):
+        # `nnx.value_and_grad` would take more memory: it writes back a copy of the scanned layers.
+        loss, grads = jax.value_and_grad(loss_of_params)(nnx.state(model), windows)
+        optimizer.update(model, grads)
+        return loss
+
+    mix = staticmethod(jax.jit(optax.incremental_update, donate_argnums=1))
+
+    def step(self, step):
+        losses = [self.micro_step(model, self.optimizer, x) for x in micro_batches(step)]
+        share = 1 - args.average if step else 1.0  # It starts as the weights after the first step.
+        self.average = jax.block_until_ready(self.mix(nnx.state(model), self.average, share))
+        return losses
+
+    def averaged(self):
+        return self.average
+
+
+before = held_out_loss(nnx.state(model))
+trainer = WithOptax() if args.optimizer == "optax" else WithGradtx()
+first = int(gradtx.metrics(trainer.optimizer)["step"]) if resuming else 0
 if resuming:
     print(f"Resuming at step {first}.")
 if args.explain:
-    for path, sentence in value_and_step.explain(params, state, batch_at(first)).items():
-        print(f"{path}: {sentence}")
-jax.block_until_ready(state)
+    shapes = jax.eval_shape(lambda params: (params, trainer.tx.init(params)), nnx.state(model))
+    print(gradtx.value_and_step(loss_of_params, trainer.tx).explain(*shapes, micro_batches(0)[0]))
+jax.block_until_ready(nnx.state(trainer.optimizer))
 peak_before = peak_memory()
 
 interrupted = threading.Event()  # Ctrl-C takes effect between steps, never in the middle of one.
@@ -172,7 +247,7 @@ seconds = []
 with tqdm(range(first, steps), initial=first, total=steps, unit="step") as bar:
     for step in bar:
         start = time.perf_counter()
-        loss, params, state = jax.block_until_ready(train_step(params, state, batch_at(step)))
+        loss = np.mean(trainer.step(step))  # This waits for the step to end.
         seconds.append(time.perf_counter() - start)
         bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
         if interrupted.is_set():
@@ -180,15 +255,18 @@ with tqdm(range(first, steps), initial=first, total=steps, unit="step") as bar:
 
 state_file.unlink(missing_ok=True)  # It marks a whole checkpoint, so it goes first and comes last.
 if interrupted.is_set() and first + len(seconds) < steps:
-    gpt2.save(paused_file, params, model=model)
-    gradtx.save_state(state_file, tx, state, params)
+    gpt2.save(paused_file, nnx.state(model), model=source)
+    gradtx.flax.save_optimizer(state_file, trainer.optimizer, model)
     print(f"Saved at step {first + len(seconds)}. Run the same command to resume.")
     sys.exit(128 + signal.SIGINT)
 paused_file.unlink(missing_ok=True)
 
-print(f"Held-out loss: {before:.4f} -> {held_out_loss(params):.4f} nats per token")
+averaged = jax.block_until_ready(trainer.averaged())
+del trainer.optimizer  # Frees its state.
+print(f"Held-out loss: {before:.4f} -> {held_out_loss(averaged):.4f} nats per token")
 timed = seconds[1:] or seconds  # The first step compiles.
-print(f"Median step: {np.median(timed):.2f} s for {args.batch * args.context} tokens")
+tokens = args.accumulate * args.batch * args.context
+print(f"Median step: {np.median(timed):.3f} s for {tokens} tokens")
 print(f"Peak memory: {peak_memory() / 1e6:.0f} MB ({peak_before / 1e6:.0f} MB before training)")
-pretrained.export(out, params)
+pretrained.export(out, averaged)
 print(f"Tuned model: {out}")

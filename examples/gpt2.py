@@ -11,6 +11,7 @@ import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import safetensors
 import safetensors.numpy
 import tokenizers
@@ -68,12 +69,33 @@ class GPT2(nnx.Module):
         self.h = nnx.vmap(lambda key: Block(config, rngs=nnx.Rngs(key), **options))(keys)
         self.ln_f = nnx.LayerNorm(width, epsilon=config["layer_norm_epsilon"], rngs=rngs, **options)
 
-    def __call__(self, tokens: jax.Array) -> jax.Array:
+    def features(self, tokens: jax.Array) -> jax.Array:
         x = self.wte(tokens) + self.wpe(jnp.arange(tokens.shape[1]))
-        x = self.ln_f(through_layers(self.h, x))
-        # GPT-2's logits lie far below zero, where bfloat16 has steps of 0.25 and more.
-        table = self.wte.embedding[...]
-        return jnp.einsum("btd,vd->btv", x, table, preferred_element_type=jnp.float32)
+        return self.ln_f(through_layers(self.h, x))
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        return logits(self.features(tokens), self.wte.embedding[...])
+
+
+def logits(features: jax.Array, table: jax.Array) -> jax.Array:
+    # GPT-2's logits lie far below zero, where bfloat16 has steps of 0.25 and more.
+    return jnp.einsum("...d,vd->...v", features, table, preferred_element_type=jnp.float32)
+
+
+def token_losses(features: jax.Array, table: jax.Array, targets: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits(features, table), targets)
+
+
+def chunked_loss(features: jax.Array, table: jax.Array, targets: jax.Array, size: int) -> jax.Array:
+    """The mean loss, from the logits of `size` tokens at a time."""
+
+    @jax.checkpoint  # The backward pass computes each chunk's logits again.
+    def loss_of(token: tuple[jax.Array, jax.Array]) -> jax.Array:
+        feature, target = token
+        return token_losses(feature, table, target)
+
+    tokens = features.reshape(targets.size, -1), targets.ravel()
+    return jax.lax.map(loss_of, tokens, batch_size=size).mean()
 
 
 def decay_mask(params: nnx.State) -> nnx.State:

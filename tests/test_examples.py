@@ -21,7 +21,8 @@ import safetensors.numpy
 import tokenizers
 from flax import nnx
 
-from tests.helpers import flags_for_one_device
+from benchmarks.__main__ import main
+from tests.helpers import assert_close, flags_for_one_device
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SCRIPTS = ["demo", "embeddings", "equinox_terrain", "finetune", "fsdp", "unfreeze", "zero"]
@@ -280,10 +281,26 @@ def test_gpt2_stacks_its_layers_decays_only_matrices_and_saves_what_it_read(tiny
     np.testing.assert_equal(tensors(tmp_path), expected)
 
 
+def test_the_chunked_loss_is_the_whole_one_in_less_memory():
+    gpt2, rng = runpy.run_path(str(EXAMPLES / "gpt2.py")), np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in [(2, 100, 4), (500, 4)]]
+    targets = rng.integers(500, size=(2, 100))
+
+    def compiled(loss):
+        return jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*arrays).compile()
+
+    whole = compiled(lambda x, table: gpt2["token_losses"](x, table, targets).mean())
+    chunked = compiled(lambda x, table: gpt2["chunked_loss"](x, table, targets, 16))  # 8 are left.
+    assert_close(chunked(*arrays), whole(*arrays))
+    sizes = [x.memory_analysis().temp_size_in_bytes for x in (chunked, whole)]
+    assert sizes[0] < sizes[1] / 4
+
+
 @pytest.fixture(scope="module")
 def finetune(run, tiny_gpt2):
     def finetune(out, *args, **options):
-        shared = ["--learning-rate", "0.03", "--steps", "12", "--batch", "4", "--context", "32"]
+        shared = ["--learning-rate", "0.03", "--steps", "12", "--batch", "2", "--context", "32"]
+        shared += ["--accumulate", "2", "--average", "0.5"]
         shared += ["--clip", "0.5", "--model", tiny_gpt2, "--out", out]
         return run("finetune", *shared, *args, **options)
 
@@ -325,12 +342,13 @@ def test_finetune_resumes_agrees_with_optax_and_loads_again(
 ):
     stopped = finetune(tmp_path, "--optimizer", optimizer, interrupt=True)
     (step,) = re.findall(r"Saved at step (\d+)", stopped)
-    resumed = finetune(tmp_path, "--optimizer", optimizer, "--explain")
+    resumed = finetune(tmp_path, "--optimizer", optimizer, "--explain", "--loss-chunk", "24")
     assert f"Resuming at step {step}." in resumed
     assert re.search(r"^h/mlp/c_fc/kernel\S*: \w", resumed, re.MULTILINE)
+    assert re.search(r"^  value_and_step +[\d,]+ bytes", resumed, re.MULTILINE)
     optax_loss = figures(optax_run[1], "Held-out loss")[1]
     assert figures(resumed, "Held-out loss")[1] == pytest.approx(optax_loss, abs=tolerance)
-    assert figures(resumed, "Median step")[1] == 4 * 32
+    assert figures(resumed, "Median step")[1] == 2 * 2 * 32
 
     tuned = tensors(tmp_path / optimizer)
     assert tuned.keys() == tensors(tiny_gpt2).keys()
@@ -338,6 +356,23 @@ def test_finetune_resumes_agrees_with_optax_and_loads_again(
         assert (tuned[name].shape, tuned[name].dtype) == (initial.shape, dtype)
         assert (tuned[name] != initial.astype(dtype)).any()
     assert_loads_again(finetune, tmp_path, optimizer, resumed)
+
+
+@pytest.mark.sweep
+def test_finetune_evaluates_the_average(finetune, optax_run, tmp_path):
+    last = finetune(tmp_path, "--average", "0")
+    assert figures(last, "Held-out loss")[1] != figures(optax_run[1], "Held-out loss")[1]
+
+
+@pytest.mark.sweep
+def test_the_benchmark_of_finetune_compares_its_optimizers(tiny_gpt2, monkeypatch, capsys):
+    monkeypatch.setenv("XLA_FLAGS", flags_for_one_device())
+    main(["finetune", "short", "--rounds=1", f"--model={tiny_gpt2}"])
+    rows = re.findall(r"`(\w+)` *\| [\d,]+ MB \((\S+)x\) .* → (\S+)", capsys.readouterr().out)
+    names, peaks, losses = zip(*rows, strict=True)
+    assert names == ("optax", "gradtx", "lean")
+    assert peaks[0] == "1.00"
+    assert losses[0] == losses[1]
 
 
 @pytest.mark.sweep
@@ -353,7 +388,10 @@ def test_finetune_does_not_resume_another_model(finetune, tiny_gpt2, tmp_path, m
     [
         (["--context", 129], "at most the model's 128 positions"),
         (["--batch", 0], "must be positive"),
-        (["--clip", 0], "Leave it out"),
+        (["--clip", 0], "For no clip, pass inf"),
+        (["--accumulate", 0], "For none, pass 1"),
+        (["--average", 1], "must be in [0, 1)"),
+        (["--loss-chunk", 0], "must be positive"),
         (["--explain", "--optimizer", "optax"], "--explain needs"),
     ],
 )
