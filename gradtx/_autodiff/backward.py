@@ -8,14 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from gradtx._autodiff.blocks import Blocks
 from gradtx._autodiff.loops import Conversion, Loop, is_stacked_output
 from gradtx._backends import hints
 from gradtx._backends.listing import Instruction, Listing
 from gradtx._chain.plans import over_arrays
 from gradtx._spec import compat, jaxprs
+from gradtx._spec.axes import may_be_split
 
 # Ordering the work on a smaller leaf would cost more time than its gradient takes memory.
 _LARGE = 2**16
+# Nor is a smaller matrix worth a loop of its own.
+_TABLE = 2**22
 # After these, a stacked gradient is still its loop's output, layer for layer.
 _KEEPS_LAYERS = {"conj", "convert_element_type", "copy", "sharding_constraint"}
 # XLA may do these anew inside each reader, which so reads the parameter itself.
@@ -44,7 +48,7 @@ class Consumer(Protocol):
     def layer(
         self, gradient: jax.Array, arrays: list[jax.Array], index: jax.Array
     ) -> tuple[Any, Any]:
-        """Takes one layer, of shape `(1, ...)`.
+        """Takes one layer, of shape `(1, ...)`, or one block of a matrix's rows.
 
         Returns the new layers of `arrays`, by their places in it, and anything to be stacked.
         """
@@ -103,6 +107,8 @@ class BackwardPass:
         needed = {id(x) for x in self._listing.needed_for(wanted)}
         instructions = [x for x in self._backward if id(x) in needed]
         loops, due = self._schedule(consumers, instructions, notes)
+        in_blocks = self._in_blocks(consumers)
+        notes |= dict.fromkeys(in_blocks, _IN_BLOCKS)
         values: dict[int, Any] = dict(self._values)
         marks = [x for x in self._listing.instructions if x.name == compat.MARK_VARYING]
         unmarked = {new: old for x in marks for new, old in zip(x.outputs, x.inputs, strict=True)}
@@ -112,7 +118,10 @@ class BackwardPass:
         for n, instruction in enumerate([*instructions, None]):
             for at in due[n]:
                 gradient = jnp.asarray(values[self._numbers[at]])
-                results[at] = consumers[at].whole(gradient)
+                if at in in_blocks:
+                    results[at] = in_blocks[at].run(values, consumers[at])
+                else:
+                    results[at] = consumers[at].whole(gradient)
                 earlier = jax.tree.leaves(results[at]) if gradient.size >= _LARGE else earlier
             if instruction is None:
                 break
@@ -160,6 +169,19 @@ class BackwardPass:
             due[ready if is_large else len(instructions)].append(at)
         return loops, due
 
+    def _in_blocks(self, consumers: dict[int, Consumer]) -> dict[int, Blocks]:
+        """The matrices that are so much of the model that they are best taken in blocks of rows."""
+        types, found = self._listing.types, {}
+        maker = {i: x for x in self._listing.instructions for i in x.outputs}
+        least = max(_TABLE, sum(types[i].size for i in self._params.values()) // 16)
+        for at, consumer in consumers.items():
+            gradient = self.gradients[at]
+            if gradient.ndim == 2 and gradient.size >= least and not may_be_split(gradient):
+                blocks = Blocks(self._numbers[at], maker, types)
+                if blocks.saves_memory and consumer.why_not_by_layer() is None:
+                    found[at] = blocks
+        return found
+
     def _conversion(self, instruction: Instruction) -> Conversion:
         """What one of `_KEEPS_LAYERS` does to a layer's values."""
         dtype = self._listing.types[instruction.outputs[0]].dtype
@@ -174,6 +196,7 @@ class BackwardPass:
 
 
 _BY_LAYER = "released layer by layer, inside its backward loop"
+_IN_BLOCKS = "released in blocks of rows, each as soon as it is computed"
 _ON_ARRIVAL = "released as soon as it is computed"
 _AFTER_LAST_USE = "released once all the uses of its parameter have been added up"
 

@@ -99,17 +99,30 @@ class Loop:
             for convert in conversions:
                 gradients[at] = convert(gradients[at])
 
-        def consume() -> dict[int, Any]:
-            return {
-                at: consumer.layer(gradients[at][None], arrays[at], index)
-                for at, consumer in self._consumers.items()
-            }
-
         carries = [x for x in outputs[: self._carries] if not _is_key(x)]
-        earlier = [*carries, *gradients.values()]
-        done = hints.computed_apart(earlier, consume) if any(arrays.values()) else consume()
-        updated = {at: list(own) for at, own in arrays.items()}
-        for at, (layers, _) in done.items():
-            for k, layer in layers.items():
-                updated[at][k] = with_layer(arrays[at][k], layer, index)
-        return updated, {at: results for at, (_, results) in done.items()}
+        layers = {at: x[None] for at, x in gradients.items()}
+        return consume(self._consumers, layers, arrays, index, carries)
+
+
+def consume(
+    consumers: dict[int, Any],
+    gradients: dict[int, jax.Array],
+    arrays: dict[int, Any],
+    index: jax.Array,
+    earlier: Sequence[jax.Array] = (),
+) -> Any:
+    """Hands each consumer a part of its gradient, once `earlier` are computed.
+
+    Returns their `arrays` with that part written, and what they leave to be stacked.
+    """
+
+    def run() -> dict[int, Any]:
+        return {at: x.layer(gradients[at], arrays[at], index) for at, x in consumers.items()}
+
+    writes = any(arrays.values())
+    done = hints.computed_apart([*earlier, *gradients.values()], run) if writes else run()
+    updated = {at: list(own) for at, own in arrays.items()}
+    for at, (layers, _) in done.items():
+        for k, layer in layers.items():
+            updated[at][k] = with_layer(arrays[at][k], layer, index)
+    return updated, {at: results for at, (_, results) in done.items()}

@@ -221,9 +221,10 @@ class _Update(_Steps):
         current = {id(old): new for old, new in zip(self.start(), arrays, strict=True)}
         result = jax.tree.leaves(self._run(gradient, index, current))
         pairs = list(zip(jax.tree.leaves(self._verdicts[self._job].places), result, strict=True))
-        reports = [x[0] for place, x in pairs if not isinstance(place, int)]
+        reports = [x for place, x in pairs if not isinstance(place, int)]
         return {place: x for place, x in pairs if isinstance(place, int)}, reports
 
     def finish(self, arrays: list[jax.Array], stacked: Any) -> Any:
-        reports, places = iter(stacked), self._verdicts[self._job].places
+        reports = iter(x.reshape(-1, *x.shape[2:]) for x in stacked)
+        places = self._verdicts[self._job].places
         return jax.tree.map(lambda k: arrays[k] if isinstance(k, int) else next(reports), places)

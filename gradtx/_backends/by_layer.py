@@ -27,14 +27,17 @@ class _MixesLayers(Exception):
 
 
 def one_layer(job: Job, index: jax.Array, value: jax.Array, current: Mapping[int, Any]) -> Job:
-    """The job on one layer's `value`. `current` has, by id, what now stands for its arrays."""
+    """The job on `value`, which is one layer, or the run of as many as it has with this `index`.
+
+    `current` has, by id, what now stands for the job's arrays.
+    """
     arguments = job.arguments
     own = jax.tree.leaves((arguments.param, arguments.stored, _per_layer(arguments.inputs)))
-    layers = {id(x): layer_of(current.get(id(x), x), index) for x in own}
+    layers = {id(x): layer_of(current.get(id(x), x), index, len(value)) for x in own}
     layers[id(arguments.value)] = value
     arguments = jax.tree.map(lambda x: layers.get(id(x), x), arguments)
     return job._replace(
-        function=job.function.for_one_layer(), arguments=arguments._replace(layer=index)
+        function=job.function.for_layers(len(value)), arguments=arguments._replace(layer=index)
     )
 
 

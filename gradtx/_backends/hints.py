@@ -48,20 +48,9 @@ def ready_after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
 
     if any(varying_axes(y) - varying_axes(x) for y in earlier):
         return x  # It would come to vary like them, which changes its type.
-    if any(y.ndim and on_auto_mesh(y) for y in earlier):
-        return behind_barrier()  # Reading one element of a sharded array would be a collective.
-    # The CPU compiler removes barriers before it looks for work that is done twice.
+    # The CPU compiler removes barriers before it looks for work that is done twice. On a mesh,
+    # reading an element of each array costs it a small collective.
     return lax.platform_dependent(cpu=computed_from_them, default=behind_barrier)
-
-
-def in_turn(x: jax.Array, earlier: jax.Array) -> jax.Array:
-    """`x`, which is not ready until `earlier` is, even at the price of a small collective."""
-    if varying_axes(earlier) - varying_axes(x):
-        return x
-    return lax.platform_dependent(
-        cpu=lambda: jnp.where(_never([earlier]), jnp.zeros_like(x), x),
-        default=lambda: lax.optimization_barrier((earlier, x))[1],
-    )
 
 
 def computed_apart(earlier: Sequence[jax.Array], function: Callable[[], Any]) -> PyTree:

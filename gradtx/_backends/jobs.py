@@ -29,7 +29,7 @@ class Arguments(NamedTuple):
     inputs: PyTree
     """All else that is only read, such as scalars and masks."""
     layer: jax.Array | None = None
-    """Where the arrays are one layer of a stacked parameter's, the index of that layer."""
+    """Where the arrays are one of equal parts along the parameter's first axis, its index."""
 
     def any_count(self) -> jax.Array | None:
         """An integer among the inputs whose value only the run can tell."""
@@ -50,8 +50,8 @@ class LeafFunction(Protocol):
 
     def __call__(self, arguments: Arguments) -> Result: ...
 
-    def for_one_layer(self) -> "LeafFunction":
-        """The function for arrays of shape `(1, ...)`, cut from the first axis of this one's."""
+    def for_layers(self, size: int) -> "LeafFunction":
+        """The function for arrays of shape `(size, ...)`, cut from the first axis of this one's."""
 
 
 class Job(NamedTuple):

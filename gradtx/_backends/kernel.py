@@ -206,4 +206,5 @@ def kernel_for(
     replaces = {new: old for new, old in replaces.items() if new not in arrays}
     if len(set(replaces.values())) < len(replaces):  # Two slots were given as one array.
         replaces = dict.fromkeys(replaces)
-    return Kernel(listing, arrays, replaces | dict.fromkeys(sorted(sums))) if replaces else None
+    replaces |= dict.fromkeys(sorted(sums))
+    return Kernel(listing, arrays, replaces) if replaces else None

@@ -50,15 +50,15 @@ def sharding_in_memory_of(sharding: Any, x: object) -> Any:
     return sharding.with_memory_kind(HOST) if in_host_memory(x) else sharding
 
 
-def layer_of(array: jax.Array, index: ArrayLike) -> jax.Array:
-    """`array[index : index + 1]`, on the device. Of an array on the host, only that is fetched."""
+def layer_of(array: jax.Array, index: ArrayLike, size: int = 1) -> jax.Array:
+    """The run of `size` layers with this index, on the device. From the host, only that comes."""
 
     def fetch(axis: int, index: ArrayLike, array: jax.Array) -> jax.Array:
         # The compilers make one transfer of a slice and a move, if nothing stands between the two.
-        layer = lax.dynamic_slice_in_dim(array, index, 1, axis, allow_negative_indices=False)
+        layer = lax.dynamic_slice_in_dim(array, index, size, axis, allow_negative_indices=False)
         return on_device(layer)
 
-    return _along(fetch, 0, index, array)
+    return _along(fetch, 0, _start(index, size), array)
 
 
 def with_layer(array: jax.Array, layer: jax.Array, index: ArrayLike) -> jax.Array:
@@ -70,7 +70,11 @@ def with_layer(array: jax.Array, layer: jax.Array, index: ArrayLike) -> jax.Arra
             array, layer, index, axis, allow_negative_indices=False
         )
 
-    return _along(store, 0, index, array, layer)
+    return _along(store, 0, _start(index, len(layer)), array, layer)
+
+
+def _start(index: ArrayLike, size: int) -> ArrayLike:
+    return index if size == 1 else index * size
 
 
 def _along(

@@ -62,5 +62,5 @@ class _WithOwnScalars(NamedTuple):
         own = arguments._replace(inputs=jax.tree.unflatten(structure, inputs))
         return self.function(own)
 
-    def for_one_layer(self) -> "_WithOwnScalars":
-        return self._replace(function=self.function.for_one_layer())
+    def for_layers(self, size: int) -> "_WithOwnScalars":
+        return self._replace(function=self.function.for_layers(size))

@@ -21,7 +21,7 @@ from gradtx._backends.jobs import (
     is_staging,
 )
 from gradtx._backends.memory import in_host_memory, layer_of, on_device, to_memory_of, with_layer
-from gradtx._spec.axes import varying_axes, zeros_of
+from gradtx._spec.axes import may_be_split, varying_axes, zeros_of
 
 # With two leaves on the device, one can travel while the other is worked on.
 _IN_FLIGHT = 2
@@ -91,10 +91,7 @@ class Streaming(Backend):
 
 def _is_worth_a_loop(job: Job) -> bool:
     value = job.arguments.value
-    mesh = jax.typeof(value).sharding.mesh
-    # Taking one layer would gather all of them, if the compiler has split the first axis.
-    may_be_split = any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
-    return value.ndim >= Streaming.loop_rank and value.size >= _LARGE and not may_be_split
+    return value.ndim >= Streaming.loop_rank and value.size >= _LARGE and not may_be_split(value)
 
 
 def _first_results(job: Job, places: Any) -> Result:

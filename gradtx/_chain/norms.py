@@ -14,7 +14,8 @@ from gradtx._spec import numerics
 from gradtx._spec.arguments import Scalar
 from gradtx._spec.axes import Axes, max_across, sum_across
 from gradtx._spec.numerics import sum_of_squares
-from gradtx._storage.leaf import compute
+from gradtx._storage.encoded import is_encoded, sums_of_squares
+from gradtx._storage.leaf import Leaf, compute
 
 
 def p_norm(
@@ -46,18 +47,22 @@ def tree_norm(flow: Flow, order: Scalar = 2) -> jax.Array:
     is_euclidean = isinstance(order, int | float) and order == 2
     if is_euclidean and flow.norm is not None:
         return flow.norm
+    encoded = collections.defaultdict[Axes, list[Leaf]](list)
+    others = []
+    for leaf in flow.active:
+        (encoded[leaf.layout.axes] if is_euclidean and is_encoded(leaf) else others).append(leaf)
     groups = collections.defaultdict[tuple[Backend, Axes], list[Operand]](list)
-    for leaf in compute(flow.active):
+    for leaf in compute(others):
         groups[leaf.backend, leaf.layout.axes].append(leaf.operand)
 
     def reduce(
         reduction: Reduction, combine: Reduction, across: Callable[[jax.Array, Axes], jax.Array]
     ) -> jax.Array:
+        found = [(axes, backend.reduce(own, reduction)) for (backend, axes), own in groups.items()]
+        found += [(axes, sums_of_squares(leaves)) for axes, leaves in encoded.items()]
         totals = []
-        for (backend, axes), operands in groups.items():
-            parts = [
-                numerics.cast(x, flow.scalar_dtype) for x in backend.reduce(operands, reduction)
-            ]
+        for axes, parts in found:
+            parts = [numerics.cast(x, flow.scalar_dtype) for x in parts]
             has_layers = any(x.ndim for x in parts)
             joined = jnp.concatenate([x.ravel() for x in parts]) if has_layers else jnp.stack(parts)
             totals.append(across(combine(joined), axes))

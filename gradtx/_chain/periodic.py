@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from gradtx._backends.branch import if_due
 from gradtx._chain.flow import Flow
 from gradtx._chain.leaf_counts import LeafCounts
 from gradtx._chain.operation import Scalars
@@ -40,6 +40,4 @@ def run_if_due(
 
     slots = {name: state[name] for name in rule.slots()}
     due = due if flow.take_step is None else due & flow.take_step
-    if isinstance(due, jax.core.Tracer):
-        return state | lax.cond(due, update, lambda same: same, slots)
-    return state | update(slots) if due else state  # An eager `cond` would compile at every call.
+    return state | if_due(due, lambda: update(slots), slots)

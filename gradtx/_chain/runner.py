@@ -104,7 +104,7 @@ class RuleRunner:
             is_large = size >= BUDGET // 16 and is_staging()
             if is_large and previous is not None:
                 # XLA would start all the batches at once, and hold all their temporaries.
-                batch = [leaf.map(hints.in_turn, previous.output) for leaf in batch]
+                batch = [leaf.map(_in_turn, previous.output) for leaf in batch]
             if len(batch) == 1:
                 results.append(self._single(batch[0], inputs, measuring))
             else:
@@ -231,6 +231,10 @@ class RuleRunner:
         for group in groups.values():
             most = max(1, BUDGET // group[0].layout.size)
             yield from (group[i : i + most] for i in range(0, len(group), most))
+
+
+def _in_turn(x: jax.Array, earlier: jax.Array) -> jax.Array:
+    return hints.ready_after([earlier], x)
 
 
 def storage_for(rule: "Rule", flow: Flow, leaf: Leaf) -> str | None:

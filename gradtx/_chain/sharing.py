@@ -138,7 +138,7 @@ class _Table:
         parts = [_rows(self.arrays[task], rows) for task, rows, _ in _runs(units)]
         # XLA would start all the rounds at once, and hold all their temporaries.
         if self._latest is not None and self._latest.size >= BUDGET // 16:
-            parts = [x | {"array": hints.in_turn(x["array"], self._latest)} for x in parts]
+            parts = [x | {"array": hints.ready_after([self._latest], x["array"])} for x in parts]
         return jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
 
     def put(self, units: Sequence[_Unit], results: PyTree) -> None:

@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from gradtx._spec import compat, numerics
-from gradtx._spec.trees import Tree, is_array, unbox
+from gradtx._spec.trees import Tree, is_array
 from gradtx._spec.values import Value
 
 Fields = dict[str, Any]
@@ -48,6 +48,10 @@ class Row:
         names = {field: self.entry_of(field) for field in old}
         return {field: entries[name] for field, name in names.items() if name in entries}
 
+    def for_steps(self) -> "Row":
+        """The row for a stage that is about to step, and may take arrays in Optax's form."""
+        return self
+
     def entry_of(self, field: str) -> str:
         return self._renamed.get(field, field)
 
@@ -73,18 +77,15 @@ class _Window(Row):
         if isinstance(old["mini_step"], jax.ShapeDtypeStruct):
             return fields
 
-        def so_far(total: Any, was: Any) -> Any:
-            if total is None:
-                return None
+        def so_far(total: Any) -> Any:
             if stage.mean:
-                # A skipped call keeps every bit, which multiplying and dividing would not.
-                mean = total / jnp.maximum(seen, 1).astype(total.dtype)
-                total = jnp.where(seen == old["mini_step"], unbox(was).astype(total.dtype), mean)
+                total = total / jnp.maximum(seen, 1).astype(total.dtype)
             return jnp.where(seen == 0, 0, total)
 
-        sums = Tree(entries["sum"])
-        before = sums.split(old["acc_grads"], "`acc_grads`")
-        return fields | {"acc_grads": sums.like(list(map(so_far, sums.values, before)))}
+        return fields | {"acc_grads": jax.tree.map(so_far, entries["sum"])}
+
+    def for_steps(self) -> Row:
+        return Row(*self.stages, gradient_step="windows")
 
 
 class _Guard(Row):

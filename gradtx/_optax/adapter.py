@@ -109,9 +109,10 @@ class Adapter(Transform):
         if not part.uses_engine or not (part.is_ours or _suits_engine(params, grads, state)):
             return self._by_optax(grads, state, params, extra, apply)
         try:
-            states = self._by_stage(state)
+            program, shape = self._program, part.shape.for_steps()
+            states = _completed(program, self._blank, by_name(program, shape.read(state)))
             result, states = super()._advance(grads, states, params, extra, apply, backend)
-            return result, self._as_shown(states, params, state)
+            return result, shape.write(state, by_link(program, states), params)
         except (TypeError, ValueError) as error:
             if part.is_ours:
                 raise

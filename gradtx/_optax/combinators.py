@@ -8,22 +8,17 @@ from typing import Any, cast
 import optax
 
 from gradtx._chain.chain import Chain, as_transform, checked, links_of, scoped
-from gradtx._chain.flow import Flow
 from gradtx._chain.foreign import GradientTransformation
-from gradtx._chain.program import Inner, Program, State, States
 from gradtx._chain.transform import Transform
 from gradtx._optax.adapter import Adapter, Part, as_inner, drop_in, with_step
 from gradtx._optax.constructors import documented_as, on_engine
 from gradtx._optax.shapes import Groups, Native, Pending, Series, Shape, Unchanged, Wrapping
+from gradtx._optax.window import Window
 from gradtx._optimizers.schedule_free import schedule_free as our_schedule_free
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.errors import Misuse
-from gradtx._storage.leaf import Leaf
-from gradtx._storage.slots import Slot
 from gradtx._transforms import groups
 from gradtx._wrappers import accumulation, guards, masking
 from gradtx._wrappers.accumulation import Accumulate
-from gradtx._wrappers.shared.weighting import WEIGHT
 
 Built = tuple[Transform, Shape]
 
@@ -183,23 +178,6 @@ def schedule_free(base_optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     return _wrapped("schedule_free", theirs, [base_optimizer], build)
 
 
-class _Window(Accumulate):
-    """`accumulate` with only what Optax's state has room for: no total weight, and no loss."""
-
-    name = "accumulate"
-
-    def slots(self) -> dict[str, Slot]:
-        return {"sum": self._slot}
-
-    def _further_entries(self, flow: Flow, inner: Program) -> States:
-        return {}  # As in Optax, later stages get the last micro-batch's loss.
-
-    def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
-        if flow.extra.get(WEIGHT) is not None:
-            raise Misuse("Optax's state has no room for `weight=`. Use `gradtx.accumulate`.")
-        return super().wrap(flow, state, inner)
-
-
 class MultiSteps(optax.MultiSteps):
     __doc__ = optax.MultiSteps.__doc__
     __module__ = "gradtx.optax"
@@ -219,7 +197,7 @@ class MultiSteps(optax.MultiSteps):
                     "MultiSteps: with `should_skip_update_fn`, use `gradtx.MultiSteps` round "
                     "gradtx's own stages."
                 )
-            tx = Chain(scoped(_Window(**stage.fields()), part.tx, "MultiSteps"))
+            tx = Chain(scoped(Window(**stage.fields()), part.tx, "MultiSteps"))
             return _around(tx, part, "inner_opt_state")
 
         self._pair = _wrapped("MultiSteps", theirs, [opt], build)

@@ -16,11 +16,12 @@ from gradtx._spec.trees import Tree, dtype_of, is_array, is_hole, rebox, unbox
 from gradtx._storage.slots import Slot
 
 
-def read_fields(state: Any, stage: Stage) -> Fields:
+def read_fields(state: Any, stage: Stage, for_steps: bool = False) -> Fields:
     """The entries of the stage's state that Optax keeps too."""
     row, slots = TABLE.get(kind_of(state)), _slots(stage)
     if row is None or stage.name not in row.stages:
         raise Misuse(f"a {type(state).__name__} is not the state of {stage.name}.")
+    row = row.for_steps() if for_steps else row
     fields = {
         name: _without_holes(x) if row.entry_of(name) in slots else jax.tree.map(_wide, x)
         for name, x in own_fields(state).items()
@@ -31,9 +32,12 @@ def read_fields(state: Any, stage: Stage) -> Fields:
     return entries
 
 
-def write_fields(old: Any, stage: Stage, entries: Fields, params: PyTree) -> Any:
+def write_fields(
+    old: Any, stage: Stage, entries: Fields, params: PyTree, for_steps: bool = False
+) -> Any:
     """`old` with the values of `entries`. What the stage does not keep stays as it is."""
     row, slots, before = TABLE[kind_of(old)], _slots(stage), own_fields(old)
+    row = row.for_steps() if for_steps else row
 
     def write_slot(was: PyTree, new: PyTree) -> PyTree:
         tree = Tree(was)

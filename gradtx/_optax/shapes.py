@@ -45,6 +45,10 @@ class Shape:
         """A state like `old`, with the next values of `new`: one for each link."""
         raise NotImplementedError
 
+    def for_steps(self) -> "Shape":
+        """The shape that leaves an array in Optax's form, where its stage can work on that."""
+        return self
+
 
 def by_name(program: Program, values: Sequence[Any]) -> States:
     """One value for each link, as a dict by stage name."""
@@ -116,6 +120,9 @@ class Series(Shape):
                 states[key] = state
         return states if self.named else tuple(states.values())
 
+    def for_steps(self) -> Shape:
+        return dataclasses.replace(self, parts=tuple(part.for_steps() for part in self.parts))
+
 
 @dataclasses.dataclass(frozen=True)
 class Wrapping(Shape):
@@ -125,6 +132,7 @@ class Wrapping(Shape):
     inner: Shape
     field: str
     comes_last: bool = False
+    is_for_steps: bool = False
 
     def read(self, state: Any) -> list[Any]:
         if not hasattr(state, self.field):
@@ -138,11 +146,16 @@ class Wrapping(Shape):
         own = next(new) if self.comes_last else own
         return self._write_own(old, own, params)._replace(**{self.field: inner})
 
+    def for_steps(self) -> Shape:
+        return dataclasses.replace(self, inner=self.inner.for_steps(), is_for_steps=True)
+
     def _read_own(self, state: Any) -> Any:
-        return None if self.stage.stateless else read_fields(state, self.stage)
+        return None if self.stage.stateless else read_fields(state, self.stage, self.is_for_steps)
 
     def _write_own(self, old: Any, own: Any, params: PyTree) -> Any:
-        return old if self.stage.stateless else write_fields(old, self.stage, own, params)
+        if self.stage.stateless:
+            return old
+        return write_fields(old, self.stage, own, params, self.is_for_steps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,6 +180,9 @@ class Groups(Shape):
             inner = shape.write(masked.inner_state, by_link(tx._program, states[label]), params)
             groups[label] = masked._replace(inner_state=inner)
         return old._replace(inner_states=groups)
+
+    def for_steps(self) -> Shape:
+        return Groups({label: (tx, x.for_steps()) for label, (tx, x) in self.groups.items()})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from gradtx._optimizers.orthogonal import Quintic
-from gradtx._spec.arguments import FloatType, Kind, Number, OneOf
+from gradtx._spec.arguments import DTypeName, Kind, Number, OneOf
 
 STANDARD = (3.4445, -4.775, 2.0315)
 _PRESETS = {
@@ -44,7 +44,7 @@ class CoefficientsKind(Kind):
 Coefficients = Annotated[Any, CoefficientsKind()]
 
 
-class OperandType(FloatType):
+class OperandType(DTypeName):
     def check(self, value: object, where: str) -> str:
         return str(OneOf("bfloat16").check(super().check(value, where), where))
 

@@ -120,15 +120,21 @@ class OneOf(Kind):
         return self.options[self.options.index(value)]
 
 
-class FloatType(Kind):
+_FLOATS = ("bfloat16", "float16", "float32", "float64")
+
+
+class DTypeName(Kind):
     """A dtype in which a slot can be stored. Its normal form is its name."""
+
+    def __init__(self, names: tuple[str, ...] = _FLOATS) -> None:
+        self._names = OneOf(*names)
 
     def check(self, value: Any, where: str) -> str:
         try:
             name = jnp.dtype(value.dtype if isinstance(value, jax.Array) else value).name
         except TypeError:
             name = value
-        return str(OneOf("bfloat16", "float16", "float32", "float64").check(name, where))
+        return str(self._names.check(name, where))
 
 
 class Names(Kind):
@@ -162,7 +168,7 @@ Count = Annotated[int, Number(1, math.inf, "[)", whole=True, schedulable=False)]
 CountOrZero = Annotated[int, Number(0, math.inf, "[)", whole=True, schedulable=False)]
 Size = Annotated[int, Number(1, math.inf, "[)", whole=True, schedulable=False, traceable=False)]
 Flag = Annotated[bool, Boolean()]
-DType = Annotated[Any, FloatType()]
+DType = Annotated[Any, DTypeName()]
 AxisNames = Annotated[Any, Names()]
 Function = Annotated[Callable[..., Any], Callback()]
 

@@ -123,6 +123,8 @@ class Blocks(Format):
     """
 
     signed: bool
+    keeps_small: bool = False
+    """Whether what lies below the least code is rounded up to it at times, and so has no bias."""
 
     @classmethod
     def for_slot(cls, shape: Shape, nonnegative: bool) -> Format:
@@ -139,9 +141,15 @@ class Blocks(Format):
         bits = rounding.round_bits(jnp.abs(x), 3, jnp.uint32(2**31) if noise is None else noise)
         levels = (bits >> 20).astype(jnp.int32)  # Eight bits of exponent and three of mantissa.
         exponents = tiles.gradtx_block_max(levels >> 3).astype(jnp.uint8)
-        codes = levels - self._floor(exponents, x.shape[-1])
+        floor = self._floor(exponents, x.shape[-1])
+        codes = levels - floor
         if self.signed:
             codes = jnp.where(levels == 0, 0, jnp.maximum(codes, 0))
+            if self.keeps_small and noise is not None:
+                least = lax.bitcast_convert_type(jnp.maximum(floor + 1, 0) << 20, jnp.float32)
+                uniform = (noise >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+                rounds_up = (jnp.abs(x) > uniform * least).astype(jnp.int32)
+                codes = jnp.where(jnp.abs(x) < least, rounds_up, codes)
             return jnp.where(x < 0, -codes, codes).astype(jnp.int8), exponents
         # Too small a denominator is rounded up. That shortens its step, where zero would make the
         # step huge.

@@ -220,12 +220,12 @@ class _Composition(NamedTuple):
     """A leaf's operations, one after another, each with the layout that it was deferred on."""
 
     steps: tuple[tuple[Operation, Layout], ...]
-    layers: int = 1
-    """How many layers the parameter has, if the function takes one at a time."""
+    parts: int = 1
+    """Into how many parts the parameter's first axis is cut, if it takes one at a time."""
 
-    def for_one_layer(self) -> "_Composition":
-        steps = [(x, layout.replace(shape=(1, *layout.shape[1:]))) for x, layout in self.steps]
-        return _Composition(tuple(steps), layers=self.steps[0][1].shape[0])
+    def for_layers(self, size: int) -> "_Composition":
+        steps = [(x, layout.replace(shape=(size, *layout.shape[1:]))) for x, layout in self.steps]
+        return _Composition(tuple(steps), parts=self.steps[0][1].shape[0] // size)
 
     def __call__(self, arguments: Arguments) -> Result:
         value, factor, written = arguments.value, arguments.factor, []
@@ -233,7 +233,7 @@ class _Composition(NamedTuple):
         for (operation, layout), stored, (inputs, context) in steps:
             leaf = Leaf((), layout, Holds.UPDATE, value, factor, *context)
             if arguments.layer is not None:
-                first = 0 if leaf.shard_index is None else leaf.shard_index * self.layers
+                first = 0 if leaf.shard_index is None else leaf.shard_index * self.parts
                 leaf = leaf._replace(shard_index=first + arguments.layer)
             (value, new), factor = operation(leaf, stored, inputs), None
             written.append(new)
@@ -245,7 +245,7 @@ def compute(leaves: Iterable[Leaf]) -> list[Leaf]:
     leaves = list(leaves)
     waiting = [x for x in leaves if x.work is not None and x.work.output is None]
     for leaf, (output, written) in _run(waiting):
-        works = _pending(leaf)
+        works = pending(leaf)
         works[-1].output = output
         for work, new in zip(works, written, strict=True):
             work.written = new or _NOTHING
@@ -260,7 +260,8 @@ def _run(leaves: list[Leaf]) -> Iterator[tuple[Leaf, Result]]:
         yield from zip(group, group[0].backend.run(map(_job, group)), strict=True)
 
 
-def _pending(leaf: Leaf) -> list[Work]:
+def pending(leaf: Leaf) -> list[Work]:
+    """The work that is still to be done on a leaf, in order."""
     assert leaf.work
     works = [leaf.work]
     while (earlier := works[0].leaf.work) is not None and earlier.output is None:
@@ -269,7 +270,7 @@ def _pending(leaf: Leaf) -> list[Work]:
 
 
 def _job(leaf: Leaf) -> Job:
-    works = _pending(leaf)
+    works = pending(leaf)
     first = works[0].leaf
     value, factor = first.array, first.factor
     if first.work is not None:

@@ -1,6 +1,6 @@
 """An exponential moving average of the weights."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -8,22 +8,25 @@ import jax.numpy as jnp
 from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
-from gradtx._spec.arguments import Count, Fraction, Hyper
+from gradtx._spec.arguments import Count, DTypeName, Fraction, Hyper
 from gradtx._spec.numerics import mix
 from gradtx._spec.values import constructor
 from gradtx._storage.slots import Slot
 from gradtx._transforms.constraints import AfterStep
 
+AverageFormat = Annotated[Any, DTypeName(("float32", "bfloat16"))]
+
 
 class AverageParams(AfterStep):
     decay: Hyper
     overwrite_every: Any
+    dtype: str | None = None
 
     elementwise = True
     sparse = False
 
     def slots(self) -> dict[str, Slot]:
-        return {"average": Slot(init=lambda param: param, exact=True)}
+        return {"average": Slot(init=lambda param: param, exact=True, dtype=self.dtype)}
 
     def carried(self) -> Scalars:
         return {"since_overwrite": 0}
@@ -43,7 +46,9 @@ class AverageParams(AfterStep):
 
 
 @constructor
-def average_params(decay: Fraction, overwrite_every: Count | None = None) -> Transform:
+def average_params(
+    decay: Fraction, overwrite_every: Count | None = None, dtype: AverageFormat | None = None
+) -> Transform:
     """Keeps a moving average of the weights, which `averaged_params` reads.
 
     It stands after the optimizer. As in Keras, the average starts as the weights after the first
@@ -51,5 +56,7 @@ def average_params(decay: Fraction, overwrite_every: Count | None = None) -> Tra
 
     Args:
         overwrite_every: Write the average back to the weights after every so many steps.
+        dtype: The average's format: "float32", which is the default, or "bfloat16", which is
+            rounded without bias.
     """
-    return AverageParams(decay, overwrite_every)
+    return AverageParams(decay, overwrite_every, dtype)

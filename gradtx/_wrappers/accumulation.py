@@ -1,13 +1,15 @@
 """Gradient accumulation."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradtx._backends.memory import on_device
 from gradtx._chain.chain import Chain, scoped
 from gradtx._chain.flow import Flow
 from gradtx._chain.foreign import dense_trees
@@ -17,11 +19,13 @@ from gradtx._chain.stage import NOTHING_TO_CONTROL, Wrapper
 from gradtx._chain.traits import ANY_KEYWORD, Trait
 from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
-from gradtx._spec.arguments import DType, Flag, Function, Hyper, Number
+from gradtx._spec.arguments import DType, DTypeName, Flag, Function, Hyper, Number, Scalar
 from gradtx._spec.axes import mean_across, sum_across
 from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.trees import unbox
 from gradtx._spec.values import constructor
+from gradtx._storage.encoded import first_array, holding
+from gradtx._storage.formats import Blocks
 from gradtx._storage.leaf import Arrays, Leaf, Operation, compute
 from gradtx._storage.noise import white_noise
 from gradtx._storage.slots import Slot, SlotTree, Store
@@ -29,6 +33,7 @@ from gradtx._wrappers.shared.branching import run_if
 from gradtx._wrappers.shared.weighting import WEIGHT, batch_loss, batch_weight, marked, weighed
 
 Window = Annotated[Hyper, Number(1, math.inf, "[)", whole=True)]
+SumFormat = Annotated[Any, DTypeName(("float32", "bfloat16", "int8"))]
 
 
 class Accumulate(Wrapper):
@@ -51,7 +56,17 @@ class Accumulate(Wrapper):
 
     @property
     def _slot(self) -> Slot:
-        return Slot(exact=True, dtype=self.dtype)
+        return Slot(exact=True, dtype=None if self.dtype == "int8" else self.dtype)
+
+    def _store(self, leaf: Leaf) -> Store:
+        store = self._slot.store(leaf.layout, None)
+        assert store
+        if self.dtype != "int8" or store.dtype.kind == "c":
+            return store
+        format = Blocks.for_slot(leaf.layout.shape, nonnegative=False)
+        if isinstance(format, Blocks):
+            format = format.replace(keeps_small=True)
+        return dataclasses.replace(store, format=format)
 
     def check_order(self, place: Place) -> None:
         inner = place.governed
@@ -62,9 +77,10 @@ class Accumulate(Wrapper):
         counts = {"windows": np.int32(0), "mini_step": np.int32(0)}
         if not self.holds_gradients:
             return counts
+        stores = [(leaf, self._store(leaf)) for leaf in flow.leaves]
         return counts | {
             "weight": np.zeros((), flow.scalar_dtype),
-            "sum": flow.slot_plan(self._slot),
+            "sum": flow.slot_plan(self._slot)._replace(stores=stores),
         }
 
     def plan_for(self, flow: Flow, inner: Program) -> States:
@@ -98,27 +114,31 @@ class Accumulate(Wrapper):
         }
         new = state | flow.commit(counts, {name: state[name] for name in counts})
         weight = batch_weight(flow, inner)
-        added = 1.0 if weight is None else mean_across(weight, flow.scope.unreduced_axes)
         if not self.holds_gradients:
-            flow = flow.only_if(None if weight is None else jnp.greater(added, 0))
+            flow = flow.only_if(None if weight is None else jnp.greater(_mean(weight, flow), 0))
             return marked(leaf.masked(flow.take_step) for leaf in inner(flow)), new
         flow.refuse_rows("the sum over a window would be a dense table")
+        leaves, changes = self._collect(flow, state, inner, due, weight)
+        return marked(leaves), new | changes
+
+    def _collect(
+        self, flow: Flow, state: State, inner: Inner, due: jax.Array, weight: jax.Array | None
+    ) -> tuple[Sequence[Leaf], State]:
+        """Adds this call to the window, and runs the later stages on it if they are `due`."""
         if missing := self._further_entries(flow, inner.program).keys() - state.keys():
             raise Misuse(
                 f"its state has no entry {quoted(missing)}. Convert a state from an earlier "
                 "release with `upgrade_state`."
             )
 
-        new["sum"] = sums = SlotTree("sum", state, flow.tree)
-        pairs = zip(flow.tree.values, sums.nodes, strict=True)
-        if any(grad is None and unbox(node) is not None for grad, node in pairs):
-            flow.require_params()  # Only they tell the flow of a leaf whose gradient is `None`.
-        window = flow.with_leaves(self._add(flow, sums, weight, state)).replace(take_step=None)
+        sums = SlotTree("sum", state, flow.tree)
+        new: State = {"sum": sums}
+        window = self._added(flow, sums, state, weight)
         # The total is the replicas' mean, so that the mean of their `sum / total` is the window's.
-        total = _so_far(state["weight"], state) + added
+        total = _so_far(state["weight"], state) + _mean(weight, flow)
         new["weight"] = flow.commit(total, state["weight"])
         if "weighted" in state:
-            weighted = (state["weighted"] & (position > 0)) | (weight is not None)
+            weighted = (state["weighted"] & (state["mini_step"] > 0)) | (weight is not None)
             new["weighted"] = flow.commit(weighted, state["weighted"])
         if weight is not None:
             window = window.only_if(total > 0).replace(extra={**flow.extra, WEIGHT: total})
@@ -130,7 +150,7 @@ class Accumulate(Wrapper):
                 window = window.replace(extra={**window.extra, "value": loss})
         if self.mean:
             window = window.scaled(share)
-        return marked(run_if(numerics.both(due, flow.take_step), inner, window)), new
+        return run_if(numerics.both(due, flow.take_step), inner, window)[0], new
 
     def _skips(self, flow: Flow, windows: jax.Array) -> jax.Array:
         assert self.should_skip
@@ -140,42 +160,67 @@ class Accumulate(Wrapper):
         skips = jnp.asarray(self.should_skip(grads, windows, params)[0], jnp.int32)
         return sum_across(skips, flow.scope.unreduced_axes) > 0
 
-    def _add(self, flow: Flow, sums: SlotTree, weight: Any, state: States) -> list[Leaf]:
-        """Adds each leaf's gradient to its sum, and returns the leaves holding those sums."""
+    def _added(
+        self,
+        flow: Flow,
+        sums: SlotTree,
+        state: State,
+        weight: jax.Array | None,
+        calls: jax.Array | None = None,
+    ) -> Flow:
+        """Adds each leaf's gradient to its sum, and returns the flow of those sums.
+
+        With `calls`, they are means instead, over so many calls with this one.
+        """
+        pairs = zip(flow.tree.values, sums.nodes, strict=True)
+        if any(grad is None and unbox(node) is not None for grad, node in pairs):
+            flow.require_params()  # Only they tell the flow of a leaf whose gradient is `None`.
         counts = {name: state[name] for name in ("windows", "mini_step")}
-        added = []
-        for leaf in flow.leaves:
-            store = self._slot.store(leaf.layout, None)
-            assert store
-            stored = {"sum": sums.get(leaf, store)}
-            inputs = counts, weight, flow.take_step, flow.salt(leaf, self.name)
+        operations, added = [_Add(self._store(leaf)) for leaf in flow.leaves], []
+        for leaf, operation in zip(flow.leaves, operations, strict=True):
+            stored = sums.get(leaf, operation.store)
+            inputs = counts, weight, calls, flow.take_step, flow.salt(leaf, self.name)
             if not leaf.active:
-                leaf = leaf.with_value(jnp.zeros_like(stored["sum"]))
-            added.append(leaf.defer(_Add(store), inputs, stored))
+                zeros = jnp.zeros_like(on_device(first_array(stored)), leaf.layout.dtype)
+                leaf = leaf.with_value(zeros)
+            added.append(leaf.defer(operation, inputs, {sums.name: stored}))
             sums.written_by(added[-1])
-        pairs = zip(compute(added), flow.leaves, strict=True)
-        return [total._replace(present=_present(total, leaf, flow)) for total, leaf in pairs]
+        totals = []
+        for last, total, operation in zip(flow.leaves, compute(added), operations, strict=True):
+            total = total._replace(present=_present(total, last, flow))
+            totals.append(holding(total, operation.store, sums.get(last, operation.store)))
+        return flow.with_leaves(totals).replace(take_step=None)
 
 
 class _Add(Operation):
     store: Store
 
     def __call__(self, leaf: Leaf, stored: Arrays, inputs: Any) -> tuple[jax.Array, Arrays]:
-        counts, weight, take_step, salt = inputs
-        old, noise = self.store.decode(stored["sum"]), None
-        new = _so_far(old, counts) + weighed(leaf.value, weight)
+        counts, weight, calls, take_step, salt = inputs
+        ((name, kept),) = stored.items()
+        old, noise = self.store.decode(kept), None
+        earlier = _so_far(old, counts)
+        if calls is None:
+            new = earlier + weighed(leaf.value, weight)
+        else:
+            new = earlier + (leaf.value - earlier) / numerics.cast(calls, earlier.dtype)
         if self.store.format.lossy:
             noise = white_noise(leaf, salt, counts["windows"] * 4099 + counts["mini_step"])
         encoded = self.store.format.encode(numerics.select(take_step, new, old), noise)
-        total = self.store.write(stored["sum"], leaf, encoded)
-        return cast(jax.Array, total), {"sum": total}
+        total = self.store.write(kept, leaf, encoded)
+        return first_array(total), {name: total}
+
+
+def _mean(weight: jax.Array | None, flow: Flow) -> Scalar:
+    """The replicas' mean weight for this call."""
+    return 1.0 if weight is None else mean_across(weight, flow.scope.unreduced_axes)
 
 
 def _present(total: Leaf, last: Leaf, flow: Flow) -> jax.Array | None:
     """With no gradient in the whole window, a leaf stays absent."""
     if last.active and last.present is None:
         return None
-    layout, sums = total.layout, total.array
+    layout, sums = total.layout, on_device(total.array)
     nonzero = jnp.any(sums != 0, tuple(range(len(layout.lead), sums.ndim)))
     present = sum_across(nonzero.astype(jnp.int32), layout.axes + flow.scope.unreduced_axes) > 0
     return present if not last.active or last.present is None else present | last.present
@@ -194,7 +239,8 @@ def _loss_sum(flow: Flow, weight: jax.Array | None, state: States) -> jax.Array:
 
 def _so_far(total: jax.Array, state: States) -> jax.Array:
     """A window's first call ignores the last window's sum. Clearing it would cost a pass."""
-    return jnp.where(state["mini_step"] == 0, 0, total)
+    # XLA on a GPU would share a plain zero with the backward pass, as an array of the sum's size.
+    return jnp.where(state["mini_step"] == 0, numerics.no_change(total.dtype), total)
 
 
 class Accumulating(Chain):
@@ -210,7 +256,7 @@ class Accumulating(Chain):
 
 
 @constructor
-def accumulate(k: Window) -> Transform:
+def accumulate(k: Window, dtype: SumFormat | None = None) -> Transform:
     """Averages the gradients of `k` calls, and runs the stages after it once, on the last of them.
 
     Those `k` calls are one window. The later stages' schedules and the metric `step` count windows,
@@ -218,13 +264,17 @@ def accumulate(k: Window) -> Transform:
     number of tokens for instance. A stage that takes `value=` gets the window's mean loss. The
     calls within a window are much cheaper through `step` than through `update`.
 
+    Args:
+        dtype: The accumulator's format: "float32", which is the default, "bfloat16", or "int8",
+            which has the blocks of `compress_state`. The narrow ones are rounded without bias.
+
     Examples:
         >>> tx, w = gradtx.chain(gradtx.accumulate(2), gradtx.sgd(1.0)), jnp.array(0.0)
         >>> w, state = tx.step(jnp.array(1.0), tx.init(w), w, weight=3)
         >>> print(w, tx.step(jnp.array(5.0), state, w, weight=1)[0])
         0.0 -2.0
     """
-    return Accumulate(k)
+    return Accumulate(k, dtype=dtype)
 
 
 @constructor

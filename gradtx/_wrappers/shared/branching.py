@@ -2,22 +2,33 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from gradtx._backends import hints
+from gradtx._backends.branch import if_due
+from gradtx._backends.memory import on_device, to_memory_of
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import Inner, States
 from gradtx._spec import numerics
+from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import vary
+from gradtx._storage.encoded import is_encoded
 from gradtx._storage.leaf import Holds, Leaf, compute
 from gradtx._storage.slots import materialize
 
-_Outputs = tuple[list[jax.Array | None], States]
+_Outputs = tuple[list[jax.Array | None], States, PyTree]
 
 
-def run_if(due: jax.Array | None, inner: Inner, flow: Flow) -> list[Leaf]:
-    """Runs the stages only if `due`. Otherwise they cost nothing, and no parameter moves."""
-    # Work that was deferred outside the branch must not end up inside it.
-    flow, program = flow.computed(), inner.program
+def run_if(
+    due: jax.Array | None, inner: Inner, flow: Flow, used_up: PyTree = None
+) -> tuple[list[Leaf], PyTree]:
+    """Runs the stages only if `due`. Otherwise they cost nothing, and no parameter moves.
+
+    Returns the leaves, and the arrays of `used_up`, which are zeros if the stages have run.
+    """
+    # Work that was deferred outside the branch must not end up inside it, except for decoding.
+    done = {x.members: x for x in compute(x for x in flow.leaves if not is_encoded(x))}
+    flow = flow.replace(leaves=tuple(done.get(leaf.members, leaf) for leaf in flow.leaves))
+    program = inner.program
     # Applying inside the branch spares the other calls a pass over the parameters.
     holds = Holds.APPLIED if flow.may_apply else Holds.UPDATE
     unreduced = tuple(x for x in flow.scope.unreduced_axes if x not in program.replica_axes)
@@ -26,23 +37,25 @@ def run_if(due: jax.Array | None, inner: Inner, flow: Flow) -> list[Leaf]:
         layout = leaf.layout
         if flow.may_apply:
             return numerics.cast(leaf.param, layout.dtype)
-        zeros = jnp.full(layout.lead + layout.part, numerics.no_change(layout.wide))
-        return vary(zeros, layout.axes + unreduced)
+        # Made any earlier, these zeros would be in memory together with the gradient.
+        zero = hints.ready_after([leaf.array], jnp.asarray(numerics.no_change(layout.wide)))
+        return vary(jnp.full(layout.lead + layout.part, zero), layout.axes + unreduced)
 
-    def run(states: States) -> _Outputs:
-        result, states = program.run(flow, states)
+    states = {name: inner.states[name] for name in program.state_names}
+
+    def run() -> _Outputs:
+        result, new = program.run(flow, states)
         leaves = [leaf.masked(flow.take_step) for leaf in result.leaves]
         leaves = compute(leaf.applied() if flow.may_apply else leaf for leaf in leaves)
         outputs = [unchanged(x) if x.holds is Holds.ABSENT else x.output for x in leaves]
-        return outputs, materialize(states)
+        return outputs, materialize(new), jax.tree.map(_cleared, used_up)
 
-    def wait(states: States) -> _Outputs:
-        return list(map(unchanged, flow.leaves)), program.idle(states)
+    idle = list(map(unchanged, flow.leaves)), program.idle(states), used_up
+    outputs, new, used_up = if_due(due, run, idle)
+    inner.states = inner.states | new
+    pairs = zip(flow.leaves, outputs, strict=True)
+    return [leaf.with_value(x, holds) for leaf, x in pairs], used_up
 
-    states = {name: inner.states[name] for name in program.state_names}
-    if isinstance(due, jax.core.Tracer):
-        outputs, states = lax.cond(due, run, wait, states)
-    else:  # An eager `cond` would be compiled at every call.
-        outputs, states = (run if due else wait)(states)
-    inner.states = inner.states | states
-    return [leaf.with_value(x, holds) for leaf, x in zip(flow.leaves, outputs, strict=True)]
+
+def _cleared(x: jax.Array) -> jax.Array:
+    return to_memory_of(jnp.zeros_like(on_device(x)), x)
