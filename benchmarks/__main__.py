@@ -21,6 +21,7 @@ BENCHMARKS = {
     "checkpoints": "saving and loading a state",
     "precision": "the held-out loss under each precision option",
     "optimizers": "the steps and the time that matrix optimizers need to reach AdamW's loss",
+    "memory": "the memory of real recipes beside Optax's, by the CPU's and the H100's compilers",
     "whole_step": "the memory of a whole train step, by three compilers, and its time",
     "offload": "the device's memory under `offload_state`, by the TPU's and the H100's compilers",
     "accelerators": "traffic, kernels and memory, by the TPU's and the H100's compilers",

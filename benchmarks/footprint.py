@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.experimental.topologies import get_topology_desc
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, SingleDeviceSharding
 
@@ -32,10 +31,6 @@ def by_update(tx: Any, apply_updates: Callable[..., PyTree] = gradtx.apply_updat
         return apply_updates(params, updates), state, value
 
     return step
-
-
-def by_optax(tx: Any) -> TrainStep:
-    return by_update(tx, optax.apply_updates)
 
 
 def by_step(tx: Any) -> TrainStep:

@@ -72,11 +72,14 @@ def _layer(x: jax.Array, params: PyTree) -> tuple[jax.Array, None]:
 
 
 def loss(params: PyTree, tokens: jax.Array) -> jax.Array:
-    """The cross-entropy of each next token of a batch. The backward pass repeats each layer."""
+    """The cross-entropy of each next token of a batch.
+
+    Scanned layers are computed again in the backward pass. A list of layers keeps its activations.
+    """
     x = params["tokens"][tokens[:, :-1]]
     if isinstance(params["blocks"], list):
         for block in params["blocks"]:
-            x, _ = jax.checkpoint(_layer)(x, block)
+            x, _ = _layer(x, block)
     else:
         x, _ = jax.lax.scan(jax.checkpoint(_layer, prevent_cse=False), x, params["blocks"])
     x = _norm(params["norm"], x)

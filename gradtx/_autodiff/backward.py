@@ -9,35 +9,28 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from gradtx._autodiff.blocks import Blocks
-from gradtx._autodiff.loops import Conversion, Loop, is_stacked_output
+from gradtx._autodiff.loops import (
+    LARGE,
+    Conversion,
+    Loop,
+    is_stacked_output,
+)
+from gradtx._autodiff.replaying import KEEPS_LAYERS, VIEWS, Replay
 from gradtx._backends import hints
 from gradtx._backends.listing import Instruction, Listing
 from gradtx._chain.plans import over_arrays
-from gradtx._spec import compat, jaxprs
+from gradtx._spec import compat
 from gradtx._spec.axes import may_be_split
 
-# Ordering the work on a smaller leaf would cost more time than its gradient takes memory.
-_LARGE = 2**16
-# Nor is a smaller matrix worth a loop of its own.
+# A smaller matrix is not worth a loop of its own.
 _TABLE = 2**22
-# After these, a stacked gradient is still its loop's output, layer for layer.
-_KEEPS_LAYERS = {"conj", "convert_element_type", "copy", "sharding_constraint"}
-# XLA may do these anew inside each reader, which so reads the parameter itself.
-_VIEWS = _KEEPS_LAYERS | {
-    "transpose",
-    "reshape",
-    "broadcast_in_dim",
-    "squeeze",
-    "slice",
-    compat.MARK_VARYING,
-}
 
 
 class Consumer(Protocol):
     """What is to be done with one gradient."""
 
-    def whole(self, gradient: jax.Array) -> Any:
-        """The result, from the whole gradient."""
+    def whole(self, gradient: jax.Array, after: list[jax.Array]) -> Any:
+        """The result, from the whole gradient. It overwrites nothing until `after` are ready."""
 
     def why_not_by_layer(self) -> str | None:
         """Why it cannot take one layer of a stacked gradient at a time, if it cannot."""
@@ -82,9 +75,11 @@ class BackwardPass:
         self._values = listing.constants | dict(
             enumerate([*map(params.get, sorted(params)), scale])
         )
+        self._replay = Replay(listing, self._values)
+        self._maker = {i: x for x in listing.instructions for i in x.outputs}
         self._backward, self._seeded = list[Instruction](), {self._scale}
         for instruction in listing.instructions:
-            _replay(instruction, self._values)
+            self._replay.run(instruction, self._values)
             if not self._seeded.isdisjoint(instruction.inputs):
                 self._backward.append(instruction)
                 self._seeded.update(instruction.outputs)
@@ -98,6 +93,12 @@ class BackwardPass:
     def outside(self, x: object) -> Any:
         """The caller's array for one that the stages were given. Here they are the same."""
         return x
+
+    def comes_by_layer(self, at: int) -> bool:
+        """Whether a gradient is what a backward loop stacks."""
+        number, _ = self._origin(at)
+        is_made = number in self._seeded and number in self._maker
+        return is_made and is_stacked_output(self._maker[number], number)
 
     def run(
         self, consumers: dict[int, Consumer], after: list[jax.Array], notes: dict[int, str]
@@ -116,13 +117,13 @@ class BackwardPass:
         if after:
             values[self._scale] = hints.ready_after(after, jnp.asarray(values[self._scale]))
         for n, instruction in enumerate([*instructions, None]):
-            for at in due[n]:
+            for at, waits_for in due[n].items():
                 gradient = jnp.asarray(values[self._numbers[at]])
                 if at in in_blocks:
                     results[at] = in_blocks[at].run(values, consumers[at])
                 else:
-                    results[at] = consumers[at].whole(gradient)
-                earlier = jax.tree.leaves(results[at]) if gradient.size >= _LARGE else earlier
+                    results[at] = consumers[at].whole(gradient, [values[i] for i in waits_for])
+                earlier = jax.tree.leaves(results[at]) if gradient.size >= LARGE else earlier
             if instruction is None:
                 break
             # Left to itself, XLA would compute all the gradients before it used the first.
@@ -131,67 +132,77 @@ class BackwardPass:
             if n in loops:
                 results |= loops[n].run(values, unmarked)
             else:
-                _replay(instruction, values)
+                self._replay.run(instruction, values)
         return results
 
     def _schedule(
         self, consumers: dict[int, Consumer], instructions: list[Instruction], notes: dict[int, str]
-    ) -> tuple[dict[int, Loop], dict[int, list[int]]]:
-        """The loops that take consumers in, and before which instruction each other one is due."""
+    ) -> tuple[dict[int, Loop], dict[int, dict[int, list[int]]]]:
+        """The loops that take consumers in, and before which instruction each other one is due.
+
+        With each of those go the results of the last instruction that reads its parameter.
+        """
         maker = {i: n for n, x in enumerate(instructions) for i in x.outputs}
         last_read = {i: n for n, x in enumerate(instructions) for i in x.inputs}
         for x in reversed(self._listing.instructions):
-            if x.name in _VIEWS and x.outputs[0] in last_read:
+            if x.name in VIEWS and x.outputs[0] in last_read:
                 last_read[x.inputs[0]] = max(last_read.get(x.inputs[0], 0), last_read[x.outputs[0]])
-        loops, due = dict[int, Loop](), collections.defaultdict(list)
+        loops = dict[int, Loop]()
+        due = collections.defaultdict[int, dict[int, list[int]]](dict)
         for at, consumer in consumers.items():
-            number, conversions = self._numbers[at], list[Conversion]()
-            while number in maker and instructions[maker[number]].name in _KEEPS_LAYERS:
-                conversions.insert(0, self._conversion(instructions[maker[number]]))
-                number = instructions[maker[number]].inputs[0]
-            n = maker.get(number)
-            if n is not None and is_stacked_output(instructions[n], number):
+            number, conversions = self._origin(at)
+            if self.comes_by_layer(at):
                 reason = consumer.why_not_by_layer()
                 notes[at] = f"kept until its loop ends: {reason}" if reason else _BY_LAYER
                 if reason is None:
-                    loops.setdefault(n, Loop(instructions[n])).add(
-                        at, consumer, number, conversions
-                    )
+                    loop = loops.setdefault(maker[number], Loop(self._maker[number]))
+                    loop.add(at, consumer, number, conversions)
                     continue
             elif number not in self._seeded:
                 notes[at] = "unused: the loss does not depend on it"
             else:
-                is_sum = n is not None and instructions[n].name == "add_any"
+                is_sum = number in maker and self._maker[number].name == "add_any"
                 notes[at] = _AFTER_LAST_USE if is_sum else _ON_ARRIVAL
-            # The parameter is overwritten, so the pass must have finished reading it.
-            ready = max(maker.get(self._numbers[at], -1), last_read.get(self._params[at], -1)) + 1
-            is_large = self._listing.types[self._numbers[at]].size >= _LARGE
-            due[ready if is_large else len(instructions)].append(at)
+            if self.gradients[at].size < LARGE:
+                due[len(instructions)][at] = []
+                continue
+            # The parameter is overwritten, so the pass must have finished reading it. Unless XLA
+            # can see that too, it copies the parameter.
+            reader = last_read.get(self._params[at], -1)
+            read = self._replay.floats(instructions[reader].outputs) if reader >= 0 else []
+            ready = max(maker.get(self._numbers[at], -1), reader) + 1
+            due[ready][at] = [] if maker.get(number) == reader else read[:1]
         return loops, due
+
+    def _origin(self, at: int) -> tuple[int, list[Conversion]]:
+        """The value that a gradient is, but for some conversions, and those."""
+        number, conversions = self._numbers[at], list[Conversion]()
+        while number in self._maker and self._maker[number].name in KEEPS_LAYERS:
+            conversions.insert(0, self._conversion(self._maker[number]))
+            number = self._maker[number].inputs[0]
+        return number, conversions
 
     def _in_blocks(self, consumers: dict[int, Consumer]) -> dict[int, Blocks]:
         """The matrices that are so much of the model that they are best taken in blocks of rows."""
         types, found = self._listing.types, {}
-        maker = {i: x for x in self._listing.instructions for i in x.outputs}
         least = max(_TABLE, sum(types[i].size for i in self._params.values()) // 16)
         for at, consumer in consumers.items():
             gradient = self.gradients[at]
             if gradient.ndim == 2 and gradient.size >= least and not may_be_split(gradient):
-                blocks = Blocks(self._numbers[at], maker, types)
+                blocks = Blocks(self._numbers[at], self._maker, types)
                 if blocks.saves_memory and consumer.why_not_by_layer() is None:
                     found[at] = blocks
         return found
 
     def _conversion(self, instruction: Instruction) -> Conversion:
-        """What one of `_KEEPS_LAYERS` does to a layer's values."""
+        """What one of `KEEPS_LAYERS` does to a layer's values."""
         dtype = self._listing.types[instruction.outputs[0]].dtype
         return jnp.conj if instruction.name == "conj" else lambda x: x.astype(dtype)
 
     def _cotangent(self, instruction: Instruction) -> int | None:
         """The smallest floating-point input that belongs to the backward pass."""
         types = self._listing.types
-        own = [i for i in instruction.inputs if i in self._seeded]
-        own = [i for i in own if jax.dtypes.issubdtype(types[i].dtype, jnp.inexact)]
+        own = [i for i in self._replay.floats(instruction.inputs) if i in self._seeded]
         return min(own, key=lambda i: types[i].size, default=None)
 
 
@@ -207,8 +218,3 @@ def _is_plain_call(equation: JaxprEqn) -> bool:
         return False
     shardings = *equation.params["in_shardings"], *equation.params["out_shardings"]
     return not any(isinstance(x, jax.sharding.Sharding) for x in shardings)
-
-
-def _replay(instruction: Instruction, values: dict[int, Any]) -> None:
-    outputs = jaxprs.replay(instruction.equation, [values[i] for i in instruction.inputs])
-    values.update(zip(instruction.outputs, outputs, strict=True))

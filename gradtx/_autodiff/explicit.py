@@ -46,8 +46,8 @@ class _OnAutoAxes:
         with use_abstract_mesh(self._auto):
             return method(*_replicated(args))  # On Auto axes this only changes the type.
 
-    def whole(self, gradient: jax.Array) -> Any:
-        return self._call(self._consumer.whole, gradient)
+    def whole(self, gradient: jax.Array, after: list[jax.Array]) -> Any:
+        return self._call(self._consumer.whole, gradient, after)
 
     def why_not_by_layer(self) -> str | None:
         arrays = self.start()

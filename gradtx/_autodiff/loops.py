@@ -9,21 +9,37 @@ from jax import lax
 
 from gradtx._backends import hints
 from gradtx._backends.listing import Instruction
-from gradtx._backends.memory import with_layer
+from gradtx._backends.memory import in_host_memory, with_layer
 from gradtx._spec import jaxprs
 from gradtx._spec.axes import vary, varying_axes
+
+# Ordering the work on a smaller array would cost more time than it takes memory.
+LARGE = 2**16
 
 Conversion = Callable[[jax.Array], jax.Array]
 
 
-def is_stacked_output(instruction: Instruction, number: int) -> bool:
-    """Whether a value is one that a `scan` stacks, as opposed to one that it carries."""
+def is_loop(instruction: Instruction) -> bool:
+    """Whether it is a `scan` that `Loop` can run."""
     if instruction.name != "scan":
         return False
     equation, body = instruction.equation, _body(instruction)
-    if (len(equation.invars), len(equation.outvars)) != (len(body.invars), len(body.outvars)):
+    return (len(equation.invars), len(equation.outvars)) == (len(body.invars), len(body.outvars))
+
+
+def is_stacked_output(instruction: Instruction, number: int) -> bool:
+    """Whether a value is one that a `scan` stacks, as opposed to one that it carries."""
+    if not is_loop(instruction):
         return False
-    return are_stacked(equation.outvars, body.outvars)[instruction.outputs.index(number)]
+    stacked = are_stacked(instruction.equation.outvars, _body(instruction).outvars)
+    return stacked[instruction.outputs.index(number)]
+
+
+def is_large_and_narrow(x: object) -> bool:
+    """Whether it is a half-precision array on the device whose float32 copy would matter."""
+    if not isinstance(x, jax.Array) or in_host_memory(x):
+        return False
+    return x.dtype in (jnp.bfloat16, jnp.float16) and x.size >= LARGE
 
 
 def _body(instruction: Instruction) -> Any:
@@ -69,6 +85,7 @@ class Loop:
         places = {id(x): (at, k) for at, own in arrays.items() for k, x in enumerate(own)}
         numbers = self._instruction.inputs[self._constants + self._carries :]
         carried = [places.get(id(values[unmarked.get(i, i)])) for i in numbers]
+        narrow = [is_large_and_narrow(x) for x in stacked]
 
         def step(carry: Any, layer: Any) -> Any:
             (own, arrays), (index, layers) = carry, layer
@@ -77,11 +94,13 @@ class Loop:
                     at, k = place
                     weights = lax.dynamic_index_in_dim(arrays[at][k], index, keepdims=False)
                     layers[i] = vary(weights, tuple(varying_axes(stacked[i])))
+                elif narrow[i]:
+                    layers[i] = hints.widened_layer(stacked[i], index)
             outputs = jaxprs.evaluate(settings["jaxpr"], [*constants, *own, *layers], jaxprs.bind)
             arrays, results = self._consume(outputs, arrays, index)
             return (outputs[: self._carries], arrays), (outputs[self._carries :], results)
 
-        layers = [None if place else x for x, place in zip(stacked, carried, strict=True)]
+        layers = [None if carried[i] or narrow[i] else x for i, x in enumerate(stacked)]
         (last, arrays), (outputs, results) = lax.scan(
             step,
             (first, arrays),

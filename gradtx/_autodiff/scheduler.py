@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh
 
 from gradtx._autodiff.backward import BackwardPass, Consumer
 from gradtx._autodiff.explicit import ExplicitPass
+from gradtx._backends import hints
 from gradtx._backends.by_layer import Verdicts, carried, one_layer
 from gradtx._backends.jobs import Backend, Job, Operand, Reduction, Result, Stored
 from gradtx._spec.arguments import PyTree
@@ -36,6 +37,9 @@ class Scheduled(Backend):
 
     def extended(self, wrap: Callable[[Backend], Backend]) -> Backend:
         return Scheduled(self._scheduler, self.inner.extended(wrap))
+
+    def takes_by_layer(self, members: tuple[int, ...]) -> bool:
+        return self._scheduler.comes_by_layer(members[0])
 
     @property
     def queue(self) -> object:
@@ -66,6 +70,9 @@ class Scheduler:
             self.notes = dict.fromkeys(backward.gradients, reason)
         else:
             self._known = {at: (x, []) for at, x in backward.gradients.items()}
+
+    def comes_by_layer(self, at: int) -> bool:
+        return at in self._known and self._traced.comes_by_layer(at)
 
     def wait_for(self, arrays: list[jax.Array]) -> None:
         """Has the next pass start only when these small arrays are ready."""
@@ -177,7 +184,7 @@ class _Reduce(_Steps):
         super().__init__(steps, verdicts)
         self._reduce = lambda value: reduce(operand._replace(array=value))
 
-    def whole(self, gradient: jax.Array) -> Any:
+    def whole(self, gradient: jax.Array, after: list[jax.Array]) -> Any:
         return self._reduce(self._run(gradient)[0])
 
     def start(self) -> list[jax.Array]:
@@ -199,8 +206,13 @@ class _Update(_Steps):
     def _job(self) -> Job:
         return self._steps[-1][0]
 
-    def whole(self, gradient: jax.Array) -> Any:
-        return self._run(gradient)
+    def whole(self, gradient: jax.Array, after: list[jax.Array]) -> Any:
+        (job, backend), earlier = self._steps[-1], self._steps[:-1]
+        if after and job.replaces_param:
+            factor = job.arguments.factor
+            factor = hints.ready_after(after, jnp.float32(1) if factor is None else factor)
+            job = job._replace(arguments=job.arguments._replace(factor=factor))
+        return _Steps([*earlier, (job, backend)], self._verdicts)._run(gradient)
 
     def why_not_by_layer(self) -> str | None:
         if reason := super().why_not_by_layer():

@@ -28,6 +28,7 @@ def if_due(due: jax.Array | None, function: Callable[[], PyTree], otherwise: PyT
     """
     if not isinstance(due, jax.core.Tracer):  # An eager branch would be compiled at every call.
         return function() if due else otherwise
+    structure: Any
     old, structure = jax.tree.flatten(otherwise)
     traced = jax.make_jaxpr(lambda: structure.flatten_up_to(function()))()
     # A loop must read its own carry. If it read the old array too, that would have to be copied.
@@ -66,6 +67,7 @@ def _in_place(work: Work, due: jax.Array, old: Arrays, read: Arrays) -> Arrays:
 @functools.partial(_in_place.defjvp, symbolic_zeros=True)
 def _jvp(work: Work, primals: Any, tangents: Any) -> Any:
     """A loop has no reverse derivative, so this is the derivative of the `cond`."""
+    structure: Any
     values, structure = jax.tree.flatten(primals)
     flat = enumerate(structure.flatten_up_to(tangents))
     moving = {i: tangent for i, tangent in flat if not isinstance(tangent, SymbolicZero)}

@@ -39,18 +39,27 @@ def gradtx_computed_once(x: jax.Array) -> jax.Array:
 
 def ready_after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
     """`x`, which is not ready until all of `earlier` are."""
+    return _after(earlier, x, lambda: lax.optimization_barrier((earlier, x))[1])
 
-    def behind_barrier() -> jax.Array:
-        return lax.optimization_barrier((earlier, x))[1]
 
-    def computed_from_them() -> jax.Array:
-        return jnp.where(_never(earlier), jnp.zeros_like(x), x)
+def widened_after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
+    """A half-precision `x`, of which the CPU makes a new float32 copy once `earlier` are ready.
 
+    It computes in float32, and would otherwise make all such copies first, and keep them.
+    """
+    return _after(earlier, x, lambda: x)
+
+
+def _after(
+    earlier: Sequence[jax.Array], x: jax.Array, elsewhere: Callable[[], jax.Array]
+) -> jax.Array:
     if any(varying_axes(y) - varying_axes(x) for y in earlier):
         return x  # It would come to vary like them, which changes its type.
     # The CPU compiler removes barriers before it looks for work that is done twice. On a mesh,
     # reading an element of each array costs it a small collective.
-    return lax.platform_dependent(cpu=computed_from_them, default=behind_barrier)
+    return lax.platform_dependent(
+        cpu=lambda: jnp.where(_never(earlier), jnp.zeros_like(x), x), default=elsewhere
+    )
 
 
 def computed_apart(earlier: Sequence[jax.Array], function: Callable[[], Any]) -> PyTree:
@@ -97,6 +106,17 @@ def _first(x: jax.Array) -> jax.Array:
         with jax.sharding.use_abstract_mesh(sharding.mesh):
             return jax.sharding.auto_axes(lambda x: x[index], out_sharding=jax.P())(x)
     return x[index]
+
+
+def widened_layer(stack: jax.Array, index: jax.Array) -> jax.Array:
+    """`stack[index]` in a loop, before which the CPU would widen a whole half-precision stack."""
+
+    def layer() -> jax.Array:
+        return lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False)
+
+    return lax.platform_dependent(
+        cpu=lambda: lax.cond(always(index), layer, lambda: jnp.zeros_like(layer())), default=layer
+    )
 
 
 def sharded_like(model: jax.Array, x: jax.Array) -> jax.Array:

@@ -107,6 +107,10 @@ class Backend:
         """This back end with `wrap` round the part of it that does the arithmetic."""
         return wrap(self)
 
+    def takes_by_layer(self, members: tuple[int, ...]) -> bool:
+        """Whether it gets this leaf's gradient one layer at a time, and need never hold it all."""
+        return False
+
     @property
     def queue(self) -> object:
         """Jobs whose back ends have the same one are handed over in one call of `run`."""

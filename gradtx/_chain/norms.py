@@ -48,7 +48,7 @@ def tree_norm(flow: Flow, order: Scalar = 2) -> jax.Array:
     if is_euclidean and flow.norm is not None:
         return flow.norm
     encoded = collections.defaultdict[Axes, list[Leaf]](list)
-    others = []
+    others: list[Leaf] = []
     for leaf in flow.active:
         (encoded[leaf.layout.axes] if is_euclidean and is_encoded(leaf) else others).append(leaf)
     groups = collections.defaultdict[tuple[Backend, Axes], list[Operand]](list)

@@ -82,10 +82,9 @@ class RuleRunner:
         self._deferred, self._reductions = [], []
         leaves, results = self._with_state(), []
         if leaves and (devices := devices_for(self._rule, self._flow)):
-            results = self._shared(
-                [x for x in leaves if x.touched is None], devices, scalars, measuring
-            )
-            leaves = [leaf for leaf in leaves if leaf.touched is not None]
+            shared = [leaf for leaf in leaves if self._is_shared(leaf)]
+            results = self._shared(shared, devices, scalars, measuring)
+            leaves = [leaf for leaf in leaves if not self._is_shared(leaf)]
         is_uniform = not self._counts and not self._has_arrays(scalars)
         common = self._common_inputs(leaves[0], scalars) if leaves and is_uniform else None
         # A back end takes leaves one after another so that they are not all in memory at once.
@@ -135,6 +134,13 @@ class RuleRunner:
                 member = jax.tree.map(operator.itemgetter(i), written[name])
                 self.trees[name].set(leaf.members[0], member)
         return unstack([result], [batch])
+
+    def _is_shared(self, leaf: Leaf) -> bool:
+        """Sharing out a stack that comes layer by layer would keep its whole gradient."""
+        is_whole = leaf.layout.shard_axis is None and not leaf.layout.stack
+        by_layer = self._rule.stacked_axes(self._route(leaf), leaf.layout.shape) > 0
+        by_layer = by_layer and is_whole and leaf.backend.takes_by_layer(leaf.members)
+        return leaf.touched is None and not by_layer
 
     def _shared(
         self, leaves: list[Leaf], devices: Devices, scalars: Scalars, measuring: bool
