@@ -89,9 +89,8 @@ class Target(NamedTuple):
     @property
     def mesh(self) -> Mesh:
         side = 2 if self.on_mesh else 1
-        if self.platform == "cpu":
-            devices = jax.devices("cpu")
-        else:
+        devices = jax.devices("cpu")
+        if self.platform == "h100":
             layout = f"1x1x{side * side}"
             devices = get_topology_desc("h100", "cuda", target_config=H100, topology=layout).devices
         return Mesh(np.reshape(devices[: side * side], (side, side)), ("data", "model"))

@@ -6,6 +6,7 @@ The H100's parts need JAX's CUDA plugin, but no GPU.
 """
 
 # This import goes before JAX's: it selects the CPU.
+from benchmarks import footprint  # isort: skip
 
 import sys
 from pathlib import Path
@@ -17,7 +18,7 @@ import optax
 
 import gradtx
 from benchmarks import results
-from benchmarks.footprint import WINDOW, Target, by_step, by_update, by_value_and_step, over_window
+from benchmarks.footprint import WINDOW, Target
 from benchmarks.llama import LLAMA_1B, Llama
 from benchmarks.recipes import clipped_adamw
 from benchmarks.sections import Table, at_most, print_sections
@@ -25,7 +26,6 @@ from benchmarks.workloads import PyTree
 from gradtx import optax as gradtx_optax
 
 SMALL = Llama(layers=4, width=1024, key_width=256, hidden=4096, vocabulary=8192, context=128)
-TINY = Llama(layers=1, width=256, key_width=64, hidden=512, vocabulary=512, context=16)
 AVERAGE_DECAY = 0.999
 LEVEL = 1.01  # A figure within this factor of another is no worse.
 
@@ -75,8 +75,8 @@ RECIPES = {
 
 def _optax_bytes(target: Target, recipe: Recipe, library: Any, scanning: bool = False) -> float:
     tx = recipe.spelled_for(library)
-    step = by_update(tx, library.apply_updates)
-    return target.bytes_a_parameter(over_window(step) if scanning else step, tx)
+    step = footprint.by_update(tx, library.apply_updates)
+    return target.bytes_a_parameter(footprint.over_window(step) if scanning else step, tx)
 
 
 def _beside_optax(target: Target, recipe: Recipe, scanning: bool = False) -> dict[str, Any]:
@@ -86,9 +86,15 @@ def _beside_optax(target: Target, recipe: Recipe, scanning: bool = False) -> dic
         "gradtx.optax": _optax_bytes(target, recipe, gradtx_optax, scanning),
     }
     tx = recipe.native()
-    ways = {"update": by_update, "step": by_step, "value_and_step": by_value_and_step}
+    ways = {
+        "update": footprint.by_update,
+        "step": footprint.by_step,
+        "value_and_step": footprint.by_value_and_step,
+    }
     for name, way in ways.items():
-        row[name] = target.bytes_a_parameter(over_window(way(tx)) if scanning else way(tx), tx)
+        row[name] = target.bytes_a_parameter(
+            footprint.over_window(way(tx)) if scanning else way(tx), tx
+        )
     losses = [f"{name} to Optax" for name, x in row.items() if x > LEVEL * row["Optax"]]
     if row["value_and_step"] > LEVEL * row["step"]:
         losses.append("value_and_step to step")
@@ -123,10 +129,15 @@ def bars(target: Target) -> Table:
     }
     table = {}
     for name, (tx, bar) in recipes.items():
-        step, dtype = by_value_and_step(tx), jnp.bfloat16 if "lean" in name else jnp.float32
+        step, dtype = (
+            footprint.by_value_and_step(tx),
+            jnp.bfloat16 if "lean" in name else jnp.float32,
+        )
         row = table[name] = {"value_and_step": target.bytes_a_parameter(step, tx, dtype)}
         if "accumulating" in name:
-            row["Scanning a window"] = target.bytes_a_parameter(over_window(step), tx, dtype)
+            row["Scanning a window"] = target.bytes_a_parameter(
+                footprint.over_window(step), tx, dtype
+            )
         at_most(row, dict.fromkeys(row, bar))
     return table
 
@@ -155,18 +166,17 @@ PARTS = {
 }
 
 
-def run(parts: list[str], tiny: bool = False, out: Path = results.OUT) -> None:
+def run(parts: list[str], out: Path = results.OUT) -> None:
     jax.config.update("jax_num_cpu_devices", 4)
     missed = []
 
     def measure(name: str) -> tuple[str, Table]:
         section, target = SECTIONS[name]
-        target = target._replace(model=TINY) if tiny else target
         table = section(target)
         missed.extend(f"{name}: {key}" for key, row in table.items() if "MISSED" in row["Bars"])
         return f"{PARTS[name]} ({target.model}; JAX {jax.__version__})", table
 
     for name in parts or PARTS:  # A file each, so that parts can run side by side.
-        print_sections(out / f"memory_{name}{'_tiny' * tiny}.json", [name], measure, report=False)
+        print_sections(out / f"memory_{name}.json", [name], measure, report=False)
     if missed:
         sys.exit("These take too much memory:\n  " + "\n  ".join(missed))

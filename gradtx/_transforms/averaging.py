@@ -1,5 +1,6 @@
 """An exponential moving average of the weights."""
 
+import dataclasses
 from typing import Annotated, Any
 
 import jax
@@ -11,10 +12,28 @@ from gradtx._chain.views import LeafView, Slots
 from gradtx._spec.arguments import Count, DTypeName, Fraction, Hyper
 from gradtx._spec.numerics import mix
 from gradtx._spec.values import constructor
-from gradtx._storage.slots import Slot
+from gradtx._storage.formats import Plain
+from gradtx._storage.layout import Layout
+from gradtx._storage.slots import Slot, Store
 from gradtx._transforms.constraints import AfterStep
 
 AverageFormat = Annotated[Any, DTypeName(("float32", "bfloat16"))]
+
+
+class _Unbiased(Plain):
+    """Noise that is spread evenly over time would put an average ahead by a fifth of a spacing."""
+
+    coarse = True
+
+
+class _Average(Slot):
+    def store(self, layout: Layout, storage: str | None) -> Store | None:
+        store = super().store(layout, storage)
+        return (
+            dataclasses.replace(store, format=_Unbiased())
+            if store and store.format.lossy
+            else store
+        )
 
 
 class AverageParams(AfterStep):
@@ -26,7 +45,7 @@ class AverageParams(AfterStep):
     sparse = False
 
     def slots(self) -> dict[str, Slot]:
-        return {"average": Slot(init=lambda param: param, exact=True, dtype=self.dtype)}
+        return {"average": _Average(init=lambda param: param, exact=True, dtype=self.dtype)}
 
     def carried(self) -> Scalars:
         return {"since_overwrite": 0}

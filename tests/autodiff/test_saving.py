@@ -1,0 +1,65 @@
+"""`value_and_step` saves memory wherever the manual says so, by the CPU's compiler."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+
+import gradtx
+from gradtx import chain
+from tests.autodiff import models
+from tests.helpers import nbytes
+
+pytestmark = pytest.mark.optimized
+
+ADAMW, CLIP = gradtx.adamw(1e-3), gradtx.clip_by_global_norm(1.0)
+LAYERS, WIDTH = 24, 256
+
+
+def share(tx, dtype=jnp.float32, scanned=True, on_mesh=False):
+    """The step's temporaries, as a share of a float32 gradient."""
+    params = jax.eval_shape(lambda: models.weights(layers=LAYERS, width=WIDTH))
+    whole = nbytes(params)
+    params = params if scanned else jax.eval_shape(models.unstacked, params)
+    params = jax.tree.map(lambda x: x.update(dtype=dtype), params)
+    arguments, devices = (params, jax.eval_shape(tx.init, params)), 4 if on_mesh else 1
+    if on_mesh:
+        mesh = Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("x", "y"))
+
+        def place(x):
+            is_matrix = x.ndim > 1 and x.shape[-2] >= WIDTH
+            spec = jax.P(*[None] * (x.ndim - 2), "x", "y") if is_matrix else jax.P()
+            return x.update(sharding=NamedSharding(mesh, spec))
+
+        arguments = jax.tree.map(place, arguments)
+    step = gradtx.value_and_step(models.rematerialised if scanned else models.unrolled, tx)
+    options = {"out_shardings": (None, *jax.tree.map(lambda x: x.sharding, arguments))}
+    compiled = step.jit(**options if on_mesh else {}).lower(*arguments, models.batch(0)).compile()
+    return devices * compiled.memory_analysis().temp_size_in_bytes / whole
+
+
+MUON = gradtx.muon(
+    1e-2,
+    muon_mask=gradtx.select("blocks/up", "blocks/down"),
+    muon_weight_dimension_numbers=gradtx.MuonDimensionNumbers(-2, -1),
+    shard_over=("x", "y"),
+)
+LEAN = chain(
+    gradtx.fused(), gradtx.accumulate(4, "int8"), gradtx.compress_state("int8"), CLIP, ADAMW
+)
+CASES = {
+    "fused, unrolled": lambda: share(chain(gradtx.fused(), ADAMW), scanned=False),
+    "clip, unrolled, mesh": lambda: share(chain(CLIP, ADAMW), scanned=False, on_mesh=True),
+    "clip, mesh": lambda: share(chain(CLIP, ADAMW), on_mesh=True),
+    "shard_over": lambda: share(MUON, on_mesh=True),
+    "bfloat16": lambda: share(chain(CLIP, ADAMW), jnp.bfloat16),
+    "bfloat16, unrolled": lambda: share(ADAMW, jnp.bfloat16, scanned=False),
+    "lean": lambda: share(LEAN, jnp.bfloat16),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", CASES)
+def test_the_temporaries_are_a_small_part_of_a_gradient(name):
+    assert CASES[name]() < 0.5
