@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -n logical --maxprocesses 16 --dist worksteal
 ACCELERATORS := .venv-accelerators
 
 .PHONY: demo test test-optimized sweep lint docs bench bench-accelerators bench-memory
-.PHONY: check-device
+.PHONY: bench-memory-cpu check-device
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -40,11 +40,19 @@ bench: $(VENV)/.examples
 bench-accelerators:
 	$(MAKE) VENV=$(ACCELERATORS) $(ACCELERATORS)/.accelerators
 	$(ACCELERATORS)/bin/python -m benchmarks accelerators $(ARGS)
+	$(ACCELERATORS)/bin/python -m benchmarks whole_step tpu
+	$(ACCELERATORS)/bin/python -m benchmarks offload tpu
 
-bench-memory:
-	$(MAKE) VENV=$(ACCELERATORS) $(ACCELERATORS)/.accelerators
-	$(ACCELERATORS)/bin/python -m benchmarks whole_step
-	$(ACCELERATORS)/bin/python -m benchmarks offload
+bench-memory: bench-memory-cpu
+	$(MAKE) VENV=$(ACCELERATORS) $(ACCELERATORS)/.h100
+	$(ACCELERATORS)/bin/python -m benchmarks memory h100_bars h100_large h100 h100_mesh
+	$(ACCELERATORS)/bin/python -m benchmarks whole_step cpu h100
+	$(ACCELERATORS)/bin/python -m benchmarks offload gpu
+
+# Compiling uses one core, so the two parts run side by side.
+bench-memory-cpu: $(VENV)/.test
+	$(BIN)/python -m benchmarks memory cpu & \
+	$(BIN)/python -m benchmarks memory cpu_mesh; mesh=$$?; wait $$! && exit $$mesh
 
 # This one alone makes no environment: it has to run on your own JAX, built for your accelerator.
 check-device:

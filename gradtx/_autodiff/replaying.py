@@ -27,20 +27,20 @@ VIEWS = KEEPS_LAYERS | {
 class Replay:
     def __init__(self, listing: Listing, given: Iterable[int]) -> None:
         """`given` are the pass's arguments and constants."""
-        self._types, self._given = listing.types, set(given)
+        self._types, self.given = listing.types, set(given)
         for instruction in listing.instructions:
-            if instruction.name in VIEWS and instruction.inputs[0] in self._given:
-                self._given.update(instruction.outputs)
+            if instruction.name in VIEWS and instruction.inputs[0] in self.given:
+                self.given.update(instruction.outputs)
 
     def run(self, instruction: Instruction, values: dict[int, Any]) -> None:
         """Puts the instruction's outputs into `values`."""
         inputs = {i: values[i] for i in instruction.inputs}
-        weights = [i for i, x in inputs.items() if i in self._given and is_large_and_narrow(x)]
+        weights = [i for i, x in inputs.items() if i in self.given and is_large_and_narrow(x)]
         if weights and is_loop(instruction):
             Loop(instruction).run(values, {})
             return
         if weights and (instruction.name == "dot_general" or jaxprs.is_call(instruction.equation)):
-            computed = [inputs[i] for i in self.floats(inputs) if i not in self._given]
+            computed = [inputs[i] for i in self.floats(inputs) if i not in self.given]
             inputs |= {i: hints.widened_after(computed, inputs[i]) for i in weights if computed}
         outputs = jaxprs.replay(instruction.equation, [inputs[i] for i in instruction.inputs])
         values.update(zip(instruction.outputs, outputs, strict=True))

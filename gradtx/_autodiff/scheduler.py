@@ -17,6 +17,8 @@ from gradtx._spec.arguments import PyTree
 
 Step = tuple[Job, Backend]
 
+_ONE_PASS = "kept for its norm: a second backward pass would keep activations, which take more"
+
 
 class Scheduled(Backend):
     """The back end that has `inner` do its work on a gradient inside the backward pass."""
@@ -135,6 +137,10 @@ class Scheduler:
                 others.append(operand)
             else:
                 consumers[operand.members[0]] = _Reduce(steps, self._verdicts, operand, reduce)
+        if consumers and not self._traced.repeating_saves_memory:
+            self.notes |= dict.fromkeys(consumers, _ONE_PASS)
+            self._known = {at: x for at, x in self._known.items() if at not in consumers}
+            return {}, list(operands)
         own = self._pass(consumers) if consumers else {}
         if own:
             # XLA would take a later pass for this one, and keep its gradients for it.

@@ -44,6 +44,11 @@ class Listing:
                 missing.update(i for i in instruction.inputs if i not in known)
         return needed[::-1]
 
+    def nbytes(self, numbers: Iterable[int]) -> int:
+        """The bytes of those values that are arrays."""
+        arrays = [self.types[i] for i in numbers if isinstance(self.types[i], ShapedArray)]
+        return sum(x.size * x.dtype.itemsize for x in arrays)
+
     def evaluate(
         self, wanted: Sequence[int], known: dict[int, Any], seen: dict[Hashable, Any] | None = None
     ) -> list[Any]:

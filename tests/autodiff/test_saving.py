@@ -63,3 +63,13 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_temporaries_are_a_small_part_of_a_gradient(name):
     assert CASES[name]() < 0.5
+
+
+@pytest.mark.mostly_swept("4096")
+@pytest.mark.parametrize("tokens", [8, 4096])
+def test_a_clip_takes_a_second_pass_only_where_that_saves_memory(tokens):
+    tx, params = chain(CLIP, ADAMW), models.unstacked(models.weights(layers=4, width=64))
+    arguments = params, tx.init(params), models.batch(0, (tokens,))
+    explanation = gradtx.value_and_step(models.unrolled, tx).explain(*arguments)
+    assert explanation["blocks/0/up"].startswith("kept for its norm" if tokens > 8 else "released")
+    assert explanation.bytes <= 1.01 * explanation.plain_bytes
