@@ -45,7 +45,7 @@ bench-accelerators:
 
 bench-memory: bench-memory-cpu
 	$(MAKE) VENV=$(ACCELERATORS) $(ACCELERATORS)/.h100
-	$(ACCELERATORS)/bin/python -m benchmarks memory h100_bars h100_large h100 h100_mesh
+	$(ACCELERATORS)/bin/python -m benchmarks memory h100_bars h100 h100_mesh
 	$(ACCELERATORS)/bin/python -m benchmarks whole_step cpu h100
 	$(ACCELERATORS)/bin/python -m benchmarks offload gpu
 

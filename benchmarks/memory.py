@@ -26,6 +26,7 @@ from benchmarks.workloads import PyTree
 from gradtx import optax as gradtx_optax
 
 SMALL = Llama(layers=4, width=1024, key_width=256, hidden=4096, vocabulary=8192, context=128)
+UNROLLED_LAYERS = 4
 AVERAGE_DECAY = 0.999
 LEVEL = 1.01  # A figure within this factor of another is no worse.
 
@@ -102,11 +103,12 @@ def _beside_optax(target: Target, recipe: Recipe, scanning: bool = False) -> dic
 
 
 def matrix(target: Target) -> Table:
-    return {
-        f"{name}, {layers}": _beside_optax(target._replace(scanned=layers == "scanned"), recipe)
-        for layers in ("scanned", "unrolled")
-        for name, recipe in RECIPES.items()
-    }
+    # Each unrolled layer is compiled on its own.
+    unrolled = target._replace(scanned=False, model=target.model._replace(layers=UNROLLED_LAYERS))
+    table = {f"{name}, scanned": _beside_optax(target, x) for name, x in RECIPES.items()}
+    table |= {f"{name}, unrolled": _beside_optax(unrolled, x) for name, x in RECIPES.items()}
+    scanning = _beside_optax(target, RECIPES["accumulating"], scanning=True)
+    return table | {"accumulating, scanning a window": scanning}
 
 
 def bars(target: Target) -> Table:
@@ -142,18 +144,11 @@ def bars(target: Target) -> Table:
     return table
 
 
-def large(target: Target) -> Table:
-    table = {name: _beside_optax(target, recipe) for name, recipe in RECIPES.items()}
-    scanning = _beside_optax(target, RECIPES["accumulating"], scanning=True)
-    return table | {"accumulating, scanning a window": scanning}
-
-
 SECTIONS = {
     "cpu": (matrix, Target("cpu", SMALL)),
     "cpu_mesh": (matrix, Target("cpu", SMALL, on_mesh=True)),
-    "h100": (matrix, Target("h100", SMALL)),
-    "h100_mesh": (matrix, Target("h100", SMALL, on_mesh=True)),
-    "h100_large": (large, Target("h100", LLAMA_1B)),
+    "h100": (matrix, Target("h100", LLAMA_1B)),
+    "h100_mesh": (matrix, Target("h100", LLAMA_1B, on_mesh=True)),
     "h100_bars": (bars, Target("h100", LLAMA_1B)),
 }
 PARTS = {
@@ -161,7 +156,6 @@ PARTS = {
     "cpu_mesh": "CPU compiler, a mesh of 2 x 2",
     "h100": "H100 compiler, one device",
     "h100_mesh": "H100 compiler, a mesh of 2 x 2",
-    "h100_large": "H100 compiler, float32",
     "h100_bars": "H100 compiler; lean is bfloat16 weights, and 8-bit state and accumulator",
 }
 

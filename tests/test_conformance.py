@@ -154,7 +154,12 @@ def test_the_update_has_finite_derivatives_at_a_zero_gradient(name):
         return sum(jnp.sum(x * x) for x in jax.tree.leaves(params))
 
     zeros = jax.tree.map(jnp.zeros_like, PARAMS)
-    chex.assert_tree_all_finite(jax.jit(jax.grad(after, (0, 1)))(PARAMS, zeros))
+    differentiate = jax.jit(jax.grad(after, (0, 1)))
+    if name == "accumulate_int8":
+        with pytest.raises(TypeError, match="cannot be differentiated"):
+            differentiate(PARAMS, zeros)
+    else:
+        chex.assert_tree_all_finite(differentiate(PARAMS, zeros))
 
 
 @OF_THE_ENGINE

@@ -17,6 +17,7 @@ import gradtx
 native = memory.Recipe.native
 memory.Recipe.native = lambda self: gradtx.chain(gradtx.ema(0.9), gradtx.ema(0.8), native(self))
 memory.RECIPES = {"wasteful": memory.Recipe()}
+memory.UNROLLED_LAYERS = 1
 model = memory.SMALL._replace(layers=1, width=256, hidden=512, vocabulary=512, context=8)
 memory.SECTIONS["cpu"] = memory.matrix, memory.Target("cpu", model)
 memory.run(["cpu"], Path(sys.argv[1]))

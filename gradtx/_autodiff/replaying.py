@@ -1,4 +1,4 @@
-"""Running a traced pass again, so that half-precision weights are widened only while in use."""
+"""Running a traced pass again, so that the CPU widens or gathers a weight only while in use."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx._autodiff.loops import Loop, is_large_and_narrow, is_loop
+from gradtx._autodiff.loops import LARGE, Loop, is_large_and_narrow, is_loop
 from gradtx._backends import hints
 from gradtx._backends.listing import Instruction, Listing
+from gradtx._backends.memory import in_host_memory
 from gradtx._spec import compat, jaxprs
+from gradtx._spec.axes import may_be_split
 
 KEEPS_LAYERS = {"conj", "convert_element_type", "copy", "sharding_constraint"}
 """After these, a stacked gradient is still its loop's output, layer for layer."""
@@ -35,13 +37,14 @@ class Replay:
     def run(self, instruction: Instruction, values: dict[int, Any]) -> None:
         """Puts the instruction's outputs into `values`."""
         inputs = {i: values[i] for i in instruction.inputs}
-        weights = [i for i, x in inputs.items() if i in self.given and is_large_and_narrow(x)]
-        if weights and is_loop(instruction):
+        given = {i: x for i, x in inputs.items() if i in self.given}
+        if is_loop(instruction) and any(map(is_large_and_narrow, given.values())):
             Loop(instruction).run(values, {})
             return
-        if weights and (instruction.name == "dot_general" or jaxprs.is_call(instruction.equation)):
-            computed = [inputs[i] for i in self.floats(inputs) if i not in self.given]
-            inputs |= {i: hints.widened_after(computed, inputs[i]) for i in weights if computed}
+        if instruction.name == "dot_general" or jaxprs.is_call(instruction.equation):
+            computed = [inputs[i] for i in self.floats(inputs) if i not in given]
+            weights = [i for i in self.floats(given) if computed and _needs_copy(given[i])]
+            inputs |= {i: hints.copied_after(computed, given[i]) for i in weights}
         outputs = jaxprs.replay(instruction.equation, [inputs[i] for i in instruction.inputs])
         values.update(zip(instruction.outputs, outputs, strict=True))
 
@@ -49,3 +52,9 @@ class Replay:
         """Those of the values that are floating-point arrays."""
         arrays = [i for i in numbers if isinstance(self._types[i], jax.core.ShapedArray)]
         return [i for i in arrays if jax.dtypes.issubdtype(self._types[i].dtype, jnp.inexact)]
+
+
+def _needs_copy(x: object) -> bool:
+    """Whether a product would read a float32 copy of a weight, or one gathered from its shards."""
+    is_large = isinstance(x, jax.Array) and x.size >= LARGE and not in_host_memory(x)
+    return is_large_and_narrow(x) or (is_large and may_be_split(x))

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from gradtx._backends.memory import in_host_memory
+from gradtx._spec import compat
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import on_auto_mesh, varying_axes
 
@@ -42,10 +43,10 @@ def ready_after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
     return _after(earlier, x, lambda: lax.optimization_barrier((earlier, x))[1])
 
 
-def widened_after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
-    """A half-precision `x`, of which the CPU makes a new float32 copy once `earlier` are ready.
+def copied_after(earlier: Sequence[jax.Array], x: jax.Array) -> jax.Array:
+    """`x`, which the CPU widens to float32 or gathers anew, once `earlier` are ready.
 
-    It computes in float32, and would otherwise make all such copies first, and keep them.
+    It would otherwise make such copies of all weights first, and keep them.
     """
     return _after(earlier, x, lambda: x)
 
@@ -101,11 +102,16 @@ def _never(arrays: Sequence[jax.Array]) -> jax.Array:
 
 
 def _first(x: jax.Array) -> jax.Array:
+    """Its first element, on the caller's mesh. `x` may have been computed on other axis types."""
     sharding, index = jax.typeof(x).sharding, (0,) * x.ndim
-    if any(sharding.spec):  # JAX does not slice an axis that is sharded explicitly.
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
+    here = jax.sharding.get_abstract_mesh()
+    if sharding.mesh.empty or (not any(sharding.spec) and (here.empty or here == sharding.mesh)):
+        return x[index]
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        if any(sharding.spec):  # JAX does not slice an axis that is sharded explicitly.
             return jax.sharding.auto_axes(lambda x: x[index], out_sharding=jax.P())(x)
-    return x[index]
+        first = x[index]
+    return compat.reshard(first, jax.P())
 
 
 def widened_layer(stack: jax.Array, index: jax.Array) -> jax.Array:

@@ -45,7 +45,9 @@ class Window(Accumulate):
             return super()._collect(flow, state, inner, due, weight)
         means = SlotTree(ACC_GRADS, state, flow.tree)
         calls = jnp.asarray(state["mini_step"] + 1, flow.scalar_dtype)
-        window = self._added(flow, means, state, None, calls if self.mean else None)
+        window = self._added(
+            flow, means, state, None, calls if self.mean else None, is_cleared=True
+        )
         is_due = numerics.both(due, flow.take_step)
         leaves, cleared = run_if(is_due, inner, window, means.close())
         return leaves, {ACC_GRADS: cleared}

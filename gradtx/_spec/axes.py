@@ -20,7 +20,7 @@ def on_auto_mesh(x: object) -> bool:
     return isinstance(x, jax.core.Tracer) and bool(jax.typeof(x).sharding.mesh.auto_axes)
 
 
-def may_be_split(x: jax.Array) -> bool:
+def may_be_split(x: object) -> bool:
     """Whether the compiler may have cut `x` among devices, so that a slice would gather it."""
     mesh = jax.typeof(x).sharding.mesh
     return any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))

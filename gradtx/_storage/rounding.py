@@ -46,7 +46,14 @@ def round_stochastically(x: jax.Array, dtype: DTypeLike, noise: jax.Array) -> ja
 
 @round_stochastically.defjvp
 def _round_jvp(dtype: DTypeLike, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return round_stochastically(primals[0], dtype, primals[1]), tangents[0].astype(dtype)
+    x, noise = primals
+    return _following(round_stochastically(x, dtype, noise), x), tangents[0].astype(dtype)
+
+
+def _following(rounded: jax.Array, exact: jax.Array) -> jax.Array:
+    """`rounded`, with the derivative of `exact`. Inside a `scan`, a second one ignores any rule."""
+    finite = jnp.where(jnp.isfinite(exact), exact, 0)
+    return lax.stop_gradient(rounded) - (lax.stop_gradient(finite) - finite).astype(rounded.dtype)
 
 
 def neighbours(x: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
@@ -75,4 +82,4 @@ def with_tangent(rounded: jax.Array, exact: jax.Array) -> jax.Array:
     return rounded
 
 
-with_tangent.defjvp(lambda primals, tangents: (with_tangent(*primals), tangents[1]))
+with_tangent.defjvp(lambda primals, tangents: (_following(*primals), tangents[1]))

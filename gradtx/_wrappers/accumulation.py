@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -167,16 +167,19 @@ class Accumulate(Wrapper):
         state: State,
         weight: jax.Array | None,
         calls: jax.Array | None = None,
+        is_cleared: bool = False,
     ) -> Flow:
         """Adds each leaf's gradient to its sum, and returns the flow of those sums.
 
-        With `calls`, they are means instead, over so many calls with this one.
+        Args:
+            calls: They are means instead, over so many calls with this one.
+            is_cleared: They are zero between windows, and not the last window's.
         """
         pairs = zip(flow.tree.values, sums.nodes, strict=True)
         if any(grad is None and unbox(node) is not None for grad, node in pairs):
             flow.require_params()  # Only they tell the flow of a leaf whose gradient is `None`.
         counts = {name: state[name] for name in ("windows", "mini_step")}
-        operations, added = [_Add(self._store(leaf)) for leaf in flow.leaves], []
+        operations, added = [_Add(self._store(leaf), is_cleared) for leaf in flow.leaves], []
         for leaf, operation in zip(flow.leaves, operations, strict=True):
             stored = sums.get(leaf, operation.store)
             inputs = counts, weight, calls, flow.take_step, flow.salt(leaf, self.name)
@@ -194,21 +197,37 @@ class Accumulate(Wrapper):
 
 class _Add(Operation):
     store: Store
+    is_cleared: bool
 
     def __call__(self, leaf: Leaf, stored: Arrays, inputs: Any) -> tuple[jax.Array, Arrays]:
         counts, weight, calls, take_step, salt = inputs
         ((name, kept),) = stored.items()
         old, noise = self.store.decode(kept), None
-        earlier = _so_far(old, counts)
+        earlier = old if self.is_cleared else _so_far(old, counts)
         if calls is None:
             new = earlier + weighed(leaf.value, weight)
         else:
             new = earlier + (leaf.value - earlier) / numerics.cast(calls, earlier.dtype)
+        if isinstance(self.store.format, Blocks):
+            new = _without_derivative(new)
         if self.store.format.lossy:
             noise = white_noise(leaf, salt, counts["windows"] * 4099 + counts["mini_step"])
         encoded = self.store.format.encode(numerics.select(take_step, new, old), noise)
         total = self.store.write(kept, leaf, encoded)
         return first_array(total), {name: total}
+
+
+@jax.custom_jvp
+def _without_derivative(total: jax.Array) -> jax.Array:
+    return total
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        'accumulate: a sum in "int8" cannot be differentiated, since integers carry no derivative '
+        'to the next call. Use dtype="bfloat16" or "float32".'
+    )
 
 
 def _mean(weight: jax.Array | None, flow: Flow) -> Scalar:

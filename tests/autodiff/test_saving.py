@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 import gradtx
 from gradtx import chain
@@ -73,3 +73,19 @@ def test_a_clip_takes_a_second_pass_only_where_that_saves_memory(tokens):
     explanation = gradtx.value_and_step(models.unrolled, tx).explain(*arguments)
     assert explanation["blocks/0/up"].startswith("kept for its norm" if tokens > 8 else "released")
     assert explanation.bytes <= 1.01 * explanation.plain_bytes
+
+
+@pytest.mark.mostly_swept("clip")
+@pytest.mark.parametrize("name", ["plain", "clip", "accumulate"])
+def test_large_unrolled_leaves_are_put_in_order_on_explicit_axes(name):
+    first = {"plain": [], "clip": [CLIP], "accumulate": [gradtx.accumulate(2)]}[name]
+    tx, rng = chain(*first, gradtx.sgd(0.1, 0.9)), np.random.default_rng(0)
+
+    def loss(params, x):
+        return jnp.mean(jnp.tanh(jnp.tanh(x @ params[0]) @ params[1]) ** 2)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (AxisType.Explicit,))):
+        params = jax.device_put(list(rng.normal(size=(2, 256, 256)).astype("f") / 16), jax.P())
+        x = jax.device_put(rng.normal(size=(4, 256)).astype("f"), jax.P("x"))
+        steps = gradtx.value_and_step(loss, tx), models.plain_step(loss, tx)
+        models.assert_alike(*(jax.jit(step)(params, tx.init(params), x) for step in steps))

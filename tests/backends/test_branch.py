@@ -30,10 +30,10 @@ CHAINS = {
 @pytest.mark.mostly_swept("adamw-True", "drop-in-False")
 @pytest.mark.parametrize("use_step", [True, False])
 @pytest.mark.parametrize("name", CHAINS)
-def test_the_loop_gives_what_the_cond_gives(name, use_step, monkeypatch):
+def test_the_gpus_form_gives_what_the_cond_gives(name, use_step, monkeypatch):
     arguments = CHAINS[name], random_tree(shapes=SHAPES), gradients(7, SHAPES), None, use_step
     expected = train(*arguments, value=np.ones(7))
-    monkeypatch.setattr(branch, "_as_cond", branch._as_loop)
+    monkeypatch.setattr(branch, "_as_cond", branch._for_gpu)
     assert_close(train(*arguments, value=np.ones(7)), expected, tol=1e-4)
 
 
@@ -53,7 +53,7 @@ def test_on_a_gpu_no_array_passes_through_a_cond(name):
 
 
 def test_the_loop_reads_its_carry_and_not_the_array_that_it_replaces(monkeypatch):
-    monkeypatch.setattr(branch, "_in_place", branch._as_loop)
+    monkeypatch.setattr(branch, "_by_platform", branch._for_gpu)
     jaxpr = jax.make_jaxpr(lambda due, x, y: branch.if_due(due, lambda: x * y, x))(True, 1.0, 2.0)
     (loop,) = (x for x in jaxpr.eqns if x.primitive.name == "while")
     assert loop.invars.count(jaxpr.jaxpr.invars[1]) == 1
@@ -79,3 +79,11 @@ def test_a_window_can_be_differentiated_twice_and_for_a_gpu(name):
     plain = gradtx.GradientTransformation(*inner)
     assert_close(found(0.5), jax.jit(lambda scale: both(scale, plain, 2))(0.5), tol=1e-4)
     assert found.trace(0.5).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("name", ["adamw", "foreign"])
+def test_on_a_gpu_update_selects_unless_the_stages_may_be_costly(name):
+    tx, params = CHAINS[name], abstract(SHAPES)
+    traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params), params)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert ("stablehlo.while" in text) == (name == "foreign")

@@ -1,5 +1,6 @@
 """The accumulator and the average in fewer bits."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -81,6 +82,28 @@ def test_an_open_window_resumes_and_changes_its_format(tmp_path):
     loaded = gradtx.load_state(tmp_path / "state", wide, params)
     assert_close(loaded["accumulate"]["sum"]["vector"], GRADS["vector"][6:].sum(0), tol=0.02)
     assert gradtx.from_config(gradtx.to_config(tx)) == tx
+
+
+def after_two_windows(rate, dtype):
+    tx, params = chain(accumulate(2, dtype), gradtx.sgd(0.5)), PARAMS["matrix"]
+
+    def step(carry, _):
+        params, state = carry
+        return tx.step(rate * jnp.sin(params), state, params), None
+
+    (params, _), _ = jax.lax.scan(step, (params, tx.init(params)), length=4)
+    return jnp.sum(params**2)
+
+
+@pytest.mark.sweep
+def test_a_bfloat16_sum_has_first_and_second_derivatives():
+    both = jax.jit(jax.value_and_grad(jax.grad(after_two_windows)), static_argnums=1)
+    assert_close(both(0.5, "bfloat16"), both(0.5, "float32"), tol=0.02)
+
+
+def test_an_8_bit_sum_refuses_a_derivative():
+    with pytest.raises(TypeError, match='"int8" cannot be differentiated'):
+        jax.eval_shape(lambda rate: jax.grad(after_two_windows)(rate, "int8"), 0.5)
 
 
 def test_a_bfloat16_average_follows_steps_that_it_cannot_hold():

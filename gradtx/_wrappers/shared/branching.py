@@ -3,11 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from gradtx._backends import hints
-from gradtx._backends.branch import if_due
+from gradtx._backends.branch import Filled, if_due
 from gradtx._backends.memory import on_device, to_memory_of
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import Inner, States
+from gradtx._chain.program import Inner, Program, States
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import vary
@@ -33,13 +32,18 @@ def run_if(
     holds = Holds.APPLIED if flow.may_apply else Holds.UPDATE
     unreduced = tuple(x for x in flow.scope.unreduced_axes if x not in program.replica_axes)
 
-    def unchanged(leaf: Leaf) -> jax.Array:
+    def unchanged(leaf: Leaf) -> jax.Array | Filled:
         layout = leaf.layout
         if flow.may_apply:
             return numerics.cast(leaf.param, layout.dtype)
-        # Made any earlier, these zeros would be in memory together with the gradient.
-        zero = hints.ready_after([leaf.array], jnp.asarray(numerics.no_change(layout.wide)))
-        return vary(jnp.full(layout.lead + layout.part, zero), layout.axes + unreduced)
+        zero = vary(jnp.asarray(numerics.no_change(layout.wide)), layout.axes + unreduced)
+        return Filled(zero, layout.lead + layout.part)
+
+    def output(leaf: Leaf) -> jax.Array | None:
+        if leaf.holds is not Holds.ABSENT:
+            return leaf.output
+        same = unchanged(leaf)
+        return same.made() if isinstance(same, Filled) else same
 
     states = {name: inner.states[name] for name in program.state_names}
 
@@ -47,15 +51,22 @@ def run_if(
         result, new = program.run(flow, states)
         leaves = [leaf.masked(flow.take_step) for leaf in result.leaves]
         leaves = compute(leaf.applied() if flow.may_apply else leaf for leaf in leaves)
-        outputs = [unchanged(x) if x.holds is Holds.ABSENT else x.output for x in leaves]
-        return outputs, materialize(new), jax.tree.map(_cleared, used_up)
+        return list(map(output, leaves)), materialize(new), jax.tree.map(_cleared, used_up)
 
     idle = list(map(unchanged, flow.leaves)), program.idle(states), used_up
-    outputs, new, used_up = if_due(due, run, idle)
+    outputs, new, used_up = if_due(due, run, idle, not flow.may_apply and _is_cheap(flow, program))
     inner.states = inner.states | new
     pairs = zip(flow.leaves, outputs, strict=True)
     return [leaf.with_value(x, holds) for leaf, x in pairs], used_up
 
 
+def _is_cheap(flow: Flow, program: Program) -> bool:
+    """Whether the stages take little more than one pass over the device's own memory."""
+    nodes = list(program.everything())
+    moves_arrays = flow.scope.on_host or any(x.scope.on_host or x.averages_over for x in nodes)
+    return not moves_arrays and all(node.stage.elementwise for node in nodes)
+
+
 def _cleared(x: jax.Array) -> jax.Array:
-    return to_memory_of(jnp.zeros_like(on_device(x)), x)
+    # XLA on a GPU would share a plain zero with the backward pass, as an array of this size.
+    return to_memory_of(jnp.full_like(on_device(x), numerics.no_change(x.dtype)), x)
