@@ -13,6 +13,7 @@ from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import Slot, SlotTree
 from gradtx._wrappers.accumulation import Accumulate
 from gradtx._wrappers.shared.branching import run_if
+from gradtx._wrappers.shared.summing import added
 from gradtx._wrappers.shared.weighting import WEIGHT
 
 ACC_GRADS = "acc_grads"
@@ -44,10 +45,8 @@ class Window(Accumulate):
         if ACC_GRADS not in state:  # In one of gradtx's own chains, it has gradtx's state.
             return super()._collect(flow, state, inner, due, weight)
         means = SlotTree(ACC_GRADS, state, flow.tree)
-        calls = jnp.asarray(state["mini_step"] + 1, flow.scalar_dtype)
-        window = self._added(
-            flow, means, state, None, calls if self.mean else None, is_cleared=True
-        )
+        calls = jnp.asarray(state["mini_step"] + 1, flow.scalar_dtype) if self.mean else None
+        window = added(flow, means, self._store, state, calls=calls, is_cleared=True)
         is_due = numerics.both(due, flow.take_step)
         leaves, cleared = run_if(is_due, inner, window, means.close())
         return leaves, {ACC_GRADS: cleared}

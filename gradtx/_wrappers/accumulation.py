@@ -3,13 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._backends.memory import on_device
 from gradtx._chain.chain import Chain, scoped
 from gradtx._chain.flow import Flow
 from gradtx._chain.foreign import dense_trees
@@ -22,14 +21,12 @@ from gradtx._spec import numerics
 from gradtx._spec.arguments import DType, DTypeName, Flag, Function, Hyper, Number, Scalar
 from gradtx._spec.axes import mean_across, sum_across
 from gradtx._spec.errors import Misuse, quoted
-from gradtx._spec.trees import unbox
 from gradtx._spec.values import constructor
-from gradtx._storage.encoded import first_array, holding
 from gradtx._storage.formats import Blocks
-from gradtx._storage.leaf import Arrays, Leaf, Operation, compute
-from gradtx._storage.noise import white_noise
+from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import Slot, SlotTree, Store
 from gradtx._wrappers.shared.branching import run_if
+from gradtx._wrappers.shared.summing import added, so_far
 from gradtx._wrappers.shared.weighting import WEIGHT, batch_loss, batch_weight, marked, weighed
 
 Window = Annotated[Hyper, Number(1, math.inf, "[)", whole=True)]
@@ -133,9 +130,9 @@ class Accumulate(Wrapper):
 
         sums = SlotTree("sum", state, flow.tree)
         new: State = {"sum": sums}
-        window = self._added(flow, sums, state, weight)
+        window = added(flow, sums, self._store, state, weight)
         # The total is the replicas' mean, so that the mean of their `sum / total` is the window's.
-        total = _so_far(state["weight"], state) + _mean(weight, flow)
+        total = so_far(state["weight"], state) + _mean(weight, flow)
         new["weight"] = flow.commit(total, state["weight"])
         if "weighted" in state:
             weighted = (state["weighted"] & (state["mini_step"] > 0)) | (weight is not None)
@@ -160,89 +157,10 @@ class Accumulate(Wrapper):
         skips = jnp.asarray(self.should_skip(grads, windows, params)[0], jnp.int32)
         return sum_across(skips, flow.scope.unreduced_axes) > 0
 
-    def _added(
-        self,
-        flow: Flow,
-        sums: SlotTree,
-        state: State,
-        weight: jax.Array | None,
-        calls: jax.Array | None = None,
-        is_cleared: bool = False,
-    ) -> Flow:
-        """Adds each leaf's gradient to its sum, and returns the flow of those sums.
-
-        Args:
-            calls: They are means instead, over so many calls with this one.
-            is_cleared: They are zero between windows, and not the last window's.
-        """
-        pairs = zip(flow.tree.values, sums.nodes, strict=True)
-        if any(grad is None and unbox(node) is not None for grad, node in pairs):
-            flow.require_params()  # Only they tell the flow of a leaf whose gradient is `None`.
-        counts = {name: state[name] for name in ("windows", "mini_step")}
-        operations, added = [_Add(self._store(leaf), is_cleared) for leaf in flow.leaves], []
-        for leaf, operation in zip(flow.leaves, operations, strict=True):
-            stored = sums.get(leaf, operation.store)
-            inputs = counts, weight, calls, flow.take_step, flow.salt(leaf, self.name)
-            if not leaf.active:
-                zeros = jnp.zeros_like(on_device(first_array(stored)), leaf.layout.dtype)
-                leaf = leaf.with_value(zeros)
-            added.append(leaf.defer(operation, inputs, {sums.name: stored}))
-            sums.written_by(added[-1])
-        totals = []
-        for last, total, operation in zip(flow.leaves, compute(added), operations, strict=True):
-            total = total._replace(present=_present(total, last, flow))
-            totals.append(holding(total, operation.store, sums.get(last, operation.store)))
-        return flow.with_leaves(totals).replace(take_step=None)
-
-
-class _Add(Operation):
-    store: Store
-    is_cleared: bool
-
-    def __call__(self, leaf: Leaf, stored: Arrays, inputs: Any) -> tuple[jax.Array, Arrays]:
-        counts, weight, calls, take_step, salt = inputs
-        ((name, kept),) = stored.items()
-        old, noise = self.store.decode(kept), None
-        earlier = old if self.is_cleared else _so_far(old, counts)
-        if calls is None:
-            new = earlier + weighed(leaf.value, weight)
-        else:
-            new = earlier + (leaf.value - earlier) / numerics.cast(calls, earlier.dtype)
-        if isinstance(self.store.format, Blocks):
-            new = _without_derivative(new)
-        if self.store.format.lossy:
-            noise = white_noise(leaf, salt, counts["windows"] * 4099 + counts["mini_step"])
-        encoded = self.store.format.encode(numerics.select(take_step, new, old), noise)
-        total = self.store.write(kept, leaf, encoded)
-        return first_array(total), {name: total}
-
-
-@jax.custom_jvp
-def _without_derivative(total: jax.Array) -> jax.Array:
-    return total
-
-
-@_without_derivative.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
-    raise TypeError(
-        'accumulate: a sum in "int8" cannot be differentiated, since integers carry no derivative '
-        'to the next call. Use dtype="bfloat16" or "float32".'
-    )
-
 
 def _mean(weight: jax.Array | None, flow: Flow) -> Scalar:
     """The replicas' mean weight for this call."""
     return 1.0 if weight is None else mean_across(weight, flow.scope.unreduced_axes)
-
-
-def _present(total: Leaf, last: Leaf, flow: Flow) -> jax.Array | None:
-    """With no gradient in the whole window, a leaf stays absent."""
-    if last.active and last.present is None:
-        return None
-    layout, sums = total.layout, on_device(total.array)
-    nonzero = jnp.any(sums != 0, tuple(range(len(layout.lead), sums.ndim)))
-    present = sum_across(nonzero.astype(jnp.int32), layout.axes + flow.scope.unreduced_axes) > 0
-    return present if not last.active or last.present is None else present | last.present
 
 
 def _loss_sum(flow: Flow, weight: jax.Array | None, state: States) -> jax.Array:
@@ -252,14 +170,8 @@ def _loss_sum(flow: Flow, weight: jax.Array | None, state: States) -> jax.Array:
         return jnp.full_like(state["value"], jnp.nan)
     guess = mean_across(loss, flow.scope.unreduced_axes) * state["weight"]
     earlier = jnp.where(jnp.isnan(state["value"]), guess, state["value"])
-    total = _so_far(earlier, state) + mean_across(weighed(loss, weight), flow.scope.unreduced_axes)
+    total = so_far(earlier, state) + mean_across(weighed(loss, weight), flow.scope.unreduced_axes)
     return jnp.where(jnp.isfinite(total), total, jnp.inf)
-
-
-def _so_far(total: jax.Array, state: States) -> jax.Array:
-    """A window's first call ignores the last window's sum. Clearing it would cost a pass."""
-    # XLA on a GPU would share a plain zero with the backward pass, as an array of the sum's size.
-    return jnp.where(state["mini_step"] == 0, numerics.no_change(total.dtype), total)
 
 
 class Accumulating(Chain):
