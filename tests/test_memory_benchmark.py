@@ -16,7 +16,7 @@ import gradtx
 
 native = memory.Recipe.native
 memory.Recipe.native = lambda self: gradtx.chain(gradtx.ema(0.9), gradtx.ema(0.8), native(self))
-memory.RECIPES = {"wasteful": memory.Recipe()}
+memory.RECIPES = {"accumulating": memory.Recipe(accumulates=True)}
 memory.UNROLLED_LAYERS = 1
 model = memory.SMALL._replace(layers=1, width=256, hidden=512, vocabulary=512, context=8)
 memory.SECTIONS["cpu"] = memory.matrix, memory.Target("cpu", model)
@@ -29,5 +29,5 @@ def test_a_recipe_with_two_more_slots_fails(tmp_path):
     command = [sys.executable, "-c", WASTEFUL, tmp_path]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 1
-    assert "cpu: wasteful, scanned" in done.stderr
+    assert "cpu: accumulating, scanned" in done.stderr
     assert "MISSED: update to Optax, step to Optax" in done.stdout

@@ -26,7 +26,7 @@ from gradtx._storage.formats import Blocks
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.slots import Slot, SlotTree, Store
 from gradtx._wrappers.shared.branching import run_if
-from gradtx._wrappers.shared.summing import added, so_far
+from gradtx._wrappers.shared.summing import added
 from gradtx._wrappers.shared.weighting import WEIGHT, batch_loss, batch_weight, marked, weighed
 
 Window = Annotated[Hyper, Number(1, math.inf, "[)", whole=True)]
@@ -132,7 +132,7 @@ class Accumulate(Wrapper):
         new: State = {"sum": sums}
         window = added(flow, sums, self._store, state, weight)
         # The total is the replicas' mean, so that the mean of their `sum / total` is the window's.
-        total = so_far(state["weight"], state) + _mean(weight, flow)
+        total = _so_far(state["weight"], state) + _mean(weight, flow)
         new["weight"] = flow.commit(total, state["weight"])
         if "weighted" in state:
             weighted = (state["weighted"] & (state["mini_step"] > 0)) | (weight is not None)
@@ -170,8 +170,13 @@ def _loss_sum(flow: Flow, weight: jax.Array | None, state: States) -> jax.Array:
         return jnp.full_like(state["value"], jnp.nan)
     guess = mean_across(loss, flow.scope.unreduced_axes) * state["weight"]
     earlier = jnp.where(jnp.isnan(state["value"]), guess, state["value"])
-    total = so_far(earlier, state) + mean_across(weighed(loss, weight), flow.scope.unreduced_axes)
+    total = _so_far(earlier, state) + mean_across(weighed(loss, weight), flow.scope.unreduced_axes)
     return jnp.where(jnp.isfinite(total), total, jnp.inf)
+
+
+def _so_far(total: jax.Array, state: States) -> jax.Array:
+    """A window's first call ignores the last window's total."""
+    return jnp.where(state["mini_step"] == 0, 0, total)
 
 
 class Accumulating(Chain):

@@ -126,7 +126,7 @@ def test_the_manual_loads_a_serialised_executable_in_a_new_process(tmp_path):
     root = Path(__file__).parents[2]
     blocks = re.findall(r"```python\n(.*?)```", (root / "docs/fused.md").read_text(), re.DOTALL)
     saving, loading = (x for x in blocks if "serialize_executable" in x)
-    imports = "import jax, jax.numpy as jnp, gradtx\n"
+    imports = blocks[0]  # It also defines the train step.
     setup = imports + saving[: saving.index("with open")]
     check = "assert (params == 0.5).all() and 'gradtx_' in compiled.as_text()"
     environment = os.environ | {"PYTHONPATH": str(root), "XLA_FLAGS": flags_for_one_device()}

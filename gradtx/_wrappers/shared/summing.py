@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from gradtx._backends.memory import on_device
 from gradtx._chain.flow import Flow
-from gradtx._chain.program import State, States
+from gradtx._chain.program import State
 from gradtx._spec import numerics
 from gradtx._spec.axes import sum_across
 from gradtx._spec.trees import unbox
@@ -55,12 +55,6 @@ def added(
     return flow.with_leaves(totals).replace(take_step=None)
 
 
-def so_far(total: jax.Array, state: States) -> jax.Array:
-    """A window's first call ignores the last window's sum. Clearing it would cost a pass."""
-    # XLA on a GPU would share a plain zero with the backward pass, as an array of the sum's size.
-    return jnp.where(state["mini_step"] == 0, numerics.no_change(total.dtype), total)
-
-
 class _Add(Operation):
     store: Store
     is_cleared: bool
@@ -69,11 +63,11 @@ class _Add(Operation):
         counts, weight, calls, take_step, salt = inputs
         ((name, kept),) = stored.items()
         old, noise = self.store.decode(kept), None
-        earlier = old if self.is_cleared else so_far(old, counts)
-        if calls is None:
-            new = earlier + weighed(leaf.value, weight)
-        else:
-            new = earlier + (leaf.value - earlier) / numerics.cast(calls, earlier.dtype)
+        first = weighed(leaf.value, weight)
+        new = old + (first if calls is None else (first - old) / numerics.cast(calls, old.dtype))
+        if not self.is_cleared:
+            # The first call ignores the last window's sum. Clearing that would cost a pass.
+            new = jnp.where(counts["mini_step"] == 0, first, new)
         if isinstance(self.store.format, Blocks):
             new = _without_derivative(new)
         if self.store.format.lossy:
