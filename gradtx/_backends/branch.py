@@ -33,6 +33,11 @@ class Filled:
         return lax.broadcast(self.value, self.shape)
 
 
+def made(tree: PyTree) -> PyTree:
+    """The tree with an array for each `Filled`."""
+    return jax.tree.map(lambda x: x.made() if isinstance(x, Filled) else x, tree)
+
+
 class _Branch(NamedTuple):
     work: Callable[[Arrays, Arrays], Arrays]
     """From the arrays that it overwrites and those that it only reads, to the new ones."""
@@ -59,13 +64,13 @@ def if_due(
         may_select: A GPU does the work either way, and selects. A result in the place of a `Filled`
             then goes straight into its reader, where out of a branch it would take memory.
     """
+    if not isinstance(due, jax.core.Tracer):  # An eager branch would be compiled at every call.
+        return function() if due else made(otherwise)
     structure: Any
     old, structure = jax.tree.flatten(otherwise)
-    if not isinstance(due, jax.core.Tracer):  # An eager branch would be compiled at every call.
-        if due:
-            return function()
-        return structure.unflatten(x.made() if isinstance(x, Filled) else x for x in old)
-    traced = jax.make_jaxpr(lambda: structure.flatten_up_to(function()))()
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    if (found := jax.tree.structure(shapes)) != structure:
+        raise TypeError(f"a branch must keep the state's structure, {structure}, but gave {found}.")
     # A loop must read its own carry. If it read the old array too, that would have to be copied.
     place_of = {id(x): i for i, x in enumerate(old)}
     places = [place_of.get(id(x)) for x in traced.consts]

@@ -2,17 +2,22 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from gradtx._backends.branch import Filled, if_due
+from gradtx._backends.branch import Filled, if_due, made
 from gradtx._backends.memory import on_device, to_memory_of
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import Inner, Program, States
+from gradtx._chain.traits import Trait
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import vary
 from gradtx._storage.encoded import is_encoded
 from gradtx._storage.leaf import Holds, Leaf, compute
 from gradtx._storage.slots import materialize
+
+# `if_due` takes more of Python's stack than a `cond`, too much for the deepest chain allowed.
+_DEEP = 4
 
 _Outputs = tuple[list[jax.Array | None], States, PyTree]
 
@@ -40,10 +45,7 @@ def run_if(
         return Filled(zero, layout.lead + layout.part)
 
     def output(leaf: Leaf) -> jax.Array | None:
-        if leaf.holds is not Holds.ABSENT:
-            return leaf.output
-        same = unchanged(leaf)
-        return same.made() if isinstance(same, Filled) else same
+        return made(unchanged(leaf)) if leaf.holds is Holds.ABSENT else leaf.output
 
     states = {name: inner.states[name] for name in program.state_names}
 
@@ -54,7 +56,12 @@ def run_if(
         return list(map(output, leaves)), materialize(new), jax.tree.map(_cleared, used_up)
 
     idle = list(map(unchanged, flow.leaves)), program.idle(states), used_up
-    outputs, new, used_up = if_due(due, run, idle, not flow.may_apply and _is_cheap(flow, program))
+    inner_windows = sum(node.has(Trait.COMBINES_CALLS) for node in program.everything())
+    if inner_windows > _DEEP and isinstance(due, jax.core.Tracer):
+        outputs, new, used_up = lax.cond(due, run, lambda: made(idle))
+    else:
+        may_select = not flow.may_apply and _is_cheap(flow, program)
+        outputs, new, used_up = if_due(due, run, idle, may_select)
     inner.states = inner.states | new
     pairs = zip(flow.leaves, outputs, strict=True)
     return [leaf.with_value(x, holds) for leaf, x in pairs], used_up
