@@ -12,7 +12,7 @@ from jax import lax
 from gradtx._backends.memory import in_host_memory
 from gradtx._spec import compat
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.axes import on_auto_mesh, varying_axes
+from gradtx._spec.axes import may_be_split, on_auto_mesh, varying_axes
 
 # XLA on the CPU gathers rows of these widths up to three times as fast when it sees them in pieces.
 _PIECE, _NARROW = 8, (24, 32, 40, 48, 56, 64)
@@ -123,6 +123,14 @@ def widened_layer(stack: jax.Array, index: jax.Array) -> jax.Array:
     return lax.platform_dependent(
         cpu=lambda: lax.cond(always(index), layer, lambda: jnp.zeros_like(layer())), default=layer
     )
+
+
+def added_unless(is_first: jax.Array, total: jax.Array, x: jax.Array) -> jax.Array:
+    """`x` if `is_first`, and else `total + x`, in the form that takes a GPU the least memory."""
+    if may_be_split(total):
+        return jnp.where(is_first, x, total + x)
+    # XLA would share a plain zero with the backward pass, as an array of the total's size.
+    return jnp.where(is_first, -np.zeros((), total.dtype), total) + x
 
 
 def sharded_like(model: jax.Array, x: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 
+from gradtx._backends import hints
 from gradtx._backends.memory import on_device
 from gradtx._chain.flow import Flow
 from gradtx._chain.program import State
@@ -32,7 +33,7 @@ def added(
     """Adds each leaf's gradient to its sum, and returns the flow of those sums.
 
     Args:
-        calls: They are means instead, over so many calls with this one.
+        calls: They are means instead, over so many calls with this one. That needs `is_cleared`.
         is_cleared: Between windows they are zero, and not the last window's.
     """
     pairs = zip(flow.tree.values, sums.nodes, strict=True)
@@ -63,11 +64,12 @@ class _Add(Operation):
         counts, weight, calls, take_step, salt = inputs
         ((name, kept),) = stored.items()
         old, noise = self.store.decode(kept), None
-        first = weighed(leaf.value, weight)
-        new = old + (first if calls is None else (first - old) / numerics.cast(calls, old.dtype))
-        if not self.is_cleared:
-            # The first call ignores the last window's sum. Clearing that would cost a pass.
-            new = jnp.where(counts["mini_step"] == 0, first, new)
+        term = weighed(leaf.value, weight)
+        if calls is not None:
+            term = (term - old) / numerics.cast(calls, old.dtype)
+        # The first call ignores the last window's sum. Clearing that would cost a pass.
+        is_first = counts["mini_step"] == 0
+        new = old + term if self.is_cleared else hints.added_unless(is_first, old, term)
         if isinstance(self.store.format, Blocks):
             new = _without_derivative(new)
         if self.store.format.lossy:
