@@ -45,9 +45,9 @@ bench-accelerators:
 
 bench-memory: bench-memory-cpu
 	$(MAKE) VENV=$(ACCELERATORS) $(ACCELERATORS)/.h100
-	$(ACCELERATORS)/bin/python -m benchmarks memory h100_bars h100 h100_mesh
 	$(ACCELERATORS)/bin/python -m benchmarks whole_step cpu h100
 	$(ACCELERATORS)/bin/python -m benchmarks offload gpu
+	$(ACCELERATORS)/bin/python -m benchmarks memory h100_bars h100 h100_mesh
 
 # Compiling uses one core, so the two parts run side by side.
 bench-memory-cpu: $(VENV)/.test
