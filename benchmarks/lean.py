@@ -7,7 +7,7 @@ the first weights and the batches for all options alike. It fails if an option i
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ import numpy as np
 
 import gradtx
 from benchmarks import results
-from benchmarks.precision import BAR, BATCH, CONTEXT, MODEL, PEAK_RATE
+from benchmarks.precision import BAR, BATCH, CONTEXT, MODEL, PEAK_RATE, cast
 from benchmarks.recipes import clipped_adamw
 from benchmarks.workloads import PyTree
 from examples import char_model
@@ -50,16 +50,16 @@ def trainer(option: Option, steps: int, window: int) -> Callable[[int], list[flo
     )
 
     def loss(params: PyTree, windows: jax.Array) -> jax.Array:
-        return char_model.loss(MODEL, _cast(params, jnp.float32), windows)
+        return char_model.loss(MODEL, cast(params, jnp.float32), windows)
 
     def step(carry: PyTree, windows: jax.Array) -> tuple[PyTree, None]:
         return gradtx.value_and_step(loss, tx)(*carry, windows)[1:], None
 
     @jax.jit
     def train(params: PyTree, batches: jax.Array) -> list[PyTree]:
-        params = _cast(params, jnp.bfloat16 if option.is_lean else jnp.float32)
+        params = cast(params, jnp.bfloat16 if option.is_lean else jnp.float32)
         (params, state), _ = jax.lax.scan(step, (params, tx.init(params)), batches)
-        return _cast([params, gradtx.averaged_params(tx, state, params)], jnp.float32)
+        return cast([params, gradtx.averaged_params(tx, state, params)], jnp.float32)
 
     def run(seed: int) -> list[float]:
         text, held_out = map(char_model.encode, char_model.manual())
@@ -68,10 +68,6 @@ def trainer(option: Option, steps: int, window: int) -> Callable[[int], list[flo
         return [loss_of(x, context=CONTEXT) for x in train(char_model.init(MODEL, seed), batches)]
 
     return run
-
-
-def _cast(tree: PyTree, dtype: Any) -> PyTree:
-    return jax.tree.map(lambda x: x.astype(dtype), tree)
 
 
 def run(steps: int = 1000, seeds: int = 3, window: int = 4) -> None:

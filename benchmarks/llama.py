@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from benchmarks import workloads
+from benchmarks.transformer import HEAD_WIDTH, through_layers
 from benchmarks.workloads import PyTree
-
-HEAD_WIDTH = 64
 
 
 class Llama(NamedTuple):
@@ -72,16 +71,8 @@ def _layer(x: jax.Array, params: PyTree) -> tuple[jax.Array, None]:
 
 
 def loss(params: PyTree, tokens: jax.Array) -> jax.Array:
-    """The cross-entropy of each next token of a batch.
-
-    Scanned layers are computed again in the backward pass. A list of layers keeps its activations.
-    """
-    x = params["tokens"][tokens[:, :-1]]
-    if isinstance(params["blocks"], list):
-        for block in params["blocks"]:
-            x, _ = _layer(x, block)
-    else:
-        x, _ = jax.lax.scan(jax.checkpoint(_layer, prevent_cse=False), x, params["blocks"])
+    """The cross-entropy of each next token of a batch."""
+    x = through_layers(_layer, params["tokens"][tokens[:, :-1]], params["blocks"])
     x = _norm(params["norm"], x)
     logits = jnp.einsum("btd,vd->btv", x, params["tokens"], preferred_element_type=jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()

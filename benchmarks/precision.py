@@ -51,14 +51,14 @@ def trainer(option: str, steps: int) -> Callable[[int], float]:
 
     def step(carry: PyTree, windows: jax.Array) -> tuple[PyTree, None]:
         params, state = carry
-        grads = jax.grad(char_model.loss, 1)(MODEL, _cast(params, jnp.float32), windows)
-        return apply(params, state, _cast(grads, dtype)), None
+        grads = jax.grad(char_model.loss, 1)(MODEL, cast(params, jnp.float32), windows)
+        return apply(params, state, cast(grads, dtype)), None
 
     @jax.jit
     def train(params: PyTree, batches: jax.Array) -> PyTree:
-        params = _cast(params, dtype)
+        params = cast(params, dtype)
         (params, _), _ = jax.lax.scan(step, (params, tx.init(params)), batches)
-        return _cast(params, jnp.float32)
+        return cast(params, jnp.float32)
 
     def run(seed: int) -> float:
         text, held_out = map(char_model.encode, char_model.manual())
@@ -73,7 +73,7 @@ def _first(seed: int) -> PyTree:
     return char_model.init(MODEL, seed)
 
 
-def _cast(tree: PyTree, dtype: Any) -> PyTree:
+def cast(tree: PyTree, dtype: Any) -> PyTree:
     return jax.tree.map(lambda x: x.astype(dtype), tree)
 
 

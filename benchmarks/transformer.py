@@ -12,6 +12,7 @@ import optax
 import gradtx
 from benchmarks import harness, workloads
 from benchmarks.workloads import PyTree
+from gradtx._autodiff.explanation import total_bytes
 
 # Takes the parameters, the state and tokens. Returns the loss, the parameters and the state.
 TrainStep = Callable[[PyTree, PyTree, jax.Array], tuple[jax.Array, PyTree, PyTree]]
@@ -57,21 +58,24 @@ def _layer(attention: Callable, x: jax.Array, params: PyTree) -> tuple[jax.Array
     return x + dense(params["proj"], hidden), None
 
 
+def through_layers(layer: Callable, x: jax.Array, blocks: PyTree) -> jax.Array:
+    """Scanned layers are computed again in the backward pass, as is usual where memory is short.
+
+    A list of layers keeps its activations.
+    """
+    if not isinstance(blocks, list):
+        return jax.lax.scan(jax.checkpoint(layer, prevent_cse=False), x, blocks)[0]
+    for block in blocks:
+        x, _ = layer(x, block)
+    return x
+
+
 def loss(
     params: PyTree, tokens: jax.Array, attention: Callable = jax.nn.dot_product_attention
 ) -> jax.Array:
-    """The cross-entropy of each next token of one sequence, computed in the parameters' dtype.
-
-    Scanned layers are computed again in the backward pass, as is usual where memory is short. A
-    list of layers keeps its activations.
-    """
-    layer = partial(_layer, attention)
+    """The cross-entropy of each next token of one sequence, computed in the parameters' dtype."""
     x = params["tokens"][tokens[:-1]] + params["positions"]
-    if isinstance(params["blocks"], list):
-        for block in params["blocks"]:
-            x, _ = layer(x, block)
-    else:
-        x, _ = jax.lax.scan(jax.checkpoint(layer, prevent_cse=False), x, params["blocks"])
+    x = through_layers(partial(_layer, attention), x, params["blocks"])
     x = _norm(params["norm"], x)
     logits = jnp.einsum("td,vd->tv", x, params["tokens"], preferred_element_type=jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:]).mean()
@@ -97,7 +101,4 @@ def in_backward_pass(tx: Any, loss: Callable = loss) -> TrainStep:
 
 def compiled_bytes(compiled: Any) -> int:
     """The arguments and temporaries of a compiled step, by its compiler."""
-    memory = compiled.memory_analysis()
-    # An output that cannot reuse a donated argument needs memory too.
-    fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return memory.argument_size_in_bytes + fresh + memory.temp_size_in_bytes
+    return total_bytes(compiled.memory_analysis())

@@ -9,12 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from gradtx._autodiff.blocks import Blocks
-from gradtx._autodiff.loops import (
-    LARGE,
-    Conversion,
-    Loop,
-    is_stacked_output,
-)
+from gradtx._autodiff.loops import LARGE, Conversion, Loop, is_stacked_output
 from gradtx._autodiff.replaying import KEEPS_LAYERS, VIEWS, Replay
 from gradtx._backends import hints
 from gradtx._backends.listing import Instruction, Listing
@@ -102,7 +97,7 @@ class BackwardPass:
         read = {i for instruction in self._backward for i in instruction.inputs}
         activations = self._listing.nbytes(read - self._seeded - self._replay.given)
         gradients = self._listing.nbytes(self._seeded.intersection(self._numbers.values()))
-        # The two ways were measured to be level where the activations are 0.9 to 1.2 gradients.
+        # By the compilers, two passes saved with activations of 0.8 gradients, and lost with 1.3.
         return activations < max(0.75 * gradients, _FEW_BYTES)
 
     def comes_by_layer(self, at: int) -> bool:
@@ -200,7 +195,7 @@ class BackwardPass:
         for at, consumer in consumers.items():
             gradient = self.gradients[at]
             if gradient.ndim == 2 and gradient.size >= least and not may_be_split(gradient):
-                blocks = Blocks(self._numbers[at], self._maker, types)
+                blocks = Blocks(self._numbers[at], self._maker, self._listing)
                 if blocks.saves_memory and consumer.why_not_by_layer() is None:
                     found[at] = blocks
         return found

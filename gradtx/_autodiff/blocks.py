@@ -3,7 +3,7 @@
 Such a matrix can be a third of a model, and its gradient would set the step's peak.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradtx._autodiff.loops import consume
-from gradtx._backends.listing import Instruction
+from gradtx._backends.listing import Instruction, Listing
 from gradtx._spec import jaxprs
 
 _ELEMENTWISE = {"add_any", "conj", "convert_element_type", "copy"}
@@ -24,9 +24,9 @@ class Blocks:
     `maker` has, for each value of a traced pass, the instruction that computes it.
     """
 
-    def __init__(self, number: int, maker: Mapping[int, Instruction], types: Sequence[Any]) -> None:
-        self._number, self._maker, self._types = number, maker, types
-        height = types[number].shape[0]
+    def __init__(self, number: int, maker: Mapping[int, Instruction], listing: Listing) -> None:
+        self._number, self._maker, self._listing = number, maker, listing
+        height = listing.types[number].shape[0]
         self._count = next((n for n in _BLOCKS if height % n == 0), None)
         self._sources = self._sources_of(number)
 
@@ -35,12 +35,12 @@ class Blocks:
         """Whether it can be cut, and is larger than what has to be kept to make its blocks."""
         if self._count is None or self._sources is None:
             return False
-        return sum(map(self._bytes, self._sources)) < self._bytes(self._number)
+        return self._listing.nbytes(self._sources) < self._listing.nbytes([self._number])
 
     def run(self, values: Mapping[int, Any], consumer: Any) -> Any:
         """The consumer's result, after it has taken each block."""
         assert self._count
-        rows = self._types[self._number].shape[0] // self._count
+        rows = self._listing.types[self._number].shape[0] // self._count
 
         def turn(arrays: dict[int, Any], index: jax.Array) -> Any:
             block = self._block(self._number, 0, index * rows, rows, values)
@@ -50,9 +50,6 @@ class Blocks:
         arrays, results = lax.scan(turn, {0: consumer.start()}, indices)
         return consumer.finish(arrays[0], results[0])
 
-    def _bytes(self, number: int) -> int:
-        return int(self._types[number].size * self._types[number].dtype.itemsize)
-
     def _sources_of(self, number: int) -> set[int] | None:
         """The values that its blocks are made from, or `None` if it has to be made whole."""
         if number not in self._maker:
@@ -61,7 +58,7 @@ class Blocks:
         name, inputs = instruction.name, instruction.inputs
         if name == "dot_general" and _is_matrix_product(instruction):
             return set(inputs)
-        if name == "broadcast_in_dim" and not self._types[inputs[0]].shape:
+        if name == "broadcast_in_dim" and not self._listing.types[inputs[0]].shape:
             return set(inputs)
         if name == "scatter-add" and _adds_rows(instruction):
             own, parts = set(inputs[1:]), [self._sources_of(inputs[0])]
@@ -87,7 +84,7 @@ class Blocks:
         equation, inputs = instruction.equation, instruction.inputs
         match instruction.name:
             case "broadcast_in_dim":
-                shape = list(self._types[number].shape)
+                shape = list(self._listing.types[number].shape)
                 shape[axis] = size
                 return lax.broadcast(values[inputs[0]], shape)
             case "dot_general":

@@ -90,7 +90,10 @@ def _compiled_bytes(step: Callable[..., Any], arguments: PyTree, mesh: Any) -> i
     )
     with contextlib.nullcontext() if mesh is None else compat.set_mesh(mesh):
         memory = jitted.lower(arrays[:count], arrays[count:]).compile().memory_analysis()
-    if memory is None:
-        return _UNREPORTED
+    return _UNREPORTED if memory is None else total_bytes(memory)
+
+
+def total_bytes(memory: Any) -> int:
+    """The arguments, the temporaries and the results that reuse no argument, in an analysis."""
     new_results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return int(memory.argument_size_in_bytes + memory.temp_size_in_bytes + new_results)

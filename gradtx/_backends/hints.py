@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from gradtx._backends.memory import in_host_memory
-from gradtx._spec import compat
+from gradtx._spec import compat, numerics
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import may_be_split, on_auto_mesh, varying_axes
 
@@ -130,7 +130,7 @@ def added_unless(is_first: jax.Array, total: jax.Array, x: jax.Array) -> jax.Arr
     if may_be_split(total):
         return jnp.where(is_first, x, total + x)
     # XLA would share a plain zero with the backward pass, as an array of the total's size.
-    return jnp.where(is_first, -np.zeros((), total.dtype), total) + x
+    return jnp.where(is_first, numerics.no_change(total.dtype), total) + x
 
 
 def sharded_like(model: jax.Array, x: jax.Array) -> jax.Array:

@@ -25,7 +25,7 @@ _Outputs = tuple[list[jax.Array | None], States, PyTree]
 def run_if(
     due: jax.Array | None, inner: Inner, flow: Flow, used_up: PyTree = None
 ) -> tuple[list[Leaf], PyTree]:
-    """Runs the stages only if `due`. Otherwise they cost nothing, and no parameter moves.
+    """Runs the stages only if `due`. Otherwise their state stays, and no parameter moves.
 
     Returns the leaves, and the arrays of `used_up`, which are zeros if the stages have run.
     """
