@@ -87,3 +87,12 @@ def test_on_a_gpu_update_selects_unless_the_stages_may_be_costly(name):
     traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params), params)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert ("stablehlo.while" in text) == (name == "foreign")
+
+
+@pytest.mark.parametrize("name", ["adamw", "drop-in"])
+def test_on_a_mesh_of_gpus_update_selects_only_where_it_clears_the_sums(name):
+    tx, mesh = CHAINS[name], jax.sharding.Mesh(jax.devices()[:2], ("i",))
+    params = jax.device_put(random_tree(shapes=SHAPES), jax.NamedSharding(mesh, jax.P()))
+    traced = jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params), params)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert ("stablehlo.while" in text) == (name == "adamw")

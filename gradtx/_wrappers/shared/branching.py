@@ -11,7 +11,7 @@ from gradtx._chain.program import Inner, Program, States
 from gradtx._chain.traits import Trait
 from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.axes import vary
+from gradtx._spec.axes import may_be_split, vary
 from gradtx._storage.encoded import is_encoded
 from gradtx._storage.leaf import Holds, Leaf, compute
 from gradtx._storage.slots import materialize
@@ -60,7 +60,10 @@ def run_if(
     if inner_windows > _DEEP and isinstance(due, jax.core.Tracer):
         outputs, new, used_up = lax.cond(due, run, lambda: made(idle))
     else:
+        # On a mesh a branch takes less memory than a selection, unless it has arrays to clear.
+        is_split = any(may_be_split(leaf.array) for leaf in flow.leaves if leaf.active)
         may_select = not flow.may_apply and _is_cheap(flow, program)
+        may_select &= used_up is not None or not is_split
         outputs, new, used_up = if_due(due, run, idle, may_select)
     inner.states = inner.states | new
     pairs = zip(flow.leaves, outputs, strict=True)
