@@ -30,7 +30,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
 import gradtx
 from benchmarks import results, workloads
 from benchmarks.harness import through_step, through_update
-from benchmarks.hlo import host_waits, kernels
+from benchmarks.hlo import bytes_moved, host_waits, kernels
 from benchmarks.recipes import DECAY, PRECISION_OPTIONS, RATE, clipped_adamw
 from benchmarks.sections import Table, at_most, print_sections
 from benchmarks.workloads import PyTree
@@ -54,6 +54,8 @@ gpu_device_info {
   device_memory_size: 85049802752 memory_bandwidth: 3352320000000
 }
 """
+
+_NO_TUNING = {"xla_gpu_autotune_level": "0"}
 
 GUARDED = {
     "Optax": clipped_adamw(optax),
@@ -143,6 +145,31 @@ def gpu(trees: Trees, compiler: Compiler) -> Table:
     return table
 
 
+def gpu_bytes(trees: Trees, compiler: Compiler) -> Table:
+    """H100 compiler: bytes a parameter for clip + AdamW through `step`, on one bfloat16 leaf"""
+    device, table = _h100(), {}
+    leaf = jax.ShapeDtypeStruct((8, 1024, 4096), jnp.bfloat16)
+    for option in ("bfloat16", "bfloat16, int8 state", "master 32", "master 24, int8 state"):
+        tx = gradtx.chain(*PRECISION_OPTIONS[option][1], clipped_adamw(gradtx))
+        both = leaf, jax.eval_shape(tx.init, leaf)
+        placed = jax.tree.map(lambda x: x.update(sharding=SingleDeviceSharding(device)), both)
+        name = f"gradtx, {option}"
+        compiled = compiler.compile(name, through_step(tx), *placed, _NO_TUNING)
+        # The gradient is read twice, and the parameter and the state are read and written.
+        least = 2 * (workloads.nbytes(leaf) + workloads.nbytes(both)) / leaf.size
+        moved = bytes_moved(compiled.as_text()) / leaf.size
+        table[name] = {
+            "Least possible": least,
+            "Moved": moved,
+            "Beyond the least": moved - least,
+            "Temporaries": compiled.memory_analysis().temp_size_in_bytes / leaf.size,
+        }
+        # The blocks' scales take a kernel of their own, which reads the gradient and both moments.
+        limit = 4.3 if "int8" in option else 0.01
+        at_most(table[name], {"Beyond the least": limit, "Temporaries": 0.07})
+    return table
+
+
 def gpu_deep(trees: Trees, compiler: Compiler) -> Table:
     """H100 compiler: clip + AdamW on 1,012 small leaves"""
     optimizers = {
@@ -154,12 +181,14 @@ def gpu_deep(trees: Trees, compiler: Compiler) -> Table:
     return table
 
 
+def _h100() -> Any:
+    return get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices[0]
+
+
 def _on_h100(optimizers: Mapping[str, Any], shapes: PyTree, compiler: Compiler) -> Table:
-    topology, table = get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1"), {}
+    device, table = _h100(), {}
     for name, tx in optimizers.items():
-        compiled = compiler.on_device(
-            name, tx, shapes, topology.devices[0], xla_gpu_autotune_level="0"
-        )
+        compiled = compiler.on_device(name, tx, shapes, device, **_NO_TUNING)
         text = compiled.as_text()
         waits = [f"{count} {kind}" for kind, count in host_waits(text).items()]
         table[name] = {
@@ -209,7 +238,9 @@ def pod(trees: Trees, compiler: Compiler) -> Table:
     return table
 
 
-SECTIONS = {section.__name__: section for section in (tpu, tpu_fused, gpu, gpu_deep, pod)}
+SECTIONS = {
+    section.__name__: section for section in (tpu, tpu_fused, gpu, gpu_bytes, gpu_deep, pod)
+}
 PARTS = {name: section.__doc__ for name, section in SECTIONS.items()}
 
 

@@ -133,7 +133,7 @@ def _fused(shapes: PyTree, with_rivals: bool) -> Contenders:
         peer: wide.optax(clipped_adamw(optax)),
         "gradtx fused, float32": wide.fused(ours, peer=peer),
     }
-    for name in ("master 32", "bfloat16, int8 state", "master 24, int8 state"):
+    for name in ("bfloat16", "master 32", "bfloat16, int8 state", "master 24, int8 state"):
         _, stages = PRECISION_OPTIONS[name]
         contenders[f"gradtx fused, {name}"] = narrow.fused(
             *stages, ours, peer=peer, tolerance=ROUNDED
@@ -287,6 +287,24 @@ def accumulate(trees: Trees) -> Contenders:
     }
 
 
+def micro_batch(trees: Trees) -> Contenders:
+    """A fused call within a window on 30M parameters, by the gradients' and the sums' formats"""
+    contenders: Contenders = {}
+
+    def length(window: jax.Array) -> jax.Array:
+        """The first window is checked, and the second never ends."""
+        return jnp.where(window == 0, 2, 2**30)
+
+    for dtype in "float32", "bfloat16":
+        field = Field(workloads.with_dtype(trees["gpt30"], dtype))
+        peer, sgd = f"gradtx fused, {dtype} into float32", gradtx.sgd(100.0)
+        contenders[peer] = field.fused(gradtx.accumulate(length), sgd)
+        contenders[f"gradtx fused, {dtype} into int8"] = field.fused(
+            gradtx.accumulate(length, "int8"), sgd, peer=peer, tolerance=ROUNDED
+        )
+    return contenders
+
+
 def precision(trees: Trees) -> Contenders:
     """Clip + AdamW by `step` on 30M parameters, in bfloat16 unless marked"""
     return _precision(trees["gpt30"], [x for x in PRECISION_OPTIONS if "state" not in x])
@@ -428,7 +446,7 @@ CASES: dict[str, Callable[[Trees], Contenders]] = {
     case.__name__: case
     for case in (
         *(gpt30, gpt2, drop_in, fused_gpt30, fused_gpt2, fused_chains, fused_chains_gpt2),
-        *(tracked, alone, mlp, deep, scaling, scaling_packed, eager, accumulate),
+        *(tracked, alone, mlp, deep, scaling, scaling_packed, eager, accumulate, micro_batch),
         *(precision, precision_state, bfloat16, precision_gpt2, table, table_tall, demo),
     )
 }

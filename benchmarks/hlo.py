@@ -1,6 +1,7 @@
 """Counting what a compiled program launches, from the text of its HLO."""
 
 import collections
+import math
 import re
 
 # These only name, group or direct other work.
@@ -32,3 +33,23 @@ def host_waits(hlo: str) -> dict[str, int]:
     counts = operations(hlo)
     counts["callback"] = len(re.findall(r'custom_call_target="[^"]*callback', hlo))
     return {name: counts[name] for name in (*_WAITS, "callback") if counts[name]}
+
+
+def bytes_moved(hlo: str) -> int:
+    """What the kernels of a program without branches read and write, each array whole."""
+    entry = hlo[hlo.index("\nENTRY ") :]
+    lines = re.findall(r"%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)", entry)
+    sizes = {name: _nbytes(types) for name, types, _, _ in lines}
+    return sum(
+        sizes[name] + sum(sizes[x] for x in re.findall(r"%([\w.-]+)", operands))
+        for name, _, opcode, operands in lines
+        if opcode not in _FREE
+    )
+
+
+def _nbytes(types: str) -> int:
+    """Of the arrays in a text such as `(bf16[8,64]{1,0}, pred[])`. A `pred` has eight bits."""
+    total = 0
+    for bits, shape in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types):
+        total += int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
+    return total

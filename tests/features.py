@@ -176,7 +176,8 @@ class StoredSlots(plain.Exact):
         lowest = plain.neighbours(exact - margin, bits)[0]
         highest = plain.neighbours(exact + margin, bits)[1]
         assert ((lowest <= stored) & (stored <= highest)).all(), f"slot {name!r} of {key!r}"
-        return np.broadcast_to(stored, exact.shape)
+        stored = np.broadcast_to(stored, exact.shape)
+        return exact if in_a_byte else stored, stored
 
 
 class Stored(StoredSlots):

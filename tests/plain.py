@@ -18,8 +18,8 @@ class Exact:
     """
 
     def slot(self, name, key, exact):
-        """The value that a compressed slot takes in this step."""
-        return exact
+        """The value of a compressed slot for the rest of this step, and for the next one."""
+        return exact, exact
 
     def param(self, key, old, exact):
         """The value that a parameter takes in this step."""
@@ -146,17 +146,18 @@ def scope(stages, only=None):
 
 
 class Slots:
-    """One leaf's slots. As in a `gradtx.Rule`, reading a slot gives what was stored."""
+    """One leaf's slots during one step."""
 
     def __init__(self, values, key, touched, rounded):
         self.values, self.key, self.touched, self.rounded = values, key, touched, rounded
+        self.assigned = {}
 
     def __getitem__(self, name):
-        return self.values[name]
+        return self.assigned.get(name, self.values[name])
 
     def __setitem__(self, name, x):
-        x = finite(np.where(self.touched, x, self.values[name]))
-        self.values[name] = self.rounded(name, self.key, x)
+        x = finite(np.where(self.touched, x, self[name]))
+        self.assigned[name], self.values[name] = self.rounded(name, self.key, x)
 
 
 def rule(f, only=None, every_row=False, wide=False):

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import gradtx
-from benchmarks import bars, cases, harness, kernels, report, workloads
+from benchmarks import bars, cases, harness, hlo, kernels, report, workloads
 from benchmarks.__main__ import BENCHMARKS, main
 
 pytestmark = pytest.mark.usefixtures("warm_caches")
@@ -194,3 +194,11 @@ def test_separate_runs_merge_into_one_report(tmp_path, capsys):
     assert "| mlp " in printed
     assert "| table_tall " in printed
     assert (tmp_path / "tiny.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bytes_moved_counts_what_each_kernel_reads_and_writes():
+    def text(f, *shapes):
+        return jax.jit(f).lower(*(jax.ShapeDtypeStruct(*x) for x in shapes)).compile().as_text()
+
+    mask, values = ((8, 100), bool), ((8, 100), jnp.float32)
+    assert hlo.bytes_moved(text(lambda m, x: jnp.where(m, x, -x), mask, values)) == 800 * 9

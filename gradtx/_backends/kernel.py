@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -16,7 +16,7 @@ from gradtx._backends.tiles import BLOCK
 from gradtx._spec import compat
 
 PROGRESSION, BLOCK_MAX, SPREAD = "gradtx_progression", "gradtx_block_max", "gradtx_spread"
-SUMS = "gradtx_sums"
+SUMS, EXACT_CAST = "gradtx_sums", "gradtx_exact_cast"
 COPIES = {"copy", "stop_gradient", compat.MARK_VARYING, "broadcast_in_dim", "gradtx_computed_once"}
 """For one element these do nothing."""
 ELEMENTWISE = COPIES | {
@@ -24,10 +24,11 @@ ELEMENTWISE = COPIES | {
     *("integer_pow", "sqrt", "rsqrt", "exp", "log", "tanh", "floor", "ceil", "round"),
     *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "select_n", "and", "or", "xor", "not"),
     *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
-    *("convert_element_type", "bitcast_convert_type", "reduce_precision"),
+    *("convert_element_type", "bitcast_convert_type", "reduce_precision", EXACT_CAST),
 }
-_CALLS = {PROGRESSION, BLOCK_MAX, SPREAD, SUMS, "gradtx_computed_once"}
+_CALLS = {PROGRESSION, BLOCK_MAX, SPREAD, SUMS, EXACT_CAST, "gradtx_computed_once"}
 _KNOWN = ELEMENTWISE | _CALLS
+_MERGED = _KNOWN | {"reshape"}
 
 
 class Unfusable(Exception):
@@ -130,6 +131,7 @@ def listing_of(closed: ClosedJaxpr) -> Listing:
         raise Unfusable("it has complex numbers")
     listing.fold_conversions()
     _join_broadcasts(listing)
+    _merge_repeats(listing)
     return listing
 
 
@@ -148,6 +150,28 @@ def _join_broadcasts(listing: Listing) -> None:
             listing.instructions[n] = Instruction(equation, inputs, outputs)
         if not listing.types[inputs[0]].shape:
             filled_with[outputs[0]] = inputs[0]
+
+
+def _merge_repeats(listing: Listing) -> None:
+    """Computes only once what several stages compute alike, such as the hash of an element."""
+    firsts: dict[Hashable, int] = {}
+    same: dict[int, int] = {}
+    for i, x in listing.constants.items():
+        if not listing.types[i].shape:
+            same[i] = firsts.setdefault((listing.types[i], np.asarray(x).tobytes()), i)
+    kept = []
+    for instruction in listing.instructions:
+        instruction = instruction._replace(inputs=tuple(same.get(i, i) for i in instruction.inputs))
+        name = name_of(instruction)
+        # Each of the function's results has a buffer of its own.
+        if name in _MERGED and (result := instruction.outputs[0]) not in listing.outputs:
+            settings = () if name in _CALLS else tuple(instruction.equation.params.items())
+            key = name, settings, instruction.inputs, listing.types[result]
+            same[result] = firsts.setdefault(key, result)
+            if same[result] != result:
+                continue
+        kept.append(instruction)
+    listing.instructions = kept
 
 
 def name_of(instruction: Instruction) -> str:

@@ -1,4 +1,4 @@
-"""The operations, beyond elementwise ones, that a kernel can do on one tile of an array.
+"""The operations, beyond JAX's elementwise ones, that a kernel can do on one tile of an array.
 
 Each is an ordinary `jit`, so XLA needs to know nothing of it. A kernel knows it by its name.
 """
@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 BLOCK = 32
@@ -19,6 +20,12 @@ def gradtx_progression(first: jax.Array, step: Any, shape: tuple[int, ...]) -> j
     """`first + step * i` for each element's flat index `i` in `shape`, after `first`'s own axes."""
     indices = lax.iota(jnp.uint32, math.prod(shape)).reshape((1,) * first.ndim + shape)
     return first.reshape(first.shape + (1,) * len(shape)) + step * indices
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def gradtx_exact_cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A float32 in a `dtype` that holds it exactly, so that a kernel need not round it."""
+    return x.astype(dtype)
 
 
 @jax.jit

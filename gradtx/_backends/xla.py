@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import ShapedArray
 
-from gradtx._backends import hints
+from gradtx._backends import hints, phases
 from gradtx._backends.eager import Traces
 from gradtx._backends.jobs import (
     Backend,
@@ -30,10 +29,8 @@ from gradtx._backends.jobs import (
     jitted,
     replaced_arrays,
 )
-from gradtx._backends.listing import Listing
 from gradtx._backends.reductions import reduce_all, squares_of_each
 from gradtx._backends.salts import with_salts_at_run_time
-from gradtx._spec.axes import on_auto_mesh, zeros_of
 
 _LARGE = 2**16
 
@@ -55,6 +52,8 @@ class Xla(Backend):
                 results[i] = self._stage(_after(previous, job), in_phases=True)
                 pairs = replaced_arrays(results[i][1], job.arguments.stored)
                 written = [new for new, old in pairs if old is not None and new.size]
+                if job.reports:  # Its scratch space is in use until its value has been computed.
+                    written.append(results[i][0])
                 previous = written[-1] if written else previous
             else:
                 results[i] = self._stage(job, in_phases=False)
@@ -71,7 +70,7 @@ class Xla(Backend):
         function, arrays = flatten(job)
         key = function, in_phases
         if key not in self._jitted:
-            body = functools.partial(_in_phases, function) if in_phases else function
+            body = functools.partial(phases.run, function) if in_phases else function
             self._jitted[key] = jitted(body)
         return self._jitted[key](*arrays)
 
@@ -104,60 +103,3 @@ def _ready_after(earlier: jax.Array, factor: Any, count: jax.Array) -> jax.Array
         tpu=lambda: lax.optimization_barrier((earlier, factor))[1],
         default=lambda: factor,
     )
-
-
-def _in_phases(function: FlatFunction, *arrays: Any) -> Result:
-    """Runs a function so that XLA's CPU back end can overwrite its arguments in place.
-
-    First come the stored arrays that the new value is computed from, and then the rest. What is
-    inside a `cond` is scheduled on its own, in scratch space that the next `cond` uses again. So
-    the first phase gets one if it has a reduction, as a block format does: XLA would otherwise
-    encode again for the new value, from copies of the old arrays. The second gets one if it has
-    several results, such as a parameter and its residual, since each needs the other's old value.
-    Reports, such as the parameter's norm, come between the two, while the old values still exist.
-    """
-    closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arrays)
-    listing, arguments = Listing(closed), function.arguments(arrays)
-    structure: Any = jax.tree.structure(shapes)
-    known = dict(enumerate(arrays))
-    value, written = structure.unflatten(listing.outputs)
-    old = {value: arguments.param} | dict(replaced_arrays(written, arguments.stored))
-
-    def run(wanted: list[int], in_own_branch: bool, after: Sequence[int] = ()) -> None:
-        def compute() -> list[Any]:
-            return listing.evaluate(wanted, known)
-
-        never = [zeros_of(listing.types[i]) if i in reports else old.get(i) for i in wanted]
-        count = arguments.any_count()
-        fits = all(_has_type(x, listing.types[i]) for x, i in zip(never, wanted, strict=True))
-        if in_own_branch and fits and count is not None:
-            always = hints.always(count)
-            always = hints.ready_after([known[i] for i in after], always) if after else always
-            results = lax.platform_dependent(
-                cpu=lambda: lax.cond(always, compute, lambda: never), default=compute
-            )
-        else:
-            results = compute()
-        known.update(zip(wanted, results, strict=True))
-
-    upstream = {i for instruction in listing.needed_for([value]) for i in instruction.outputs}
-    first = [i for i in jax.tree.leaves(written) if i in upstream]
-    reports = [i for i in jax.tree.leaves(written) if old[i] is None and i != value]
-    rest = [i for i in listing.outputs if i not in first + reports]
-    reduces = any(len(jax.tree.leaves(x)) > 1 for new in written for x in new.values())
-    if closed.effects:
-        return function(*arrays)
-    if reduces or reports or len(rest) > 1:
-        run(first, in_own_branch=reduces)
-        for report in reports:
-            # On a mesh it ends in a collective, which XLA cannot join with others inside a `cond`.
-            run([report], in_own_branch=not on_auto_mesh(arguments.value))
-        run(rest, in_own_branch=len(rest) + len(reports) > 1, after=reports)
-    else:
-        run(listing.outputs, in_own_branch=False)
-    result: Result = structure.unflatten([known[i] for i in listing.outputs])
-    return result
-
-
-def _has_type(x: object, aval: ShapedArray) -> bool:
-    return x is not None and jax.typeof(x) == aval

@@ -128,8 +128,7 @@ class Flow:
         rounding = self.roundings.get(leaf.members[0])
         if rounding is None or not leaf.active:
             return leaf
-        salt = self.salt(leaf, "stochastic_rounding")
-        return rounding.defer(leaf, salt, self.take_step, update_dtype)
+        return rounding.defer(leaf, self.salt(leaf), self.take_step, update_dtype)
 
     def narrowed(self, chosen: Sequence[bool], extra_too: bool = False) -> "Flow":
         """The flow with only the leaves at the chosen positions."""
@@ -203,15 +202,17 @@ class Flow:
     def path(self, leaf: Leaf) -> str:
         return self.tree.paths[leaf.members[0]]
 
-    def salt(self, leaf: Leaf, purpose: str) -> np.ndarray:
+    def salt(self, leaf: Leaf, purpose: str = "rounding") -> np.ndarray:
         """A seed for each of the leaf's members that depends only on its path and `purpose`."""
-        seeds = [_seed(purpose, self.tree.paths[i]) for i in leaf.members]
-        return np.stack(seeds) if leaf.layout.stack else seeds[0]
+        paths = tuple([self.tree.paths[i] for i in leaf.members])
+        return _salts(purpose, paths, bool(leaf.layout.stack))
 
 
 @functools.lru_cache(2**16)
-def _seed(purpose: str, path: str) -> np.ndarray:
-    return np.array(zlib.crc32(f"{purpose}/{path}".encode()), np.uint32)
+def _salts(purpose: str, paths: tuple[str, ...], is_stack: bool) -> np.ndarray:
+    """Equal salts are one object, so that a kernel takes them once and hashes each element once."""
+    seeds = [zlib.crc32(f"{purpose}/{path}".encode()) for path in paths]
+    return np.array(seeds if is_stack else seeds[0], np.uint32)
 
 
 def _times(update: jax.Array, factor: jax.Array) -> jax.Array:

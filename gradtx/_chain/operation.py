@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx._chain.views import LeafView, Slots
+from gradtx._chain.views import LeafView, Salts, Slots
 from gradtx._spec import numerics
 from gradtx._spec.errors import Misuse, blaming
 from gradtx._storage.leaf import Arrays, Leaf, Operation, mask_update
@@ -21,8 +21,8 @@ Scalars = dict[str, Any]
 Common = tuple[Scalars, Scalars, jax.Array | None, jax.Array | None]
 """What all leaves share: the rule's fields that are arrays, its scalars, the count, `take_step`."""
 
-Own = tuple[np.ndarray, np.ndarray | None]
-"""A leaf's salt, and its place among the scalars if it has a count of its own."""
+Own = tuple[Salts, np.ndarray | None]
+"""A leaf's salts, and its place among the scalars if it has a count of its own."""
 
 # Under this key, which no slot can have, an operation returns numbers to sum over all leaves.
 REDUCTIONS = ""
@@ -43,9 +43,9 @@ class RuleOperation(Operation):
         return bool(self.rule.elementwise)
 
     def __call__(
-        self, leaf: Leaf, stored: Arrays, inputs: tuple[Common, jax.Array, jax.Array | None]
+        self, leaf: Leaf, stored: Arrays, inputs: tuple[Common, Salts, jax.Array | None]
     ) -> tuple[jax.Array, Arrays]:
-        (fields, scalars, count, take_step), salt, place = inputs
+        (fields, scalars, count, take_step), salts, place = inputs
         layout = leaf.layout.replace(stack=0)
 
         def narrowed(x: object) -> Any:
@@ -57,13 +57,13 @@ class RuleOperation(Operation):
         def on_member(
             arrays: Arrays,
             stored: Arrays,
-            salt: jax.Array,
+            salts: Salts,
             place: jax.Array | None,
             unpadded: jax.Array | None,
         ) -> tuple[jax.Array, Arrays]:
             member = leaf._replace(layout=layout, **arrays)
             own = scalars if place is None else jax.tree.map(lambda x: x[place], scalars)
-            view = LeafView(member, self.route, salt, count)
+            view = LeafView(member, rule.name, self.route, salts, count)
             result, written = self._run(rule, member, view, stored, own, take_step)
             return mask_update(result, unpadded), written
 
@@ -73,7 +73,7 @@ class RuleOperation(Operation):
         }
         with blaming(self.title):
             run = jax.vmap(on_member) if leaf.layout.stack else on_member
-            return run(arrays, stored, salt, place, leaf.unpadded())
+            return run(arrays, stored, salts, place, leaf.unpadded())
 
     def _run(
         self,

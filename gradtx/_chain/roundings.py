@@ -12,8 +12,7 @@ from gradtx._chain.lanes import Lane
 from gradtx._chain.order import ends_in_step
 from gradtx._chain.program import Program, States
 from gradtx._chain.traits import Trait
-from gradtx._storage.noise import step_key
-from gradtx._storage.param_rounding import Rounding
+from gradtx._storage.param_rounding import Rounding, param_key
 
 
 def roundings(
@@ -33,7 +32,7 @@ def roundings(
         if not (is_applied or has_rounder or ends_in_step(program, lane, flow.tree)):
             continue
         count = None if states is None else _count(lane, states)
-        default = Rounding(True, None if count is None else step_key(jnp.uint32(0), count))
+        default = Rounding(True, None if count is None else param_key(0, count))
         for dtype in {narrow[at] for at in lane.positions if at in narrow}:
             rounding: Rounding | None = default
             for node, address in zip(lane.nodes, lane.addresses, strict=True):

@@ -17,6 +17,7 @@ from gradtx._chain.leaf_counts import LeafCounts
 from gradtx._chain.operation import REDUCTIONS, Common, Own, RuleOperation, Scalars
 from gradtx._chain.program import States
 from gradtx._chain.sharing import BUDGET, Task, devices_for, share
+from gradtx._chain.views import Salts
 from gradtx._spec.trees import is_array
 from gradtx._storage.broadcasts import aligned, arranged
 from gradtx._storage.layout import Layout
@@ -114,7 +115,7 @@ class RuleRunner:
     def _single(self, leaf: Leaf, common: Common, measuring: bool) -> Leaf:
         operation = self._operation(leaf, measuring)
         stored = self._stored(leaf, operation)
-        result = leaf.defer(operation, (common, *self._own_inputs(leaf)), stored)
+        result = leaf.defer(operation, (common, *self._own_inputs(leaf, operation)), stored)
         for name in stored:
             self.trees[name].written_by(result)
         self._deferred.append(result)
@@ -122,7 +123,8 @@ class RuleRunner:
 
     def _together(self, batch: list[Leaf], common: Common, measuring: bool) -> list[Leaf]:
         operation = self._operation(batch[0], measuring)
-        own = jax.tree.map(lambda *xs: np.stack(xs), *map(self._own_inputs, batch))
+        inputs = [self._own_inputs(leaf, operation) for leaf in batch]
+        own = jax.tree.map(lambda *xs: np.stack(xs), *inputs)
         stored = [self._stored(leaf, operation) for leaf in batch]
         result = stack(batch).defer(
             operation, (common, *own), jax.tree.map(lambda *xs: jnp.stack(xs), *stored)
@@ -151,7 +153,8 @@ class RuleRunner:
             axes = self._rule.stacked_axes(route, shape)
             layout = Layout((1,) * axes + shape[axes:], leaf.layout.dtype)
             whole = self._operation(leaf, measuring)
-            operation, inputs = self._operation(leaf, measuring, layout), self._own_inputs(leaf)
+            operation = self._operation(leaf, measuring, layout)
+            inputs = self._own_inputs(leaf, operation)
             stored, common = self._stored(leaf, whole), self._common_inputs(leaf, scalars)
             tasks.append(
                 Task(leaf, dict(whole.stores), stored, inputs, common, operation, layout, axes)
@@ -177,9 +180,11 @@ class RuleRunner:
         )
         return any(map(np.ndim, values))
 
-    def _own_inputs(self, leaf: Leaf) -> Own:
+    def _own_inputs(self, leaf: Leaf, operation: RuleOperation) -> Own:
         place = self._counts.places[leaf.members] if self._counts else None
-        return self._flow.salt(leaf, self._rule.name), place
+        rounds = any(store.format.lossy for _, store in operation.stores)
+        for_rounding = self._flow.salt(leaf) if rounds else None
+        return Salts(self._flow.salt(leaf, self._rule.name), for_rounding), place
 
     def _common_inputs(self, leaf: Leaf, scalars: Scalars) -> Common:
         scalars = self._counts.scalars[leaf.layout.axes] if self._counts else scalars

@@ -174,8 +174,8 @@ def _run(task: Task, batch: PyTree, common_inputs: Common) -> PyTree:
         leaf = Leaf((), task.layout, Holds.UPDATE, x["array"], param=x["param"])
         # The index gives each unit the noise that it has as a part of its parameter.
         leaf = leaf._replace(present=x["present"], shard_index=x["index"])
-        salt, place = x["own_inputs"]
-        return task.operation(leaf, x["stored"], (common_inputs, salt, place))
+        salts, place = x["own_inputs"]
+        return task.operation(leaf, x["stored"], (common_inputs, salts, place))
 
     return jax.vmap(on_unit)(batch)
 

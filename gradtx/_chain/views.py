@@ -1,11 +1,10 @@
 """What a rule sees of one parameter: its slots, and a few facts about it."""
 
-import zlib
 from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from gradtx._chain.norms import p_norm
@@ -17,18 +16,26 @@ from gradtx._spec.rows import NO_HEIGHT, UNKNOWN_HEIGHT
 from gradtx._storage.formats import Encoded
 from gradtx._storage.layout import Layout
 from gradtx._storage.leaf import Arrays, Leaf
-from gradtx._storage.noise import even_noise, scramble, white_noise
+from gradtx._storage.noise import even_noise, random_bits, scramble, seed_of, step_key, white_noise
 from gradtx._storage.rounding import with_tangent
 from gradtx._storage.slots import Store
+
+
+class Salts(NamedTuple):
+    """What makes a leaf's noise differ from that of the other leaves."""
+
+    for_normal: Any
+    for_rounding: Any
+    """`None` where no slot is rounded."""
 
 
 class LeafView:
     """The parameter that a rule is working on. Reductions cover all of it, even on a shard."""
 
     def __init__(
-        self, leaf: Leaf, route: Hashable, salt: jax.Array, count: jax.Array | None
+        self, leaf: Leaf, rule: str, route: Hashable, salts: Salts, count: jax.Array | None
     ) -> None:
-        self._leaf, self._salt, self._count = leaf, salt, count
+        self._leaf, self._rule, self._salts, self._count = leaf, rule, salts, count
         self.route = route
         """What the rule's `routes` returned for this parameter."""
 
@@ -60,9 +67,9 @@ class LeafView:
         """Standard normal noise like the gradient, from a raw key. Each step draws afresh."""
 
         def draw(stream: int) -> jax.Array:
-            salt = scramble(scramble(self._salt ^ key[0]) + key[-1] + stream)
+            salt = scramble(scramble(self._salts.for_normal ^ key[0]) + key[-1] + stream)
             assert self._count is not None
-            bits = white_noise(self._leaf, salt, self._count)
+            bits = random_bits(self._leaf, salt, self._count)
             uniform = ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-22 - 1
             return lax.erf_inv(uniform).astype(numerics.real(dtype))
 
@@ -77,17 +84,20 @@ class LeafView:
     def _dither(self, slot: str, store: Store, shape: tuple[int, ...]) -> jax.Array | None:
         if self._count is None:
             return None  # Noise that is the same at every step would be a bias.
-        noise = white_noise if store.format.coarse else even_noise
         leaf = self._leaf if store.mirrors else Leaf((), Layout(shape, store.dtype))
-        return noise(leaf, self._salt ^ np.uint32(zlib.crc32(slot.encode())), self._count)
+        salt, seed = self._salts.for_rounding, seed_of(f"{self._rule}/{slot}")
+        if store.format.coarse:
+            return white_noise(leaf, salt, step_key(seed, self._count))
+        return even_noise(leaf, salt, seed, self._count)
 
 
 class Slots:
     """A parameter's slots, by name. Assign a new value, then read it back to use it.
 
-    What is read back is what will be stored: the old value on a skipped step, the rounded one
-    under compression. An update computed from it no longer needs the old value, which lets XLA
-    overwrite the slot in place. Computing it from the old value costs a copy of the slot.
+    What is read back is what will be stored, and so the old value on a skipped step. An update
+    computed from it no longer needs the old value, which lets XLA overwrite the slot in place.
+    Computing it from the old value costs a copy of the slot. Only a slot in blocks, as under
+    "int8", is read back before its rounding.
     """
 
     def __init__(
@@ -119,11 +129,17 @@ class Slots:
             raise Misuse(f"its slot {name!r} has shape {expected}, not {jnp.shape(value)}.")
         keep = numerics.both(self._take_step, self._where if store.mirrors else None)
         value = numerics.select(keep, numerics.cast(value, store.dtype), self._old[name])
-        lossy = store.format.lossy
-        noise = self._view._dither(name, store, expected) if lossy else None
-        encoded = store.format.encode(value, noise)
-        self._encoded[name] = encoded
-        self._values[name] = with_tangent(store.decode(encoded), value) if lossy else value
+        noise = self._view._dither(name, store, expected) if store.format.lossy else None
+        self._values[name], self._encoded[name] = value, store.format.encode(value, noise)
+        if not store.format.has_blocks:
+            self._values[name] = self._rounded(name)
+
+    def _rounded(self, name: str) -> jax.Array:
+        """A slot that has been assigned, as the next step will read it."""
+        store = self._stores[name]
+        if not store.format.lossy:
+            return self[name]
+        return with_tangent(store.decode(self._encoded[name]), self[name])
 
     def _rounding_error(self, name: str) -> float:
         """The largest relative error of a slot that is stored in a narrow float, or else zero."""

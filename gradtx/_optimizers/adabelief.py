@@ -28,8 +28,9 @@ class Adabelief(Adam):
     nu_increment: Hyper = 0.0
 
     def slots(self) -> dict[str, Slot]:
-        # Noise in the mean would count as spread of the gradient.
-        return super().slots() | {"mu": FineSlot(dtype=self.mu_dtype)}
+        # Noise in the mean would count as spread of the gradient. The spread starts far too large,
+        # and in a byte its long decay would be so uneven that steps came out 6% too long.
+        return {"mu": FineSlot(dtype=self.mu_dtype), "nu": FineSlot(nonnegative=True)}
 
     def second_moment(self, g: jax.Array, slots: Slots, scalars: Scalars) -> jax.Array:
         slots["nu"] = mix(slots["nu"], abs_sq(g - slots["mu"]), self.b2) + self.nu_increment

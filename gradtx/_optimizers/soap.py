@@ -138,10 +138,11 @@ class Soap(Adam, MatrixRule):  # type: ignore[misc]  # mypy takes them for two t
 
         mu_gain, nu_gain = scalars["rotated"]["mu_gain"], scalars["rotated"]["nu_gain"]
         slots["mu"] = exact = mix(mu, counted, self.b1)
+        mu = slots._rounded("mu")
         # Compression adds noise to the momentum, also in directions that no gradient has. Counted
         # as part of the gradient, that noise raises the second moment there too.
-        counted += (slots["mu"] - exact) / (1 - self.b1)
-        mean = mu_gain * pieces.map(into_bases, slots["mu"])
+        counted += (mu - exact) / (1 - self.b1)
+        mean = mu_gain * pieces.map(into_bases, mu)
         nu = mix(nu, abs_sq(pieces.map(into_bases, counted)), self.b2)
         # The momentum follows a new basis exactly, but the second moment can only be permuted.
         # Where few gradients have been seen, as in a rare row of an embedding, it can then be near

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from gradtx._backends import tiles
 from gradtx._backends.tiles import BLOCK
@@ -18,6 +19,9 @@ from gradtx._storage import rounding
 Shape = tuple[int, ...]
 
 Encoded = jax.Array | tuple[jax.Array, ...]
+
+# A float32's level is its exponent and three bits of its mantissa. This bit comes before them.
+_SIGN = 2**11
 
 
 class Format(Value):
@@ -31,6 +35,8 @@ class Format(Value):
     """Whether encoding rounds, and so is given noise."""
     coarse: ClassVar[bool] = True
     """Whether it keeps so few bits that the noise has to be independent from step to step."""
+    has_blocks: ClassVar[bool] = False
+    """Whether elements share a scale. A rule then goes on with the value before it is rounded."""
 
     @classmethod
     def for_slot(cls, shape: Shape, nonnegative: bool) -> "Format":
@@ -126,6 +132,8 @@ class Blocks(Format):
     keeps_small: bool = False
     """Whether what lies below the least code is rounded up to it at times, and so has no bias."""
 
+    has_blocks = True
+
     @classmethod
     def for_slot(cls, shape: Shape, nonnegative: bool) -> Format:
         # A block must lie within a row, so that rows can be read and written on their own.
@@ -138,30 +146,45 @@ class Blocks(Format):
 
     def encode(self, x: jax.Array, noise: jax.Array | None = None) -> Encoded:
         x = x.astype(jnp.float32)
-        bits = rounding.round_bits(jnp.abs(x), 3, jnp.uint32(2**31) if noise is None else noise)
-        levels = (bits >> 20).astype(jnp.int32)  # Eight bits of exponent and three of mantissa.
+        bits = rounding.upper_bits(x, 3, jnp.uint32(2**31) if noise is None else noise)
+        bits = bits.astype(jnp.int32)
+        levels = bits & (_SIGN - 1)
         exponents = tiles.gradtx_block_max(levels >> 3).astype(jnp.uint8)
-        floor = self._floor(exponents, x.shape[-1])
-        codes = levels - floor
-        if self.signed:
-            codes = jnp.where(levels == 0, 0, jnp.maximum(codes, 0))
-            if self.keeps_small and noise is not None:
-                least = lax.bitcast_convert_type(jnp.maximum(floor + 1, 0) << 20, jnp.float32)
-                uniform = (noise >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
-                rounds_up = (jnp.abs(x) > uniform * least).astype(jnp.int32)
-                codes = jnp.where(jnp.abs(x) < least, rounds_up, codes)
-            return jnp.where(x < 0, -codes, codes).astype(jnp.int8), exponents
+        floor, length = self._floor(exponents), x.shape[-1]
         # Too small a denominator is rounded up. That shortens its step, where zero would make the
         # step huge.
-        return jnp.where(levels == 0, 0, jnp.maximum(codes, 1)).astype(jnp.uint8), exponents
+        least_code: ArrayLike = 0 if self.signed else 1
+        if self.keeps_small and noise is not None:
+            least_code = _rounds_up(x, floor + 1, noise).astype(jnp.int32)
+        codes = jnp.maximum(levels - tiles.gradtx_spread(floor, length), least_code)
+        codes = jnp.where(levels == 0, 0, codes)
+        if not self.signed:
+            return codes.astype(jnp.uint8), exponents
+        return jnp.where(bits >= _SIGN, -codes, codes).astype(jnp.int8), exponents
 
     def decode(self, stored: Encoded) -> jax.Array:
-        codes, exponents = jnp.asarray(stored[0]).astype(jnp.int32), stored[1]
-        levels = jnp.abs(codes) + self._floor(exponents, codes.shape[-1])
-        size = lax.bitcast_convert_type(jnp.where(codes == 0, 0, levels << 20), jnp.float32)
-        return jnp.where(codes < 0, -size, size) if self.signed else size
+        codes = jnp.asarray(stored[0]).astype(jnp.int32)
+        floor = tiles.gradtx_spread(self._floor(stored[1]), codes.shape[-1])
+        levels = jnp.where(codes == 0, 0, jnp.abs(codes) + floor)
+        # In a negative code that has been widened, all the upper bits are set.
+        return _value(levels | (codes & _SIGN) if self.signed else levels)
 
-    def _floor(self, exponents: jax.Array, length: int) -> jax.Array:
-        """For each element, the level that code zero would stand for."""
-        floor = (exponents.astype(jnp.int32) - (15 if self.signed else 31)) * 8
-        return tiles.gradtx_spread(floor, length)
+    def _floor(self, exponents: jax.Array) -> jax.Array:
+        """For each block, the level that code zero would stand for."""
+        return (exponents.astype(jnp.int32) - (15 if self.signed else 31)) * 8
+
+
+def _value(bits: jax.Array) -> jax.Array:
+    """The float32 that begins with these twelve bits."""
+    return lax.bitcast_convert_type(bits << 20, jnp.float32)
+
+
+def _rounds_up(x: jax.Array, level: jax.Array, noise: jax.Array) -> jax.Array:
+    """Whether to round up to each block's `level`, which has the chance `|x| / level`.
+
+    Like any other rounding it does so for large noise, so the two never go up by turns.
+    """
+    least, length = _value(jnp.maximum(level, 0)), x.shape[-1]
+    steps = (noise >> 12).astype(jnp.int32).astype(jnp.float32)
+    noisy = jnp.abs(x) + steps * tiles.gradtx_spread(least * 2.0**-20, length)
+    return noisy >= tiles.gradtx_spread(least, length)

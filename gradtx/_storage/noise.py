@@ -1,7 +1,13 @@
-"""Noise that is a pure function of the element, the leaf and the step, whatever the layout."""
+"""Noise that is a pure function of the element, the leaf and the step, whatever the layout.
+
+All the roundings of an element share one hash of its place, which is odd and never changes. Each
+multiplies it by an odd key of its own, which all elements share. The upper bits of the product are
+then uniform, and independent for two elements or for two keys: it is multiply-shift hashing
+(Dietzfelbinger et al., 1997).
+"""
 
 import math
-from typing import Any
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -24,34 +30,44 @@ def scramble(x: jax.Array) -> jax.Array:
 
 def _scramble_upper(x: jax.Array) -> jax.Array:
     """`scramble` without its last step, which changes only the bits that rounding hardly reads."""
+    return _stir(x) * np.uint32(0xC2B2AE35)
+
+
+def _stir(x: jax.Array) -> jax.Array:
+    """What `scramble` does before its last product."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    return (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 13)
 
 
-def step_key(seed: jax.Array, count: jax.Array) -> jax.Array:
-    """A uint32 for `keyed_noise`. Each step takes a stretch of its sequence far from the others."""
-    return scramble(seed) + count.astype(jnp.uint32) * _steps(int(_GOLDEN))
+def seed_of(name: str) -> np.ndarray:
+    """The seed of the rounding with this name. It is odd, so that it can also serve as a key."""
+    return np.array(zlib.crc32(name.encode()) | 1, np.uint32)
 
 
-def keyed_noise(leaf: Leaf, key: jax.Array) -> jax.Array:
-    """Uniform uint32 for each element, in few instructions, since every leaf compiles them."""
-    return _scramble_upper(_element_sequence(leaf, key))
+def step_key(seed: ArrayLike, count: jax.Array) -> jax.Array:
+    """The key of one rounding at one step."""
+    return scramble(count.astype(jnp.uint32) * _GOLDEN + seed) | 1
 
 
-def white_noise(leaf: Leaf, salt: ArrayLike, count: jax.Array) -> jax.Array:
-    """Uniform uint32 for each element, independent from step to step."""
-    of_element = scramble(_element_sequence(leaf, salt))
-    return scramble(of_element ^ scramble(count.astype(jnp.uint32) + _GOLDEN))
+def white_noise(leaf: Leaf, salt: ArrayLike, key: ArrayLike) -> jax.Array:
+    """Uniform uint32 for each element, independent for each `step_key`. `salt` is the leaf's."""
+    return (_stir(_element_sequence(leaf, salt)) | 1) * key
 
 
-def even_noise(leaf: Leaf, salt: Any, count: jax.Array) -> jax.Array:
+def even_noise(leaf: Leaf, salt: ArrayLike, seed: np.ndarray, count: jax.Array) -> jax.Array:
     """Uniform uint32 for each element, spread evenly over time by steps of the golden ratio.
 
     A value that drifts by a hundredth of a grid step then moves about every hundredth step, not
     at random ones. A slow average so follows its true course instead of a random walk around it.
     On a grid as coarse as a byte's the regularity biases it, so there `white_noise` is used.
     """
-    return keyed_noise(leaf, salt) + count.astype(jnp.uint32) * _GOLDEN
+    return white_noise(leaf, salt, seed) + count.astype(jnp.uint32) * _GOLDEN
+
+
+def random_bits(leaf: Leaf, salt: ArrayLike, count: jax.Array) -> jax.Array:
+    """Uniform uint32 for each element and step, hashed in full, for noise that is no rounding."""
+    of_element = scramble(_element_sequence(leaf, salt))
+    return scramble(of_element ^ scramble(count.astype(jnp.uint32) + _GOLDEN))
 
 
 def noise_from_values(leaf: Leaf, of_param: jax.Array, update: jax.Array) -> jax.Array:
@@ -61,7 +77,8 @@ def noise_from_values(leaf: Leaf, of_param: jax.Array, update: jax.Array) -> jax
     same noise for ever. Here it draws afresh whenever any element of the parameter has moved.
     """
     if leaf.layout.size > _SMALL:
-        of_place = keyed_noise(leaf, jnp.broadcast_to(scramble(of_param), leaf.layout.lead))
+        salt = jnp.broadcast_to(scramble(of_param), leaf.layout.lead)
+        of_place = _scramble_upper(_element_sequence(leaf, salt))
         return _scramble_upper(of_place + _bits(update))
     # A small parameter could rest as a whole. So any change in the update counts too, and the noise
     # is spread evenly over the elements: if two of them move on average, then one always does.

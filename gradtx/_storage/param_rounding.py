@@ -11,7 +11,14 @@ from gradtx._spec import numerics
 from gradtx._storage import rounding
 from gradtx._storage.layout import Layout
 from gradtx._storage.leaf import Arrays, Holds, Leaf, Operation, mask_update
-from gradtx._storage.noise import checksum, keyed_noise, noise_from_values
+from gradtx._storage.noise import (
+    checksum,
+    noise_from_values,
+    scramble,
+    seed_of,
+    step_key,
+    white_noise,
+)
 
 
 class Rounding(NamedTuple):
@@ -42,6 +49,11 @@ class Rounding(NamedTuple):
         return leaf.defer(RoundToParam(update_dtype), (source, take_step), holds=holds)
 
 
+def param_key(seed: ArrayLike, count: jax.Array) -> jax.Array:
+    """The `Rounding.key` for a user's seed."""
+    return step_key(scramble(jnp.uint32(seed) + seed_of("parameter")), count)
+
+
 class RoundToParam(Operation):
     update_dtype: np.dtype | None
 
@@ -51,7 +63,7 @@ class RoundToParam(Operation):
         param = jnp.zeros_like(update) if leaf.param is None else leaf.wide_param
         exact, dtype = param + update, leaf.layout.dtype
         if "key" in source:
-            noise = keyed_noise(leaf, source["salt"] + source["key"])
+            noise = white_noise(leaf, source["salt"], source["key"])
             target = rounding.round_stochastically(exact, dtype, noise)
         elif "checksum" in source:
             noise = noise_from_values(leaf, source["checksum"], update)

@@ -91,8 +91,8 @@ class ByteResidual(Residual):
         # The small terms are summed apart from the parameter, whose size would round them away.
         offset = (wide - near) + stored.astype(jnp.float32) * _unit(wide, param.dtype) + update
         units = _in_units(offset, unit)
-        below, dither = jnp.floor(units), (noise >> 8).astype(jnp.float32) * 2.0**-24
-        return near + jnp.where(units - below > dither, below + 1, below) * unit
+        dither = lax.bitcast_convert_type(noise, jnp.int32).astype(jnp.float32) * 2.0**-32
+        return near + jnp.round(units + dither) * unit
 
     def parameter(self, master: jax.Array, dtype: DTypeLike) -> jax.Array:
         nearest = rounding.nearest(master, dtype)
@@ -108,9 +108,12 @@ def _is_far(remainder: jax.Array, x: jax.Array, dtype: DTypeLike) -> jax.Array:
 def _unit(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """A 256th of the spacing of `dtype` at `x`."""
     info = jnp.finfo(dtype)
-    exponent = (lax.bitcast_convert_type(x, jnp.int32) >> 23) & 0xFF
-    exponent = jnp.maximum(jnp.maximum(exponent, info.minexp + 127) - info.nmant - 8, 1)
-    return lax.bitcast_convert_type(exponent << 23, jnp.float32)
+    # The exponent stays where it is among the bits.
+    exponent = lax.bitcast_convert_type(x, jnp.int32) & (0xFF << 23)
+    shift = info.nmant + 8
+    least = max(info.minexp + 127 - shift, 1)
+    unit = jnp.maximum(exponent - (shift << 23), least << 23)
+    return lax.bitcast_convert_type(unit, jnp.float32)
 
 
 def _in_units(x: jax.Array, unit: jax.Array) -> jax.Array:

@@ -9,17 +9,17 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from gradtx._backends.tiles import gradtx_exact_cast
 
-def round_bits(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
-    """The bits of a float32, rounded stochastically to `kept` bits of mantissa."""
-    return jnp.where(jnp.isnan(x), np.uint32(0x7FC00000), _round_number(x, kept, noise))
+_NAN = np.uint32(0x7FC00000)
 
 
-def _round_number(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
-    """`round_bits` for all but NaN, which the noise could turn into a number."""
+def upper_bits(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
+    """The sign, the exponent and `kept` bits of a float32's mantissa, rounded stochastically."""
     dropped = 23 - kept
-    bits = lax.bitcast_convert_type(x, jnp.uint32)
-    return (bits + (noise >> (32 - dropped))) >> dropped << dropped
+    noisy = lax.bitcast_convert_type(x, jnp.uint32) + (noise >> (32 - dropped))
+    # The noise could turn a NaN into a number.
+    return lax.select(lax.ne(x, x), lax.full_like(noisy, _NAN), noisy) >> dropped
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -33,11 +33,11 @@ def round_stochastically(x: jax.Array, dtype: DTypeLike, noise: jax.Array) -> ja
         x = jnp.where(overflows, x, jnp.clip(x, float(info.min), float(info.max)))
 
     def rounded(y: jax.Array) -> jax.Array:
-        number = lax.bitcast_convert_type(_round_number(y, info.nmant, noise), jnp.float32)
-        return lax.select(lax.ne(y, y), y, number)
+        bits = upper_bits(y, info.nmant, noise) << (23 - info.nmant)
+        return lax.bitcast_convert_type(bits, jnp.float32)
 
     if info.minexp <= np.finfo(np.float32).minexp:
-        return rounded(x).astype(dtype)
+        return gradtx_exact_cast(rounded(x), jnp.dtype(dtype))
     # Subnormals have the spacing of the first binade, so they are rounded there.
     smallest = float(info.tiny)
     shift = jnp.where(jnp.abs(x) < smallest, jnp.copysign(smallest, x), 0)

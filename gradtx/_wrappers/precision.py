@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from gradtx._backends import hints
+from gradtx._backends import hints, tiles
 from gradtx._chain.flow import Flow
 from gradtx._chain.order import Place, may_step
 from gradtx._chain.program import Inner, State, States
@@ -21,8 +21,8 @@ from gradtx._spec.errors import Misuse
 from gradtx._spec.values import constructor
 from gradtx._storage import rounding
 from gradtx._storage.leaf import Arrays, Holds, Leaf, Operation, mask_update
-from gradtx._storage.noise import even_noise, step_key
-from gradtx._storage.param_rounding import Rounding, update_towards
+from gradtx._storage.noise import even_noise, seed_of
+from gradtx._storage.param_rounding import Rounding, param_key, update_towards
 from gradtx._storage.residuals import RESIDUALS, ByteResidual, Residual, WideResidual
 from gradtx._storage.slots import SlotTree, put, take
 
@@ -59,7 +59,7 @@ class StochasticRounding(Rounder):
     reads_updates = False
 
     def rounding(self, dtype: np.dtype, state: State, default: Rounding) -> Rounding | None:
-        return Rounding(True, step_key(jnp.uint32(self.seed), jnp.asarray(state["count"])))
+        return Rounding(True, param_key(self.seed, jnp.asarray(state["count"])))
 
 
 class MasterWeights(Rounder):
@@ -105,7 +105,7 @@ class MasterWeights(Rounder):
             leaf = leaf._replace(to_master_weight=None)
             if leaf.active and leaf.layout.dtype in RESIDUALS:
                 tree = trees[leaf.layout.dtype]
-                inputs = flow.salt(leaf, self.name), state["count"], flow.take_step
+                inputs = flow.salt(leaf), state["count"], flow.take_step
                 leaf = leaf.defer(operation, inputs, {tree.name: stored(leaf)}, holds)
                 tree.written_by(leaf)
             leaves.append(leaf)
@@ -122,7 +122,8 @@ class SplitMaster(Operation):
         salt, count, take_step = inputs
         ((name, whole),) = stored.items()
         old, update = take(whole, leaf.rows), leaf.value
-        master = self.residual.moved(old, leaf.param, update, even_noise(leaf, salt, count))
+        noise = even_noise(leaf, salt, seed_of("residual"), count)
+        master = self.residual.moved(old, leaf.param, update, noise)
         # Both results come from this one array. From two sums that differed in the last bit, a tie
         # between two parameters could go both ways, and the master weight would jump by a spacing.
         # As in an update, minus zero stands for no change.
@@ -133,7 +134,7 @@ class SplitMaster(Operation):
         dtype, param = leaf.layout.dtype, leaf.wide_param
         reached = self.residual.parameter(master, dtype)
         if self.applies:
-            output = jnp.where(moves, reached.astype(dtype), leaf.param)
+            output = jnp.where(moves, tiles.gradtx_exact_cast(reached, dtype), leaf.param)
             new = self.residual.encode(master, reached, dtype)
         else:
             # The caller adds in half precision, and misses if the difference had to be rounded.

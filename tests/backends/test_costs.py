@@ -51,6 +51,20 @@ def test_lean_precision_needs_scratch_for_one_leaf(rounder):
     assert temporaries(chain(rounder, INT8, MAIN), params) <= 2 * 4 * 1024**2
 
 
+@NORM_IN_PLACE
+def test_a_step_reads_its_8_bit_moments_before_it_overwrites_them():
+    params = abstract([(512, 512)] * 2, "bfloat16")
+    assert temporaries(chain(INT8, MAIN), params, use_step=True) < 0.1 * nbytes(params)
+
+
+@pytest.mark.sweep
+@NORM_IN_PLACE
+def test_tracking_stores_the_update_of_one_small_leaf_at_a_time():
+    params = abstract([(1024, 1024)] * 3 + [(4096, 1024)])
+    scratch = temporaries(chain(gradtx.track_norms(), MAIN), params, use_step=True)
+    assert scratch == pytest.approx(4 * 1024**2, rel=0.05)
+
+
 @pytest.mark.mostly_swept("True-front1-*")
 @pytest.mark.parametrize(
     ("front", "dtype"),

@@ -235,4 +235,6 @@ def test_an_outlier_reaches_only_its_own_block_of_32(rows):
     grads[0, 31] = grads[1, 32] = 2.0**20
     expected = grads.copy()
     expected[0, :31] = expected[1, 33:64] = 0
-    np.testing.assert_array_equal(jax.jit(tx.update)(grads, tx.init(grads))[0], expected)
+    updates, state = jax.jit(tx.update)(grads, tx.init(grads))
+    np.testing.assert_array_equal(updates, grads)  # They come from the slot before its rounding.
+    np.testing.assert_array_equal(jax.jit(tx.update)(0 * grads, state)[0], expected / 2)

@@ -9,6 +9,7 @@ import json
 import pickle
 import shutil
 import typing
+import zlib
 from pathlib import Path
 
 import flax.serialization
@@ -19,6 +20,10 @@ import orbax.checkpoint as ocp
 import pytest
 
 import gradtx
+from gradtx._storage import noise
+from gradtx._storage.formats import Blocks
+from gradtx._storage.layout import Layout
+from gradtx._storage.leaf import Leaf
 from tests.releases import chains, interface
 from tests.releases.chains import STEPS_AFTER, STEPS_BEFORE, arrays_by_path
 from tests.releases.releases import RELEASES, values_of
@@ -71,6 +76,22 @@ OTHER_STEPS = {
     "accumulated_loss": [],  # The step uses the window's mean loss, not its last.
     "negative_losses": [],  # A constant negative loss is a plateau, not an improvement.
 }
+
+
+@pytest.fixture
+def slots_round_as_released(monkeypatch):
+    """With the releases' noise, and updates from rounded blocks, a run repeats theirs closely."""
+
+    def dither(view, slot, store, shape):
+        leaf = view._leaf if store.mirrors else Leaf((), Layout(shape, store.dtype))
+        salt = view._salts.for_normal ^ np.uint32(zlib.crc32(slot.encode()))
+        if store.format.coarse:
+            return noise.random_bits(leaf, salt, view._count)
+        of_element = noise._scramble_upper(noise._element_sequence(leaf, salt))
+        return of_element + view._count.astype(jnp.uint32) * noise._GOLDEN
+
+    monkeypatch.setattr("gradtx._chain.views.LeafView._dither", dither)
+    monkeypatch.setattr(Blocks, "has_blocks", False)
 
 
 @functools.cache
@@ -177,7 +198,7 @@ def test_pickled_schedules_give_the_same_values():
     "*_0_2", "accumulated_loss", "guards_and_masks", "nnx_int8", "optimizers", "zero"
 )
 @pytest.mark.parametrize("name", RUNS)
-def test_a_saved_state_loads_and_continues(name):
+def test_a_saved_state_loads_and_continues(name, slots_round_as_released):
     run = RUNS[name]
     state = gradtx.load_state(
         FOLDER_OF[name] / f"{name}.safetensors", run.tx, run.params, like(name)
@@ -190,7 +211,7 @@ def test_a_saved_state_loads_and_continues(name):
     "*_0_2", "accumulated_loss", "guards_and_masks", "nnx_int8", "optimizers", "zero"
 )
 @pytest.mark.parametrize("name", RUNS)
-def test_a_pickled_optimizer_continues_from_its_pickled_state(name):
+def test_a_pickled_optimizer_continues_from_its_pickled_state(name, slots_round_as_released):
     tx, state = pickle.loads(PICKLES["values"][name]), pickled_state(name)
     assert_is_recorded(name, state, is_upgraded=False)
     if name in ("accumulated_loss", "zero"):

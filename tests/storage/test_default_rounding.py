@@ -279,7 +279,7 @@ def test_a_gpus_nan_is_not_rounded_to_a_number(bits):
 def test_leaves_of_one_shape_share_their_kernels():
     params = [jax.ShapeDtypeStruct((8, 8), jnp.bfloat16)] * 2
     text = compile_step(ADAMW, params, use_step=True).as_text()
-    salts = [str(gradtx._chain.flow._seed("stochastic_rounding", path)) for path in "01"]
+    salts = [str(gradtx._chain.flow._salts("rounding", (path,), False)) for path in "01"]
     kernels = [block for block in text.split("\n\n") if "bf16[8,8]" in block]
     assert all(salt in text for salt in salts)
     assert not any(f"constant({salt})" in x for x in kernels[:-1] for salt in salts)

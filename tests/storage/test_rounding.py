@@ -4,7 +4,6 @@ A case is a first value and a step, and is run on a row of identical elements. T
 be the exact sum, within a few standard errors.
 """
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -78,8 +77,9 @@ class Sum(gradtx.Rule):
         return {"total": gradtx.Slot(dtype=self.dtype, nonnegative=self.nonnegative)}
 
     def apply(self, g, slots, scalars, leaf):
-        slots["total"] = slots["total"] + g
-        return slots["total"]
+        stored = slots["total"]
+        slots["total"] = stored + g
+        return stored
 
 
 def last_update(tx, first, later, count):
@@ -90,7 +90,9 @@ def last_update(tx, first, later, count):
 
 
 def slot(*stages):
-    return jax.jit(functools.partial(last_update, gradtx.chain(*stages)))
+    """One more step reads what the last one has stored."""
+    tx = gradtx.chain(*stages)
+    return jax.jit(lambda first, later, count: last_update(tx, first, later, count + 1))
 
 
 def accumulator(dtype):

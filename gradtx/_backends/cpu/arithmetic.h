@@ -19,13 +19,16 @@ INLINE float as_float(uint32_t bits) {
 }
 
 // A compiler may turn `?:` into a branch, and then give up on the loop. It leaves a mask alone.
-INLINE uint32_t select_uint32_t(int32_t which, uint32_t if_false, uint32_t if_true) {
-  return if_false ^ ((if_false ^ if_true) & -(uint32_t)which);
-}
-
-INLINE int32_t select_int32_t(int32_t which, int32_t if_false, int32_t if_true) {
-  return select_uint32_t(which, if_false, if_true);
-}
+#define DEFINE_SELECT(type)                                                \
+  INLINE type select_##type(int32_t which, type if_false, type if_true) { \
+    return if_false ^ ((if_false ^ if_true) & (type)-(type)which);         \
+  }
+DEFINE_SELECT(int8_t)
+DEFINE_SELECT(int16_t)
+DEFINE_SELECT(int32_t)
+DEFINE_SELECT(uint8_t)
+DEFINE_SELECT(uint16_t)
+DEFINE_SELECT(uint32_t)
 
 INLINE float select_float(int32_t which, float if_false, float if_true) {
   return as_float(select_uint32_t(which, as_bits(if_false), as_bits(if_true)));
@@ -42,12 +45,15 @@ INLINE float minimum(float a, float b) {
   return select_float(a == b, smaller, as_float(as_bits(a) | as_bits(b)));
 }
 
+// The same in one instruction, for a bound that is neither zero nor NaN.
+INLINE float at_least(float x, float bound) { return bound > x ? bound : x; }
+INLINE float at_most(float x, float bound) { return bound < x ? bound : x; }
+
 INLINE float sign(float x) { return select_float(fabsf(x) > 0, x, copysignf(1, x)); }
 
 // A float becomes the nearest integer that its type holds, and NaN becomes zero.
 INLINE float within(float x, float low, float high) {
-  x = select_float(x == x, 0, x);
-  return select_float(x > high, select_float(x < low, x, low), high);
+  return select_float(x == x, 0, at_most(at_least(x, low), high));
 }
 
 INLINE int32_t to_int32(float x) {

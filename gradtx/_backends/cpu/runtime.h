@@ -11,9 +11,9 @@
 #include "arithmetic.h"
 #include "xla/ffi/api/c_api.h"
 
-enum { BLOCK_SIZE = 32 };
+enum { BLOCK_SIZE = 32, TILE_SIZE = SPANS * SPAN_SIZE };
 enum { PIECE_SIZE = 1 << 16 };  // The elements that a thread takes at a time.
-enum { SUM_SIZE = 128 * TILE_SIZE };  // The elements that are summed in float32, lane by lane.
+enum { SUM_SIZE = 128 * SPAN_SIZE };  // The elements that are summed in float32, lane by lane.
 
 enum extent { ELEMENT, BLOCK, RUN, SUM };
 static const enum extent extents[BUFFERS] = EXTENTS;
@@ -27,9 +27,14 @@ struct tile {
   int64_t starts[BUFFERS];  // and in the current run of each `RUN` array.
 };
 
-#define TILE_FUNCTION \
-  INLINE void run_tile(const struct tile *tile, int64_t at, int n, float (*sums)[TILE_SIZE])
+// A tile is some spans of `n` elements each, from `from` on.
+#define TILE_FUNCTION                                                           \
+  INLINE void run_tile(const struct tile *tile, int64_t from, int spans, int n, \
+                       float (*sums)[SPAN_SIZE])
 TILE_FUNCTION;
+
+#define FOR_EACH_SPAN \
+  _Pragma("GCC unroll 1") for (int64_t span = 0, at = from; span < spans; span++, at += SPAN_SIZE)
 
 // An output may be an input's buffer, but each element is read before it is written.
 #ifdef __clang__
@@ -77,12 +82,12 @@ static void run_stretch(const struct job *job, const struct leaf *leaf, int64_t 
     }
     tile.buffers[k] = leaf->buffers[k] + index * item_sizes[k];
   }
-  float sums[SUMS ? SUMS : 1][TILE_SIZE] = {0};
-  int at = 0;
-  for (; at + TILE_SIZE <= n; at += TILE_SIZE) run_tile(&tile, at, TILE_SIZE, sums);
-  if (at < n) run_tile(&tile, at, n - at, sums);
+  float sums[SUMS ? SUMS : 1][SPAN_SIZE] = {0};
+  int64_t at = 0;
+  for (; at + TILE_SIZE <= n; at += TILE_SIZE) run_tile(&tile, at, SPANS, SPAN_SIZE, sums);
+  for (; at < n; at += SPAN_SIZE) run_tile(&tile, at, 1, smaller(n - at, SPAN_SIZE), sums);
   for (int k = 0; k < SUMS; k++) {
-    for (int lane = BLOCK_SIZE; lane < TILE_SIZE; lane += BLOCK_SIZE)
+    for (int lane = BLOCK_SIZE; lane < SPAN_SIZE; lane += BLOCK_SIZE)
       for (int i = 0; i < BLOCK_SIZE; i++) sums[k][i] += sums[k][lane + i];
     double total = 0;
     for (int i = 0; i < BLOCK_SIZE; i++) total += sums[k][i];

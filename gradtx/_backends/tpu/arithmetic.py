@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx._backends.kernel import COPIES, Kernel, Unfusable, name_of
+from gradtx._backends.kernel import COPIES, EXACT_CAST, Kernel, Unfusable, name_of
 from gradtx._backends.listing import Instruction
 from gradtx._spec.jaxprs import bind
 
@@ -53,7 +53,7 @@ def apply(kernel: Kernel, instruction: Instruction, given: list[jax.Array]) -> j
     """The instruction's result, from inputs that all have its shape."""
     name, settings, x = name_of(instruction), instruction.equation.params, given[0]
     source, target = kernel.dtype(instruction.inputs[0]), kernel.dtype(instruction.outputs[0])
-    if name in COPIES:
+    if name in COPIES or name == EXACT_CAST:
         return x
     if name == "convert_element_type":
         return _converted(x, source, target)

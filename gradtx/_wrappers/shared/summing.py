@@ -16,7 +16,7 @@ from gradtx._spec.trees import unbox
 from gradtx._storage.encoded import first_array, holding
 from gradtx._storage.formats import Blocks
 from gradtx._storage.leaf import Arrays, Leaf, Operation, compute
-from gradtx._storage.noise import white_noise
+from gradtx._storage.noise import seed_of, step_key, white_noise
 from gradtx._storage.slots import SlotTree, Store
 from gradtx._wrappers.shared.weighting import weighed
 
@@ -43,7 +43,7 @@ def added(
     stores, deferred = list(map(store_of, flow.leaves)), []
     for leaf, store in zip(flow.leaves, stores, strict=True):
         stored = sums.get(leaf, store)
-        inputs = counts, weight, calls, flow.take_step, flow.salt(leaf, "accumulate")
+        inputs = counts, weight, calls, flow.take_step, flow.salt(leaf)
         if not leaf.active:
             zeros = jnp.zeros_like(on_device(first_array(stored)), leaf.layout.dtype)
             leaf = leaf.with_value(zeros)
@@ -73,7 +73,8 @@ class _Add(Operation):
         if isinstance(self.store.format, Blocks):
             new = _without_derivative(new)
         if self.store.format.lossy:
-            noise = white_noise(leaf, salt, counts["windows"] * 4099 + counts["mini_step"])
+            call = counts["windows"] * 4099 + counts["mini_step"]
+            noise = white_noise(leaf, salt, step_key(seed_of("accumulate"), call))
         encoded = self.store.format.encode(numerics.select(take_step, new, old), noise)
         total = self.store.write(kept, leaf, encoded)
         return first_array(total), {name: total}
