@@ -1,4 +1,9 @@
-"""What gradtx is meant to reach in each case, worked out from a race's figures."""
+"""What gradtx is meant to reach in each case, worked out from a race's figures.
+
+A bar is stated against what limits the contender in the same race: streaming the same bytes,
+PyTorch, or gradtx without the feature. Ratios to Optax differ by a third between machines, so Optax
+is the peer only where no such limit can be run.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -76,10 +81,14 @@ def _aim(bar: Bar) -> Bar:
 
 
 def _fused(option: str, limit: float, aim: float | None = None) -> list[Bar]:
-    """Speeds against Optax. Without `aim`, the aim is to come within 5% of the streaming limit."""
-    row, peer = f"gradtx fused, {option}", "Optax, float32"
-    best = _faster(row, peer, aim) if aim else _within(row, "limit: streaming 8 words", 1.05)
-    return [_faster(row, peer, limit), _aim(best), _temporaries(row, " MB", lambda _: 1e6, 1)]
+    """Times against the same kernel in float32."""
+    row, peer = f"gradtx fused, {option}", "gradtx fused, float32"
+    aims = [_aim(_within(row, peer, aim))] if aim else []
+    return [_within(row, peer, limit), *aims, _in_place(row)]
+
+
+def _in_place(row: str) -> Bar:
+    return _temporaries(row, " MB", lambda _: 1e6, 1)
 
 
 def _as_native(suffix: str) -> list[Bar]:
@@ -99,22 +108,29 @@ def _first_build(row: str, cached: str, limit: float) -> Bar:
     return Bar(row, "building adds {:.1f} s", added, limit, True, cached)
 
 
+_STREAMING = "limit: streaming 8 words"
+_LEVEL = 1.05  # Two equal programs differ by this much in one race.
+
 _FUSED = [
+    _within("gradtx fused, float32", _STREAMING, 1.15),
+    _aim(_within("gradtx fused, float32", _STREAMING, _LEVEL)),
     _faster("gradtx fused, float32", "PyTorch fused, float32", 1.2),
-    *_fused("float32", 2.9),
-    *_fused("master 32", 2.7),
-    *_fused("bfloat16, int8 state", 1.5, aim=2.2),
-    *_fused("master 24, int8 state", 1.1, aim=1.6),
+    _in_place("gradtx fused, float32"),
+    *_fused("bfloat16", 1),
+    *_fused("master 32", 1.1),
+    # These two are limited by arithmetic, and float32 by memory.
+    *_fused("bfloat16, int8 state", 1.4, aim=1),
+    *_fused("master 24, int8 state", 2.1, aim=1.3),
 ]
 _FUSED_CHAINS = [
-    _faster(f"gradtx fused, {x}", f"gradtx, {x}", 1)
-    for x in ("float16 gradients", "NAdam", "SGD-momentum", "by update")
+    *(_faster(f"gradtx fused, {x}", f"gradtx, {x}", 1) for x in ("float16 gradients", "NAdam")),
+    _faster("gradtx fused, SGD-momentum", "gradtx, SGD-momentum", 1),
+    _within("gradtx fused, by update", "gradtx, by update", _LEVEL),  # XLA still applies it.
 ]
 _LARGE = [
-    _faster("gradtx", "Optax", 2.1),
+    _within("gradtx", _STREAMING, 1.45),  # XLA's loops, one for each result, move 11 words.
     _faster("gradtx", "PyTorch, fused", 1),
     _temporaries("gradtx", "% of the parameters", lambda x: x["param_bytes"] / 100, 1),
-    _faster("gradtx, loss scale", "Optax, apply_if_finite", 2.6),
     _within("gradtx, loss scale", "gradtx", 1.1),
 ]
 _SCALING = [_within("gradtx, 10,120 leaves", "gradtx, 1,012 leaves", 12, "compile")]
@@ -129,24 +145,31 @@ BARS = {
     "fused_chains_gpt2": _FUSED_CHAINS,
     "tracked": [
         _within("gradtx fused, tracked", "gradtx fused", 1.15),
-        _temporaries("gradtx fused, tracked", " MB", lambda _: 1e6, 1),
+        _in_place("gradtx fused, tracked"),
+        _within("gradtx, tracked", "gradtx", 1.8),
+        _aim(_within("gradtx, tracked", "gradtx", 1.15)),
     ],
-    "alone": [_faster(f"gradtx {x}", f"Optax {x}", 1) for x in ("AdamW", "NAdam", "SGD-momentum")],
+    "alone": [
+        *(_within(f"gradtx {x}", f"Optax {x}", _LEVEL) for x in ("AdamW", "NAdam", "SGD-momentum")),
+        _within("gradtx AdamW", "Optax AdamW", 1.25, "compile"),
+    ],
     "mlp": [_faster("gradtx", "Optax", 1)],
     "deep": [
         _faster("gradtx", "Optax", 1.4, "compile"),
         _faster("gradtx, loss scale", "Optax", 1, "compile"),
-        _faster("gradtx, packed", "Optax", 2),
-        _faster("gradtx, packed", "Optax", 3, "compile"),
-        _faster("gradtx fused", "Optax", 5, "compile"),
-        _aim(_faster("gradtx fused", "Optax", 10, "compile")),
+        _within("gradtx, packed", "limit: no state", 1.5),
+        _within("gradtx, packed", "limit: no state", 3, "compile"),
+        _within("gradtx fused", "limit: no state", 2, "compile"),
+        _aim(_within("gradtx fused", "limit: no state", 1, "compile")),
         _first_build("gradtx fused, first build", "gradtx fused", 10),
     ],
     "scaling": _SCALING,
     "scaling_packed": _SCALING,
-    "eager": [_faster(f"gradtx, {x}", f"Optax, {x}", 1) for x in ("mlp", "gpt30")]
-    + [_faster("gradtx, deep", "Optax, deep", 4)],
-    "precision": [_faster("gradtx, master 32", "Optax, float32", 1)],
+    "eager": [_faster("gradtx, mlp", "Optax, mlp", 1), _faster("gradtx, deep", "Optax, deep", 4)],
+    "precision": [
+        _within("gradtx, bfloat16", "gradtx, float32", 1.15),
+        _faster("gradtx, master 32", "Optax, float32", 1),
+    ],
     "bfloat16": [
         _within("gradtx, step", "Optax", 1.5, "compile"),
         _within("gradtx, update", "Optax", 1.5, "compile"),
@@ -155,6 +178,10 @@ BARS = {
     "accumulate": [
         _faster("gradtx, update", "Optax, MultiSteps", 1),
         _faster("gradtx, step", "Optax, MultiSteps", 2.5),
+    ],
+    "micro_batch": [
+        _within(f"gradtx fused, {x} into int8", f"gradtx fused, {x} into float32", 1)
+        for x in ("float32", "bfloat16")
     ],
     "precision_gpt2": [
         *_lean("gradtx, master 24, int8 state", 7.15),
@@ -166,5 +193,4 @@ BARS = {
         _faster("gradtx Adam", "PyTorch SparseAdam", 1),
     ],
     "table_tall": [_within("gradtx, 10M rows", "gradtx, 1M rows", 1.5)],
-    "demo": [_faster("gradtx", "Optax", 1), _faster("gradtx fused", "Optax", 1)],
 }

@@ -102,7 +102,7 @@ def one_leaf(monkeypatch):
     return workloads.TINY_TREES
 
 
-@pytest.mark.parametrize("case", ["drop_in", "fused_gpt30", "fused_chains", "deep"])
+@pytest.mark.parametrize("case", ["drop_in", "fused_gpt30", "fused_chains", "micro_batch", "deep"])
 def test_fused_bars_name_contenders_of_their_case(case, one_leaf, monkeypatch):
     monkeypatch.setenv("CC", "/nonexistent")
     monkeypatch.setattr(cases, "_pytorch", lambda: None)
@@ -144,16 +144,16 @@ def test_a_first_build_runs_the_compiler_for_a_kernel_that_is_cached(monkeypatch
 
 
 def test_aims_are_reported_but_not_counted_as_bars(tmp_path):
-    seconds = {"Optax": 21.0, "gradtx fused": 3.0, "gradtx fused, first build": 14.0}
+    seconds = {"limit: no state": 2.0, "gradtx fused": 3.0, "gradtx fused, first build": 14.0}
     row = {"peer": None, "temp_bytes": None, "state_bytes": 0}
     race = {
         name: row | {"step_seconds": None, "compile_seconds": harness.spread([x])}
         for name, x in seconds.items()
     }
-    race["Optax"]["step_seconds"] = harness.spread([1.0])
+    race["limit: no state"]["step_seconds"] = harness.spread([1.0])
     results = {"deep": {"title": "Deep", "machine": "a machine", "race": race}}
     text = report.text(results)
-    assert "7.00x as fast as Optax (aim ≥ 10: not reached)" in text
+    assert "1.50x the time of limit: no state (aim ≤ 1: not reached)" in text
     assert "building adds 11.0 s (≤ 10: MISSED)" in text
     assert "Bars met: 1 of 2." in text
     report.chart(results, tmp_path / "chart.png")  # Some rows have no step time.

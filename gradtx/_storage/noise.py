@@ -51,7 +51,13 @@ def step_key(seed: ArrayLike, count: jax.Array) -> jax.Array:
 
 def white_noise(leaf: Leaf, salt: ArrayLike, key: ArrayLike) -> jax.Array:
     """Uniform uint32 for each element, independent for each `step_key`. `salt` is the leaf's."""
-    return (_stir(_element_sequence(leaf, salt)) | 1) * key
+    return _keyed(_element_sequence(leaf, salt), key)
+
+
+@jax.jit
+def _keyed(sequence: jax.Array, key: ArrayLike) -> jax.Array:
+    """Under `jit`, it is traced once for all the roundings of a shape."""
+    return (_stir(sequence) | 1) * key
 
 
 def even_noise(leaf: Leaf, salt: ArrayLike, seed: np.ndarray, count: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from gradtx._backends.tiles import gradtx_exact_cast
 _NAN = np.uint32(0x7FC00000)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def upper_bits(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
     """The sign, the exponent and `kept` bits of a float32's mantissa, rounded stochastically."""
     dropped = 23 - kept
