@@ -157,7 +157,8 @@ def _merge_repeats(listing: Listing) -> None:
     firsts: dict[Hashable, int] = {}
     same: dict[int, int] = {}
     for i, x in listing.constants.items():
-        if not listing.types[i].shape:
+        is_key = jax.dtypes.issubdtype(listing.types[i].dtype, jax.dtypes.extended)
+        if not (listing.types[i].shape or is_key):
             same[i] = firsts.setdefault((listing.types[i], np.asarray(x).tobytes()), i)
     kept = []
     for instruction in listing.instructions:

@@ -46,6 +46,7 @@ def run(function: FlatFunction, *arrays: Any) -> Result:
     rest = [i for i in listing.outputs if i not in first + reports]
     blocks = jax.tree.leaves(in_blocks)
     last = [i for i in rest if i in blocks]
+    # Blocks that need the old parameter cannot wait until it has been overwritten.
     if work.reads_any([old[i] for i in rest if i not in last], last, given=first):
         last = []
     rest = [i for i in rest if i not in last]
@@ -55,8 +56,8 @@ def run(function: FlatFunction, *arrays: Any) -> Result:
 
     # Without a branch, XLA would encode blocks again for the new value, from copies of the old.
     work.compute(first, [old[i] for i in first] if set(first) & set(blocks) else None)
-    for i in work.shared_by(reports, rest):
-        if arguments.value.size <= _FITS_CACHE:
+    if arguments.value.size <= _FITS_CACHE:
+        for i in work.shared_by(reports, rest):
             work.compute([i], [zeros_of(listing.types[i])])
     for i in reports:
         # On a mesh it ends in a collective, which XLA cannot join with others inside a `cond`.
@@ -101,14 +102,14 @@ class _Work(NamedTuple):
             return self.listing.evaluate(wanted, self.known)
 
         def scales_first() -> list[Any]:
-            # One kernel then finds all scales, and one more does the rest. There could be three.
+            # One kernel then finds all scales. XLA might give each slot's a kernel of its own.
             scales = [i for i in wanted if i in self.scales]
             found = hints.opaque(self.listing.evaluate(scales, self.known))
             return self.listing.evaluate(wanted, self.known | dict(zip(scales, found, strict=True)))
 
         types = [self.listing.types[i] for i in wanted]
-        fits = stand_ins and [None if x is None else jax.typeof(x) for x in stand_ins] == types
-        if fits and self.any_count is not None:
+        given = [None if x is None else jax.typeof(x) for x in stand_ins or ()]
+        if given and given == types and self.any_count is not None:
             always = hints.always(self.any_count)
             always = hints.ready_after([self.known[i] for i in after], always) if after else always
             results = lax.platform_dependent(

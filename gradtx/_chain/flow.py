@@ -27,6 +27,7 @@ from gradtx._storage.slots import Slot, SlotPlan
 class Scope(NamedTuple):
     """What a stage's place in the chain decides for it. It is known once the chain is built."""
 
+    name: str = ""
     title: str = ""
     """The stage's, for the messages of work that it defers."""
     governed_by: Trait = Trait.NONE

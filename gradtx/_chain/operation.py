@@ -33,6 +33,8 @@ class RuleOperation(Operation):
 
     rule: "Rule"
     """The `Rule`, without its fields that are arrays. Those are among the inputs."""
+    name: str
+    """The stage's name in the state, from which its slots' noise is seeded."""
     title: str
     route: Hashable
     stores: tuple[tuple[str, Store], ...]
@@ -63,7 +65,7 @@ class RuleOperation(Operation):
         ) -> tuple[jax.Array, Arrays]:
             member = leaf._replace(layout=layout, **arrays)
             own = scalars if place is None else jax.tree.map(lambda x: x[place], scalars)
-            view = LeafView(member, rule.name, self.route, salts, count)
+            view = LeafView(member, self.name, self.route, salts, count)
             result, written = self._run(rule, member, view, stored, own, take_step)
             return mask_update(result, unpadded), written
 

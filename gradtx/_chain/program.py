@@ -261,7 +261,7 @@ def _with_scopes(program: Program, scope: Scope | None = None) -> Program:
         scope = Scope(replicas=program.replica_axes, unreduced_axes=program.replica_axes)
     nodes = []
     for node in program.nodes:
-        node = node.replace(scope=scope._replace(title=node.title))
+        node = node.replace(scope=scope._replace(name=node.name, title=node.title))
         if node.wrapper:
             governed = node.wrapper.configure(_averaged(scope, node.averages_over))
             governed = governed._replace(governed_by=scope.governed_by | node.stage._traits)

@@ -214,8 +214,9 @@ class RuleRunner:
                 for name, store in stores.items()
                 if store
             )
+            scope = self._flow.scope
             self._operations[key] = RuleOperation(
-                self._rule, self._flow.scope.title, route, kept, measuring
+                self._rule, scope.name, scope.title, route, kept, measuring
             )
         return self._operations[key]
 

@@ -33,9 +33,9 @@ class LeafView:
     """The parameter that a rule is working on. Reductions cover all of it, even on a shard."""
 
     def __init__(
-        self, leaf: Leaf, rule: str, route: Hashable, salts: Salts, count: jax.Array | None
+        self, leaf: Leaf, stage: str, route: Hashable, salts: Salts, count: jax.Array | None
     ) -> None:
-        self._leaf, self._rule, self._salts, self._count = leaf, rule, salts, count
+        self._leaf, self._stage, self._salts, self._count = leaf, stage, salts, count
         self.route = route
         """What the rule's `routes` returned for this parameter."""
 
@@ -85,7 +85,7 @@ class LeafView:
         if self._count is None:
             return None  # Noise that is the same at every step would be a bias.
         leaf = self._leaf if store.mirrors else Leaf((), Layout(shape, store.dtype))
-        salt, seed = self._salts.for_rounding, seed_of(f"{self._rule}/{slot}")
+        salt, seed = self._salts.for_rounding, seed_of(f"{self._stage}/{slot}")
         if store.format.coarse:
             return white_noise(leaf, salt, step_key(seed, self._count))
         return even_noise(leaf, salt, seed, self._count)
@@ -131,7 +131,7 @@ class Slots:
         value = numerics.select(keep, numerics.cast(value, store.dtype), self._old[name])
         noise = self._view._dither(name, store, expected) if store.format.lossy else None
         self._values[name], self._encoded[name] = value, store.format.encode(value, noise)
-        if not store.format.has_blocks:
+        if store.format.read_rounded:
             self._values[name] = self._rounded(name)
 
     def _rounded(self, name: str) -> jax.Array:

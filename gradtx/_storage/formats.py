@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -35,8 +35,8 @@ class Format(Value):
     """Whether encoding rounds, and so is given noise."""
     coarse: ClassVar[bool] = True
     """Whether it keeps so few bits that the noise has to be independent from step to step."""
-    has_blocks: ClassVar[bool] = False
-    """Whether elements share a scale. A rule then goes on with the value before it is rounded."""
+    read_rounded: ClassVar[bool] = True
+    """Whether a rule that has assigned a slot reads back what is stored, or the exact value."""
 
     @classmethod
     def for_slot(cls, shape: Shape, nonnegative: bool) -> "Format":
@@ -132,7 +132,7 @@ class Blocks(Format):
     keeps_small: bool = False
     """Whether what lies below the least code is rounded up to it at times, and so has no bias."""
 
-    has_blocks = True
+    read_rounded = False  # Decoding it again would be slow.
 
     @classmethod
     def for_slot(cls, shape: Shape, nonnegative: bool) -> Format:
@@ -145,7 +145,7 @@ class Blocks(Format):
         return np.dtype(jnp.bfloat16)
 
     def encode(self, x: jax.Array, noise: jax.Array | None = None) -> Encoded:
-        x = x.astype(jnp.float32)
+        x = _without_derivative(x.astype(jnp.float32))
         bits = rounding.upper_bits(x, 3, jnp.uint32(2**31) if noise is None else noise)
         bits = bits.astype(jnp.int32)
         levels = bits & (_SIGN - 1)
@@ -182,9 +182,22 @@ def _value(bits: jax.Array) -> jax.Array:
 def _rounds_up(x: jax.Array, level: jax.Array, noise: jax.Array) -> jax.Array:
     """Whether to round up to each block's `level`, which has the chance `|x| / level`.
 
-    Like any other rounding it does so for large noise, so the two never go up by turns.
+    It goes up for large noise, as `upper_bits` does, and so whenever that has reached the level.
     """
     least, length = _value(jnp.maximum(level, 0)), x.shape[-1]
-    steps = (noise >> 12).astype(jnp.int32).astype(jnp.float32)
-    noisy = jnp.abs(x) + steps * tiles.gradtx_spread(least * 2.0**-20, length)
-    return noisy >= tiles.gradtx_spread(least, length)
+    from_one_to_two = lax.bitcast_convert_type((noise >> 9) | (127 << 23), jnp.float32)
+    noisy = jnp.abs(x) + from_one_to_two * tiles.gradtx_spread(least, length)
+    return noisy >= tiles.gradtx_spread(2 * least, length)
+
+
+@jax.custom_jvp
+def _without_derivative(x: jax.Array) -> jax.Array:
+    return x
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        'state that `compress_state` or `accumulate` keeps in "int8" cannot be differentiated, '
+        'since integers carry no derivative to the next call. Use "bfloat16" or float32.'
+    )

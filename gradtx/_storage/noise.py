@@ -29,12 +29,12 @@ def scramble(x: jax.Array) -> jax.Array:
 
 
 def _scramble_upper(x: jax.Array) -> jax.Array:
-    """`scramble` without its last step, which changes only the bits that rounding hardly reads."""
+    """Each input bit affects the upper bits, which are the ones that rounding reads."""
     return _stir(x) * np.uint32(0xC2B2AE35)
 
 
 def _stir(x: jax.Array) -> jax.Array:
-    """What `scramble` does before its last product."""
+    """Each input bit affects the lower bits, which a product then carries upwards."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     return x ^ (x >> 13)
 

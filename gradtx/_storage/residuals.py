@@ -91,7 +91,8 @@ class ByteResidual(Residual):
         # The small terms are summed apart from the parameter, whose size would round them away.
         offset = (wide - near) + stored.astype(jnp.float32) * _unit(wide, param.dtype) + update
         units = _in_units(offset, unit)
-        dither = lax.bitcast_convert_type(noise, jnp.int32).astype(jnp.float32) * 2.0**-32
+        # It stays clear of a half, so that the sum's own rounding cannot move a whole number.
+        dither = ((noise >> 16).astype(jnp.int32).astype(jnp.float32) - 32767.5) * 2.0**-16
         return near + jnp.round(units + dither) * unit
 
     def parameter(self, master: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -142,3 +142,16 @@ def test_without_a_compiler_it_warns_once(problem, tmp_path, monkeypatch):
     assert len([x for x in caught if "compiler" in str(x.message)]) == 1
     with pytest.raises(ValueError, match="no working C compiler"):
         jax.jit(moved(fuse(MAIN)))(PARAMS["w"])
+
+
+def test_a_rule_may_close_over_a_typed_key():
+    key = jax.random.key(0)
+
+    class Random(gradtx.Rule):
+        elementwise = True
+
+        def apply(self, g, slots, scalars, leaf):
+            return g * jax.random.uniform(key)
+
+    tx, g = chain(Random(), gradtx.sgd(0.1)), GRADS["w"][0]
+    assert_close(jax.jit(moved(fuse(tx)))(g), jax.jit(moved(tx))(g))

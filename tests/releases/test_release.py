@@ -20,6 +20,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import gradtx
+from gradtx._chain.flow import Flow
 from gradtx._storage import noise
 from gradtx._storage.formats import Blocks
 from gradtx._storage.layout import Layout
@@ -82,16 +83,24 @@ OTHER_STEPS = {
 def slots_round_as_released(monkeypatch):
     """With the releases' noise, and updates from rounded blocks, a run repeats theirs closely."""
 
+    def even(leaf, salt, count):
+        of_element = noise._scramble_upper(noise._element_sequence(leaf, salt))
+        return of_element + count.astype(jnp.uint32) * noise._GOLDEN
+
     def dither(view, slot, store, shape):
         leaf = view._leaf if store.mirrors else Leaf((), Layout(shape, store.dtype))
         salt = view._salts.for_normal ^ np.uint32(zlib.crc32(slot.encode()))
         if store.format.coarse:
             return noise.random_bits(leaf, salt, view._count)
-        of_element = noise._scramble_upper(noise._element_sequence(leaf, salt))
-        return of_element + view._count.astype(jnp.uint32) * noise._GOLDEN
+        return even(leaf, salt, view._count)
 
+    def for_residual(leaf, salt, seed, count):
+        return ~even(leaf, salt, count)  # It went up for small noise.
+
+    monkeypatch.setattr(Flow.salt, "__defaults__", ("master_weights",))
+    monkeypatch.setattr("gradtx._wrappers.precision.even_noise", for_residual)
     monkeypatch.setattr("gradtx._chain.views.LeafView._dither", dither)
-    monkeypatch.setattr(Blocks, "has_blocks", False)
+    monkeypatch.setattr(Blocks, "read_rounded", True)
 
 
 @functools.cache

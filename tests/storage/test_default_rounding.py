@@ -332,3 +332,12 @@ def test_a_float16_update_does_not_underflow_without_params():
     tx, g = gradtx.sgd(1e-8), jnp.ones(N, jnp.float16)
     updates = np.asarray(tx.update(g, tx.init(g))[0], float)
     assert updates.mean() == pytest.approx(-1e-8, rel=0.25)
+
+
+def test_a_negligible_update_does_not_move_a_24_bit_master_weight():
+    tx, w = chain(gradtx.master_weights(24), gradtx.sgd(1e-20)), jnp.ones(2**19, jnp.bfloat16)
+    _, state = gradtx.with_master_params(tx, tx.init(w), jnp.full(w.shape, 1 + 101 * 2.0**-15))
+    assert_same_bits(
+        jax.jit(tx.step)(w, state, w)[1]["master_weights"]["bfloat16_residual"],
+        np.full(w.shape, 101, np.int8),
+    )

@@ -37,7 +37,7 @@ class Halfway(gradtx.Rule):
 @pytest.fixture(scope="module")
 def tosses():
     """By rounding, +1 for up and -1 for down, with axes for the step, the leaf and its elements."""
-    rule = chain(INT8, Halfway(), gradtx.scale(1.0))
+    rule = chain(INT8, Halfway(), Halfway(), gradtx.scale(1.0))
     tx, window = chain(rule, gradtx.stochastic_rounding()), gradtx.accumulate(2, "int8")
     others = chain(gradtx.master_weights(24), gradtx.scale(1.0)), chain(window, gradtx.sgd(1.0))
     params = [jnp.ones(SHAPE, jnp.bfloat16)] * 2
@@ -53,6 +53,7 @@ def tosses():
         _, ended = others[1].step(filled(0.0), begun, params)
         slots = state["halfway"]
         found = {name: [codes for codes, _ in slots[name]] for name in "ab"}
+        found["a of another stage"] = [codes for codes, _ in state["halfway_2"]["a"]]
         found |= {"c": slots["c"], "parameter": new}
         found["residual"] = master["master_weights"]["bfloat16_residual"]
         found["sum"] = [codes for codes, _ in begun["accumulate"]["sum"]]

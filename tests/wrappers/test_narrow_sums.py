@@ -19,11 +19,12 @@ def window_means(dtype, grads):
     return -np.asarray(train(tx, jnp.zeros(grads.shape[1:]), grads, use_step=True)[0], np.float64)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
-def test_a_long_window_has_no_bias(dtype):
+@pytest.mark.mostly_swept("*-1")
+@pytest.mark.parametrize(("dtype", "unit"), [("bfloat16", 1), ("int8", 1), ("int8", 2.0**-96)])
+def test_a_long_window_has_no_bias(dtype, unit):
     """Rounding to the nearest would stop adding after some calls, and drop the small columns."""
     row = np.float32([1.03, -0.77, 3e-3, -2e-5, 1e-5, 4e-6, 0.0, 0.4])
-    found = window_means(dtype, jnp.broadcast_to(row, (300, 4096, 8)))
+    found = window_means(dtype, jnp.broadcast_to(unit * row, (300, 4096, 8))) / unit
     error_of_mean = found.std(axis=0) / 64
     assert np.all(np.abs(found.mean(axis=0) - row) <= 4 * error_of_mean)
     assert np.all(error_of_mean <= 0.05 * np.abs(row))

@@ -1,7 +1,7 @@
 """Adding a call's gradients to the sums of a window, whatever their format."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from gradtx._spec import numerics
 from gradtx._spec.axes import sum_across
 from gradtx._spec.trees import unbox
 from gradtx._storage.encoded import first_array, holding
-from gradtx._storage.formats import Blocks
 from gradtx._storage.leaf import Arrays, Leaf, Operation, compute
 from gradtx._storage.noise import seed_of, step_key, white_noise
 from gradtx._storage.slots import SlotTree, Store
@@ -70,27 +69,12 @@ class _Add(Operation):
         # The first call ignores the last window's sum. Clearing that would cost a pass.
         is_first = counts["mini_step"] == 0
         new = old + term if self.is_cleared else hints.added_unless(is_first, old, term)
-        if isinstance(self.store.format, Blocks):
-            new = _without_derivative(new)
         if self.store.format.lossy:
             call = counts["windows"] * 4099 + counts["mini_step"]
             noise = white_noise(leaf, salt, step_key(seed_of("accumulate"), call))
         encoded = self.store.format.encode(numerics.select(take_step, new, old), noise)
         total = self.store.write(kept, leaf, encoded)
         return first_array(total), {name: total}
-
-
-@jax.custom_jvp
-def _without_derivative(total: jax.Array) -> jax.Array:
-    return total
-
-
-@_without_derivative.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
-    raise TypeError(
-        'accumulate: a sum in "int8" cannot be differentiated, since integers carry no derivative '
-        'to the next call. Use dtype="bfloat16" or "float32".'
-    )
 
 
 def _present(total: Leaf, last: Leaf, flow: Flow) -> jax.Array | None:
