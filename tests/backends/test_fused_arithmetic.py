@@ -92,6 +92,8 @@ def test_exact_operations_on_floats():
     functions = unary("neg", "abs", "sign", "square", "sqrt", "floor", "ceil", "is_finite")
     functions |= binary("add", "sub", "mul", "div", "max", "min") | COMPARISONS
     functions["round"] = lambda x, y: jnp.round(x)
+    functions["at least"] = lambda x, y: lax.max(x, np.float32(-1.5))
+    functions["at most"] = lambda x, y: lax.min(np.float32(3), x)
     functions["where"] = lambda x, y: jnp.where(x < y, x, y)
     functions["clamp"] = lambda x, y: lax.clamp(y, x, np.float32(2))
     functions["clamp from above"] = lambda x, y: lax.clamp(np.float32(-2), x, y)

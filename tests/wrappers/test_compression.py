@@ -105,3 +105,12 @@ def test_a_mask_chooses_the_leaves_to_compress(packing):
     assert state["adam"]["mu"]["a"][0].dtype == jnp.int8
     assert state["adam"]["mu"]["c"].dtype == jnp.float32
     np.testing.assert_allclose(found["c"], train(stages[-1], params, grads)[0]["c"], rtol=1e-5)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.5, 0.95])
+def test_what_lies_below_the_least_code_can_be_rounded_without_bias(share):
+    codec, small = Blocks(signed=True, keeps_small=True), share * 1.125 * 2.0**-15
+    x = jnp.full((4096, 32), small).at[:, 0].set(1)
+    noise = jnp.array(np.random.default_rng(0).integers(0, 2**32, x.shape, np.uint32))
+    found = np.asarray(codec.decode(codec.encode(x, noise)), float)[:, 1:]
+    assert abs(found.mean() - small) < 4 * found.std() / found.size**0.5
