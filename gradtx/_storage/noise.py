@@ -1,8 +1,8 @@
 """Noise that is a pure function of the element, the leaf and the step, whatever the layout.
 
-All the roundings of an element share one hash of its place, which is odd and never changes. Each
-multiplies it by an odd key of its own, which all elements share. The upper bits of the product are
-then uniform, and independent for two elements or for two keys: it is multiply-shift hashing
+All the roundings of an element share one hash of its place, which never changes. Each multiplies it
+by an odd key of its own, which all elements share. If the hash is odd too, the upper bits of the
+product are uniform, and independent for two elements or for two keys: it is multiply-shift hashing
 (Dietzfelbinger et al., 1997).
 """
 
@@ -51,13 +51,7 @@ def step_key(seed: ArrayLike, count: jax.Array) -> jax.Array:
 
 def white_noise(leaf: Leaf, salt: ArrayLike, key: ArrayLike) -> jax.Array:
     """Uniform uint32 for each element, independent for each `step_key`. `salt` is the leaf's."""
-    return _keyed(_element_sequence(leaf, salt), key)
-
-
-@jax.jit
-def _keyed(sequence: jax.Array, key: ArrayLike) -> jax.Array:
-    """Under `jit`, it is traced once for all the roundings of a shape."""
-    return (_stir(sequence) | 1) * key
+    return (_stir(_element_sequence(leaf, salt)) | 1) * key
 
 
 def even_noise(leaf: Leaf, salt: ArrayLike, seed: np.ndarray, count: jax.Array) -> jax.Array:
@@ -67,7 +61,7 @@ def even_noise(leaf: Leaf, salt: ArrayLike, seed: np.ndarray, count: jax.Array) 
     at random ones. A slow average so follows its true course instead of a random walk around it.
     On a grid as coarse as a byte's the regularity biases it, so there `white_noise` is used.
     """
-    return white_noise(leaf, salt, seed) + count.astype(jnp.uint32) * _GOLDEN
+    return _stir(_element_sequence(leaf, salt)) * seed + count.astype(jnp.uint32) * _GOLDEN
 
 
 def random_bits(leaf: Leaf, salt: ArrayLike, count: jax.Array) -> jax.Array:

@@ -14,13 +14,14 @@ from gradtx._backends.tiles import gradtx_exact_cast
 _NAN = np.uint32(0x7FC00000)
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def upper_bits(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
     """The sign, the exponent and `kept` bits of a float32's mantissa, rounded stochastically."""
-    dropped = 23 - kept
-    noisy = lax.bitcast_convert_type(x, jnp.uint32) + (noise >> (32 - dropped))
-    # The noise could turn a NaN into a number.
-    return lax.select(lax.ne(x, x), lax.full_like(noisy, _NAN), noisy) >> dropped
+    return jnp.where(jnp.isnan(x), _NAN, _noisy_bits(x, kept, noise)) >> (23 - kept)
+
+
+def _noisy_bits(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
+    """Its bits, with noise added to those that will be dropped. A NaN may become a number."""
+    return lax.bitcast_convert_type(x, jnp.uint32) + (noise >> (9 + kept))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -34,8 +35,9 @@ def round_stochastically(x: jax.Array, dtype: DTypeLike, noise: jax.Array) -> ja
         x = jnp.where(overflows, x, jnp.clip(x, float(info.min), float(info.max)))
 
     def rounded(y: jax.Array) -> jax.Array:
-        bits = upper_bits(y, info.nmant, noise) << (23 - info.nmant)
-        return lax.bitcast_convert_type(bits, jnp.float32)
+        bits = _noisy_bits(y, info.nmant, noise) & np.uint32(2**32 - 2 ** (23 - info.nmant))
+        number = lax.bitcast_convert_type(bits, jnp.float32)
+        return lax.select(lax.ne(y, y), y, number)
 
     if info.minexp <= np.finfo(np.float32).minexp:
         return gradtx_exact_cast(rounded(x), jnp.dtype(dtype))
