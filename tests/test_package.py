@@ -84,10 +84,9 @@ def test_the_core_names_no_feature():
         for name in gradtx.__all__
         if getattr(getattr(gradtx, name), "__module__", "").startswith("gradtx._wrappers")
     ]
-    # Messages may send the user to these. `masked` is also a method of a leaf, and the default
-    # rounding draws the same noise as the stage `stochastic_rounding`.
+    # Messages may send the user to these. `masked` is also a method of a leaf.
     in_messages = {"count_per_leaf", "data_parallel", "freeze", "lazy_rows", "master_weights"}
-    features = [x for x in features if x not in in_messages | {"masked", "stochastic_rounding"}]
+    features = [x for x in features if x not in in_messages | {"masked"}]
     pattern = re.compile(rf"\b({'|'.join(features)}|weight|accumulated)\b")
     assert len(features) > 10
     for name in (name for name in TREES if name.split(".")[0] in CORE):

@@ -198,6 +198,6 @@ def _without_derivative(x: jax.Array) -> jax.Array:
 @_without_derivative.defjvp
 def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
     raise TypeError(
-        'state that `compress_state` or `accumulate` keeps in "int8" cannot be differentiated, '
-        'since integers carry no derivative to the next call. Use "bfloat16" or float32.'
+        'a moment or a sum that is stored in "int8" cannot be differentiated, since integers carry '
+        'no derivative to the next call. Store it in "bfloat16" or in float32.'
     )
