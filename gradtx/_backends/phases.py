@@ -63,8 +63,8 @@ def run(function: FlatFunction, *arrays: Any) -> Result:
         # On a mesh it ends in a collective, which XLA cannot join with others inside a `cond`.
         work.compute([i], None if on_auto_mesh(arguments.value) else [zeros_of(listing.types[i])])
     is_alone = len(rest + reports + last) == 1
-    todo = [i for i in rest if i not in work.known]
-    work.compute(todo, None if is_alone else [old.get(i) for i in todo], after=reports)
+    left = [i for i in rest if i not in work.known]
+    work.compute(left, None if is_alone else [old.get(i) for i in left], after=reports)
     work.compute(last, [old[i] for i in last], after=rest)
     return work.result(structure)
 
