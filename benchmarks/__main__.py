@@ -23,6 +23,7 @@ BENCHMARKS = {
     "lean": "the held-out loss with a narrow accumulator and a narrow average",
     "optimizers": "the steps and the time that matrix optimizers need to reach AdamW's loss",
     "memory": "the memory of real recipes beside Optax's, by the CPU's and the H100's compilers",
+    "peak": "the real peak memory and time of whole train steps beside Optax and PyTorch",
     "whole_step": "the memory of a whole train step, by three compilers, and its time",
     "offload": "the device's memory under `offload_state`, by the TPU's and the H100's compilers",
     "accelerators": "traffic, kernels and memory, by the TPU's and the H100's compilers",

@@ -1,6 +1,7 @@
 """The bytes that a compiler gives a whole train step, for each way of calling an optimizer."""
 
 # This import goes before JAX's: it selects the CPU.
+
 from benchmarks.accelerators import H100  # isort: skip
 
 from collections.abc import Callable
@@ -14,10 +15,9 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, SingleDeviceSharding
 
 import gradtx
 from benchmarks import llama, workloads
+from benchmarks.recipes import WINDOW
 from benchmarks.transformer import compiled_bytes
 from benchmarks.workloads import PyTree
-
-WINDOW = 4
 
 # Takes the parameters, the state and tokens. Returns the parameters, the state and the loss, in
 # which order `jit` pairs each donated array with its own result.

@@ -4,11 +4,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from benchmarks import workloads
 from benchmarks.transformer import HEAD_WIDTH, through_layers
 from benchmarks.workloads import PyTree
+
+INIT_SCALE = 0.02
 
 
 class Llama(NamedTuple):
@@ -41,6 +44,21 @@ class Llama(NamedTuple):
         blocks = block(self.layers) if scanned else [block() for _ in range(self.layers)]
         table = array(self.vocabulary, self.width)
         return {"tokens": table, "blocks": blocks, "norm": array(self.width)}
+
+    def init(self, dtype: Any = jnp.float32) -> PyTree:
+        keys = iter(jax.random.split(jax.random.key(0), len(jax.tree.leaves(self.shapes()))))
+
+        def draw(path: Any, x: jax.ShapeDtypeStruct) -> jax.Array:
+            if path[-1].key.endswith("norm"):
+                return jnp.ones(x.shape, dtype)
+            return INIT_SCALE * jax.random.normal(next(keys), x.shape, dtype)
+
+        return jax.tree.map_with_path(draw, self.shapes())
+
+    def tokens(self) -> np.ndarray:
+        """A batch of one random sequence."""
+        rng = np.random.default_rng(0)
+        return rng.integers(self.vocabulary, size=(1, self.context + 1), dtype=np.int32)
 
     def __str__(self) -> str:
         millions = workloads.size(self.shapes()) / 1e6

@@ -10,7 +10,7 @@ from benchmarks import footprint  # isort: skip
 
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,51 +18,15 @@ import optax
 
 import gradtx
 from benchmarks import results
-from benchmarks.footprint import WINDOW, Target
+from benchmarks.footprint import Target
 from benchmarks.llama import LLAMA_1B, Llama
-from benchmarks.recipes import clipped_adamw
+from benchmarks.recipes import AVERAGE_DECAY, WINDOW, Recipe, clipped_adamw
 from benchmarks.sections import Table, at_most, print_sections
-from benchmarks.workloads import PyTree
 from gradtx import optax as gradtx_optax
 
 SMALL = Llama(layers=4, width=1024, key_width=256, hidden=4096, vocabulary=8192, context=128)
 UNROLLED_LAYERS = 4
-AVERAGE_DECAY = 0.999
 LEVEL = 1.01  # A figure within this factor of another is no worse.
-
-
-class Recipe(NamedTuple):
-    """Clip + AdamW, with more stages."""
-
-    accumulates: bool = False
-    guards: bool = False
-    averages: bool = False
-
-    def native(self) -> Any:
-        return gradtx.chain(
-            *[gradtx.accumulate(WINDOW)] * self.accumulates,
-            *[gradtx.skip_nonfinite()] * self.guards,
-            clipped_adamw(gradtx),
-            *[gradtx.average_params(AVERAGE_DECAY)] * self.averages,
-        )
-
-    def spelled_for(self, library: Any) -> Any:
-        """The same as Optax's users write it. `library` is `optax` or `gradtx.optax`."""
-        tx = clipped_adamw(library)
-        if self.guards:
-            tx = library.apply_if_finite(tx, 10)
-        if self.accumulates:
-            tx = library.MultiSteps(tx, WINDOW)
-        return _with_average(tx) if self.averages else tx
-
-
-def _with_average(tx: Any) -> optax.GradientTransformation:
-    def update(grads: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
-        updates, inner = tx.update(grads, state[0], params)
-        new = optax.apply_updates(params, updates)
-        return updates, (inner, optax.incremental_update(new, state[1], 1 - AVERAGE_DECAY))
-
-    return optax.GradientTransformation(lambda params: (tx.init(params), params), update)
 
 
 RECIPES = {

@@ -1,12 +1,15 @@
 """The optimizers that several benchmarks share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import optax
 
 import gradtx
+from benchmarks.workloads import PyTree
 
 RATE, DECAY, MAX_NORM = 1e-3, 0.1, 1.0
+WINDOW, AVERAGE_DECAY = 4, 0.999
 
 _INT8 = gradtx.compress_state("int8")
 
@@ -27,3 +30,37 @@ def clipped_adamw(library: Any, rate: Any = RATE, **options: Any) -> Any:
     """Global-norm clipping and AdamW from `library`, which is `gradtx` or `optax`."""
     adamw = library.adamw(rate, weight_decay=DECAY, **options)
     return library.chain(library.clip_by_global_norm(MAX_NORM), adamw)
+
+
+class Recipe(NamedTuple):
+    """Clip + AdamW, with more stages."""
+
+    accumulates: bool = False
+    guards: bool = False
+    averages: bool = False
+
+    def native(self) -> Any:
+        return gradtx.chain(
+            *[gradtx.accumulate(WINDOW)] * self.accumulates,
+            *[gradtx.skip_nonfinite()] * self.guards,
+            clipped_adamw(gradtx),
+            *[gradtx.average_params(AVERAGE_DECAY)] * self.averages,
+        )
+
+    def spelled_for(self, library: Any) -> Any:
+        """The same as Optax's users write it. `library` is `optax` or `gradtx.optax`."""
+        tx = clipped_adamw(library)
+        if self.guards:
+            tx = library.apply_if_finite(tx, 10)
+        if self.accumulates:
+            tx = library.MultiSteps(tx, WINDOW)
+        return _with_average(tx) if self.averages else tx
+
+
+def _with_average(tx: Any) -> optax.GradientTransformation:
+    def update(grads: PyTree, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        updates, inner = tx.update(grads, state[0], params)
+        new = optax.apply_updates(params, updates)
+        return updates, (inner, optax.incremental_update(new, state[1], 1 - AVERAGE_DECAY))
+
+    return optax.GradientTransformation(lambda params: (tx.init(params), params), update)

@@ -11,6 +11,7 @@ import optax
 
 import gradtx
 from benchmarks import transformer, workloads
+from benchmarks.peak import device_peak
 from benchmarks.recipes import DECAY, PRECISION_OPTIONS, RATE
 from benchmarks.transformer import Model, in_backward_pass, plain
 from examples.memory import peak_memory
@@ -74,10 +75,6 @@ def peak(name: str, model: Model, build: Callable, tx: Any, dtype: Any) -> list[
         "By the compiler": f"{transformer.compiled_bytes(step) / size:.2f}",
     }
     return [row]
-
-
-def device_peak(stats: dict[str, int]) -> int:
-    return stats["peak_bytes_in_use"] + stats.get("peak_bytes_reserved", 0)
 
 
 def _attention(*arrays: jax.Array, **options: Any) -> jax.Array:
