@@ -133,7 +133,13 @@ def _fused(shapes: PyTree, with_rivals: bool) -> Contenders:
         peer: wide.optax(clipped_adamw(optax)),
         "gradtx fused, float32": wide.fused(ours, peer=peer),
     }
-    for name in ("bfloat16", "master 32", "bfloat16, int8 state", "master 24, int8 state"):
+    for name in (
+        "bfloat16",
+        "master 32",
+        "bfloat16, int8 state",
+        "bfloat16, int4 state",
+        "master 24, int8 state",
+    ):
         _, stages = PRECISION_OPTIONS[name]
         contenders[f"gradtx fused, {name}"] = narrow.fused(
             *stages, ours, peer=peer, tolerance=ROUNDED

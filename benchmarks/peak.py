@@ -22,7 +22,7 @@ import optax
 import gradtx
 from benchmarks import llama, results, workloads
 from benchmarks.harness import Figures
-from benchmarks.recipes import AVERAGE_DECAY, WINDOW, Recipe, clipped_adamw
+from benchmarks.recipes import AVERAGE_DECAY, DECAY, LAYERS, RATE, WINDOW, Recipe, clipped_adamw
 from benchmarks.sections import as_text
 from benchmarks.transformer import compiled_bytes, in_backward_pass, plain
 from gradtx import optax as gradtx_optax
@@ -72,42 +72,44 @@ def device_peak(stats: dict[str, int]) -> int:
     return stats["peak_bytes_in_use"] + stats.get("peak_bytes_reserved", 0)
 
 
-def _rows() -> dict[str, Callable[[llama.Llama], Run]]:
-    wide, narrow = jnp.float32, jnp.bfloat16
-    rows: dict[str, Callable[[llama.Llama], Run]] = {}
-    for name, recipe in {
-        "plain": Recipe(),
-        "real": Recipe(accumulates=True, averages=True),
-    }.items():
-        rows |= {
-            f"{name}/pytorch": partial(with_pytorch, recipe, "float32"),
-            f"{name}/optax": partial(with_jax, plain, recipe.spelled_for(optax), wide),
-            f"{name}/drop_in": partial(with_jax, plain, recipe.spelled_for(gradtx_optax), wide),
-            f"{name}/step": partial(with_jax, plain, recipe.native(), wide),
-            f"{name}/value_and_step": partial(with_jax, in_backward_pass, recipe.native(), wide),
-        }
-    adamw, int8 = clipped_adamw(gradtx), gradtx.compress_state("int8")
-    lean = gradtx.chain(
-        gradtx.fused(),
-        gradtx.accumulate(WINDOW, "int8"),
-        int8,
-        adamw,
-        gradtx.average_params(AVERAGE_DECAY, dtype="bfloat16"),
-    )
-    return rows | {
-        "real/lean": partial(with_jax, in_backward_pass, lean, narrow),
-        "bfloat16/pytorch": partial(with_pytorch, Recipe(), "bfloat16"),
-        "bfloat16/optax": partial(with_jax, plain, clipped_adamw(optax), narrow),
-        "bfloat16/step": partial(with_jax, plain, adamw, narrow),
-        "int8/step": partial(with_jax, plain, gradtx.chain(int8, adamw), narrow),
-        "int8/fused": partial(with_jax, plain, gradtx.chain(gradtx.fused(), int8, adamw), narrow),
-        "int8/value_and_step": partial(
-            with_jax, in_backward_pass, gradtx.chain(gradtx.fused(), int8, adamw), narrow
-        ),
+def _in_float32(name: str, recipe: Recipe) -> dict[str, Callable[[llama.Llama], Run]]:
+    return {
+        f"{name}/pytorch": partial(with_pytorch, recipe, "float32"),
+        f"{name}/optax": partial(with_jax, plain, recipe.spelled_for(optax), jnp.float32),
+        f"{name}/drop_in": partial(with_jax, plain, recipe.spelled_for(gradtx_optax), jnp.float32),
+        f"{name}/step": partial(with_jax, plain, recipe.native(), jnp.float32),
+        f"{name}/value_and_step": partial(with_jax, in_backward_pass, recipe.native(), jnp.float32),
     }
 
 
-ROWS = _rows()
+def _in_bfloat16(build: Callable, *stages: Any) -> Callable[[llama.Llama], Run]:
+    tx = stages[0] if len(stages) == 1 else gradtx.chain(*stages)
+    return partial(with_jax, build, tx, jnp.bfloat16)
+
+
+INT8, INT4 = gradtx.compress_state("int8"), gradtx.compress_state("int4")
+ADAMW, RUNNING = gradtx.adamw(RATE, weight_decay=DECAY), gradtx.clip_by_running_norm()
+ROWS = {
+    **_in_float32("plain", Recipe()),
+    **_in_float32("real", Recipe(accumulates=True, averages=True)),
+    "real/lean": _in_bfloat16(
+        in_backward_pass,
+        gradtx.accumulate(WINDOW, "int8"),
+        INT8,
+        clipped_adamw(gradtx),
+        gradtx.average_params(AVERAGE_DECAY, dtype="bfloat16"),
+    ),
+    "bfloat16/pytorch": partial(with_pytorch, Recipe(), "bfloat16"),
+    "bfloat16/optax": _in_bfloat16(plain, clipped_adamw(optax)),
+    "bfloat16/step": _in_bfloat16(plain, clipped_adamw(gradtx)),
+    "int8/step": _in_bfloat16(plain, INT8, clipped_adamw(gradtx)),
+    "int8/value_and_step": _in_bfloat16(in_backward_pass, INT8, clipped_adamw(gradtx)),
+    "int8/running_norm": _in_bfloat16(in_backward_pass, LAYERS, RUNNING, INT8, ADAMW),
+    "int8/no_clip": _in_bfloat16(in_backward_pass, INT8, ADAMW),
+    "int4/running_norm": _in_bfloat16(in_backward_pass, LAYERS, RUNNING, INT4, ADAMW),
+    "adafactor/optax": _in_bfloat16(plain, optax.adafactor(0.01)),
+    "adafactor/per_layer": _in_bfloat16(in_backward_pass, LAYERS, gradtx.adafactor(0.01)),
+}
 PARTS = dict.fromkeys(ROWS, "")
 
 

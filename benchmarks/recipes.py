@@ -11,19 +11,23 @@ from benchmarks.workloads import PyTree
 RATE, DECAY, MAX_NORM = 1e-3, 0.1, 1.0
 WINDOW, AVERAGE_DECAY = 4, 0.999
 
-_INT8 = gradtx.compress_state("int8")
+_INT8, _INT4 = gradtx.compress_state("int8"), gradtx.compress_state("int4")
 
 # The parameters' dtype, and the stages that go before the optimizer.
 PRECISION_OPTIONS = {
     "float32": (jnp.float32, ()),
     "float32, bfloat16 state": (jnp.float32, (gradtx.compress_state("bfloat16"),)),
     "float32, int8 state": (jnp.float32, (_INT8,)),
+    "float32, int4 state": (jnp.float32, (_INT4,)),
     "bfloat16": (jnp.bfloat16, ()),
     "master 32": (jnp.bfloat16, (gradtx.master_weights(),)),
     "master 24": (jnp.bfloat16, (gradtx.master_weights(24),)),
     "master 24, int8 state": (jnp.bfloat16, (gradtx.master_weights(24), _INT8)),
     "bfloat16, int8 state": (jnp.bfloat16, (_INT8,)),
+    "bfloat16, int4 state": (jnp.bfloat16, (_INT4,)),
 }
+
+LAYERS = gradtx.per_layer(gradtx.select("blocks/*"))
 
 
 def clipped_adamw(library: Any, rate: Any = RATE, **options: Any) -> Any:

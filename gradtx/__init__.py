@@ -108,6 +108,7 @@ from gradtx._transforms.momentum import ema, trace
 from gradtx._transforms.nans import zero_nans
 from gradtx._transforms.noise import add_noise
 from gradtx._transforms.plateau import reduce_on_plateau
+from gradtx._transforms.running_norm import clip_by_running_norm
 from gradtx._transforms.scaling import scale, scale_by_learning_rate, scale_by_schedule
 from gradtx._transforms.sharing import shard_matrices
 from gradtx._transforms.unitwise import adaptive_grad_clip, centralize
@@ -119,6 +120,7 @@ from gradtx._wrappers.data_parallel import data_parallel
 from gradtx._wrappers.fusion import fused
 from gradtx._wrappers.guards import apply_if_finite, skip_nonfinite, skip_spikes
 from gradtx._wrappers.injection import inject_hyperparams
+from gradtx._wrappers.layering import per_layer
 from gradtx._wrappers.lazy_rows import lazy_rows
 from gradtx._wrappers.loss_scaling import dynamic_loss_scale, static_loss_scale
 from gradtx._wrappers.masking import freeze, masked
@@ -178,6 +180,7 @@ __all__ = [
     "clip_by_block_rms",
     "clip_by_global_norm",
     "clip_by_norm",
+    "clip_by_running_norm",
     "compress_state",
     "constant_schedule",
     "constrain",
@@ -229,6 +232,7 @@ __all__ = [
     "offload_state",
     "packed",
     "partition",
+    "per_layer",
     "periodic_update",
     "piecewise_constant_schedule",
     "piecewise_interpolate_schedule",

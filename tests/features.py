@@ -41,6 +41,7 @@ FEATURES = {
     "stochastic_rounding": Feature(gradtx.stochastic_rounding(), plain.through),
     "compress_state": Feature(gradtx.compress_state("int8"), plain.compress),
     "packed": Feature(gradtx.packed(), plain.through),
+    "per_layer": Feature(gradtx.per_layer(select("[av]")), plain.per_layer("a", "v")),
     "offload_state": Feature(gradtx.offload_state(), plain.through),
     "count_per_leaf": Feature(gradtx.count_per_leaf(), plain.through),
     "scale_by_path": Feature(
@@ -51,7 +52,10 @@ FEATURES = {
     "freeze": Feature(gradtx.freeze(select("c")), plain.freeze("c")),
     "lazy_rows": Feature(gradtx.lazy_rows(), plain.lazy_rows),
     "clip": Feature(gradtx.clip(1.0), rule(lambda g, *_: np.clip(g, -1, 1))),
-    "clip_by_norm": Feature(gradtx.clip_by_norm(2.0), rule(plain.clip_by_norm)),
+    "clip_by_norm": Feature(gradtx.clip_by_norm(2.0), plain.clip_by_norm),
+    "clip_by_running_norm": Feature(
+        gradtx.clip_by_running_norm(2.0, 1.5, 0.5, 2), plain.clip_by_running_norm
+    ),
     "clip_by_global_norm": Feature(gradtx.clip_by_global_norm(3.0), plain.clip_by_global_norm(3)),
     "scale_by_adam": Feature(gradtx.scale_by_adam(eps=0.5), rule(plain.adam)),
     "add_decayed_weights": Feature(
@@ -161,7 +165,7 @@ class StoredSlots(plain.Exact):
     def exported(self):
         return gradtx.export_state(self.tx, self.step.state, self.first_params)
 
-    def slot(self, name, key, exact):
+    def slot(self, name, key, exact, layered=False):
         copies = [
             x
             for entry, x in self.exported.items()
@@ -169,7 +173,7 @@ class StoredSlots(plain.Exact):
         ]
         assert len(copies) in (1, len(exact)), f"no one compressed slot {name!r} for {key!r}"
         stored = np.stack(copies).astype(float)
-        in_a_byte = stored.ndim > 2 and stored.shape[-1] >= 4
+        in_a_byte = stored.ndim > 2 + layered and stored.shape[-1] >= 4
         bits = 3 if in_a_byte else 7
         # The margin is for float32's error, and for what is too small beside its block's largest.
         margin = self.slack * np.abs(exact).max()

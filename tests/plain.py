@@ -6,6 +6,7 @@ calls `rest` for the stages after it.
 """
 
 import collections
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ class Exact:
     `tests.features.Stored` answers for a run of gradtx, and checks that run against the model.
     """
 
-    def slot(self, name, key, exact):
+    def slot(self, name, key, exact, layered=False):
         """The value of a compressed slot for the rest of this step, and for the next one."""
         return exact, exact
 
@@ -40,6 +41,13 @@ class Call(NamedTuple):
     gradient: dict
     """Each leaf's gradient, unscaled, as it was before the first stage that changed it."""
     compressed: bool = False
+    layered: tuple = ()
+    """The leaves whose first axis, after that of the replicas, counts layers."""
+
+    def own_norm(self, key, g):
+        """The norm of each replica's parameter or layer, which broadcasts against it."""
+        axes = tuple(range(1 + (key in self.layered), g.ndim))
+        return np.sqrt((g**2).sum(axes, keepdims=True))
 
 
 def per_replica(x, like):
@@ -62,6 +70,10 @@ def through(memory, grads, call, rest):
 
 def compress(memory, grads, call, rest):
     return rest(grads, call._replace(compressed=True))
+
+
+def per_layer(*keys):
+    return lambda memory, grads, call, rest: rest(grads, call._replace(layered=keys))
 
 
 def master_weights(memory, grads, call, rest):
@@ -119,10 +131,33 @@ def freeze(key):
 
 
 def lazy_rows(memory, grads, call, rest):
-    def touched(g):
-        return (g != 0).any(tuple(axis for axis in range(g.ndim) if axis != 1), keepdims=True)
+    def touched(key, g):
+        rows = (1, 2) if key in call.layered else (1,)
+        return (g != 0).any(tuple(i for i in range(g.ndim) if i not in rows), keepdims=True)
 
-    return rest(grads, call._replace(touched={k: touched(g) for k, g in grads.items()}))
+    return rest(grads, call._replace(touched={k: touched(k, g) for k, g in grads.items()}))
+
+
+def clip_by_norm(memory, grads, call, rest):
+    """To 2."""
+    note_gradient(grads, call)
+    clipped = {k: g * 2 / np.maximum(call.own_norm(k, g), 2) for k, g in grads.items()}
+    return rest({k: np.where(call.touched.get(k, True), g, 0) for k, g in clipped.items()}, call)
+
+
+def clip_by_running_norm(memory, grads, call, rest):
+    """With the arguments 2, 1.5, 0.5 and 2."""
+    note_gradient(grads, call)
+    memory["t"], clipped = memory.get("t", 0) + 1, {}
+    for k, g in grads.items():
+        found, usual = call.own_norm(k, g), memory.get(k, np.inf)
+        warms_up = (memory["t"] <= 2) | np.isinf(usual)
+        limit = np.where(warms_up, 2, 1.5 * usual)
+        clipped[k] = np.where(call.touched.get(k, True), g * limit / np.maximum(found, limit), 0)
+        kept = np.minimum(found, limit)
+        new = np.where(warms_up, np.minimum(usual, kept), (usual + kept) / 2)
+        memory[k] = np.where(found > 0, new, usual)
+    return rest(clipped, call)
 
 
 def clip_by_global_norm(limit):
@@ -166,9 +201,10 @@ def rule(f, only=None, every_row=False, wide=False):
     def stage(memory, grads, call, rest):
         note_gradient(grads, call)
         memory["t"], grads = memory.get("t", 0) + 1, dict(grads)
-        rounded = (call.stored if call.compressed and not wide else Exact()).slot
+        stored = call.stored if call.compressed and not wide else Exact()
         for k in [k for k in grads if only is None or k in only]:
             touched = True if every_row else call.touched.get(k, True)
+            rounded = functools.partial(stored.slot, layered=k in call.layered)
             values = memory.setdefault(k, collections.defaultdict(float))
             update = f(grads[k], call.params[k], Slots(values, k, touched, rounded), memory["t"])
             grads[k] = np.where(touched, update, 0)
@@ -191,10 +227,6 @@ def adam(g, param, slots, t):
 def average_every_other_step(g, param, slots, t):
     slots["average"] = param + g if t == 1 else (slots["average"] + param + g) / 2
     return g if t % 2 else slots["average"] - param
-
-
-def clip_by_norm(g, param, slots, t):
-    return g * per_replica(2 / np.maximum(norm(g), 2), g)
 
 
 def run(stages, memory, grads, call):

@@ -9,14 +9,25 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
 from gradtx._backends.jobs import Job, PerLayer, flatten, replaced_arrays
-from gradtx._backends.kernel import BLOCK_MAX, ELEMENTWISE, PROGRESSION, SPREAD, SUMS, name_of
+from gradtx._backends.kernel import (
+    BLOCK_MAX,
+    EACH_LAYER,
+    ELEMENTWISE,
+    PACK,
+    PROGRESSION,
+    SPREAD,
+    SUMS,
+    UNPACK,
+    name_of,
+)
 from gradtx._backends.listing import Instruction, Listing
 from gradtx._backends.memory import in_host_memory, layer_of, on_device
 from gradtx._spec import compat
 
+_ALONG_ROWS = {BLOCK_MAX, SPREAD, PACK, UNPACK}
 _ELEMENTWISE = ELEMENTWISE | {
     *("pow", "exp2", "expm1", "log1p", "logistic", "erf_inv", "sin", "cos", "nextafter", "rem"),
-    *("real", "imag", "conj", "complex", "psum", "psum_invariant", BLOCK_MAX, SPREAD, SUMS),
+    *("real", "imag", "conj", "complex", "psum", "psum_invariant", *_ALONG_ROWS, SUMS),
 }
 # These only rearrange, so one layer may take more or fewer of them than the whole stack does.
 _REARRANGING = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy"}
@@ -67,8 +78,8 @@ def loopable(job: Job) -> Loopable:
     function, arrays = flatten(job)
     numbers, shape = function.arguments(range(len(arrays))), job.arguments.value.shape
     own = set(jax.tree.leaves((numbers.value, numbers.param, numbers.stored)))
-    if any(arrays[i].ndim != len(shape) or arrays[i].shape[:-1] != shape[:-1] for i in own):
-        return Loopable("a stage keeps a slot that is not shaped like the parameter")
+    if any(arrays[i].shape[:1] != shape[:1] for i in own):
+        return Loopable("a stage keeps a slot that has no axis for the layers")
     own.update(_per_layer(numbers.inputs))
     whole, (value, written) = _traced(job)
     if reason := _why_not(job, whole, own, index=len(arrays)):
@@ -174,6 +185,8 @@ def _keeps_layers(
     name, settings, inputs = name_of(instruction), instruction.equation.params, instruction.inputs
     if any(listing.types[i].shape[:1] != (layers,) for i in instruction.outputs):
         return False
+    if name == EACH_LAYER:
+        return True
     if any(listing.types[i].shape[:1] not in ((), (1,)) for i in inputs if i not in layered):
         return False
     match name:
@@ -197,7 +210,7 @@ def _keeps_layers(
                 )
             return True
     # Blocks lie along the last axis, which for a stack of scalars is that of the layers.
-    has_axes = name not in (BLOCK_MAX, SPREAD) or len(listing.types[inputs[0]].shape) > 1
+    has_axes = name not in _ALONG_ROWS or len(listing.types[inputs[0]].shape) > 1
     return name in _ELEMENTWISE and has_axes
 
 

@@ -16,7 +16,8 @@ from gradtx._backends.tiles import BLOCK
 from gradtx._spec import compat
 
 PROGRESSION, BLOCK_MAX, SPREAD = "gradtx_progression", "gradtx_block_max", "gradtx_spread"
-SUMS, EXACT_CAST = "gradtx_sums", "gradtx_exact_cast"
+SUMS, EXACT_CAST, EACH_LAYER = "gradtx_sums", "gradtx_exact_cast", "gradtx_each_layer"
+PACK, UNPACK = "gradtx_pack", "gradtx_unpack"
 COPIES = {"copy", "stop_gradient", compat.MARK_VARYING, "broadcast_in_dim", "gradtx_computed_once"}
 """For one element these do nothing."""
 ELEMENTWISE = COPIES | {
@@ -26,7 +27,7 @@ ELEMENTWISE = COPIES | {
     *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
     *("convert_element_type", "bitcast_convert_type", "reduce_precision", EXACT_CAST),
 }
-_CALLS = {PROGRESSION, BLOCK_MAX, SPREAD, SUMS, EXACT_CAST, "gradtx_computed_once"}
+_CALLS = {PROGRESSION, BLOCK_MAX, SPREAD, PACK, UNPACK, SUMS, EXACT_CAST, "gradtx_computed_once"}
 _KNOWN = ELEMENTWISE | _CALLS
 _MERGED = _KNOWN | {"reshape"}
 
@@ -39,6 +40,8 @@ class Extent(enum.Enum):
     """How much of a leaf one number in an array stands for."""
 
     ELEMENT = enum.auto()
+    PAIR = enum.auto()
+    """Two neighbours in a row, whose codes share a byte."""
     BLOCK = enum.auto()
     RUN = enum.auto()
     """All that has one index along some leading axes, such as a row or a member of a stack."""
@@ -62,6 +65,8 @@ class Kernel:
         self.shape: tuple[int, ...] = listing.types[0].shape
         self.body = _body(listing, set(arrays), self.outputs)
         self.sums = [x.outputs[0] for x in self.body if name_of(x) == SUMS]
+        self.pairs = {x.outputs[0] for x in self.body if name_of(x) == PACK}
+        self.pairs |= {x.inputs[0] for x in self.body if name_of(x) == UNPACK}
         made = {i for instruction in self.body for i in instruction.outputs}
         self._per_element = made | set(arrays)
         read = dict.fromkeys(i for x in self.body for i in x.inputs if i not in made)
@@ -93,6 +98,8 @@ class Kernel:
         shape, leaf = self.listing.types[value].shape, self.shape
         if value in self.sums:
             return Extent.SUM
+        if value in self.pairs:
+            return Extent.PAIR
         if math.prod(shape) == 1 and value not in self._per_element:
             return Extent.SCALAR
         if shape == leaf:
@@ -115,6 +122,8 @@ class Kernel:
         expected = {
             BLOCK_MAX: (Extent.ELEMENT, Extent.BLOCK),
             SPREAD: (Extent.BLOCK, Extent.ELEMENT),
+            PACK: (Extent.ELEMENT, Extent.PAIR),
+            UNPACK: (Extent.PAIR, Extent.ELEMENT),
             SUMS: (Extent.ELEMENT, Extent.SUM),
         }
         source, target = expected.get(name, (result, result))

@@ -14,6 +14,7 @@ from jax import lax
 
 from gradtx._backends import hints
 from gradtx._backends.jobs import FlatFunction, Result, replaced_arrays
+from gradtx._backends.kernel import EACH_LAYER
 from gradtx._backends.listing import Listing
 from gradtx._spec.axes import on_auto_mesh, zeros_of
 
@@ -32,7 +33,8 @@ def run(function: FlatFunction, *arrays: Any) -> Result:
     closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*arrays)
     if closed.effects:
         return function(*arrays)
-    listing, arguments = Listing(closed), function.arguments(arrays)
+    listing = Listing(closed, inline=lambda call: call.params.get("name") == EACH_LAYER)
+    arguments = function.arguments(arrays)
     structure: Any = jax.tree.structure(shapes)
     value, written = structure.unflatten(listing.outputs)
     old = {value: arguments.param} | dict(replaced_arrays(written, arguments.stored))

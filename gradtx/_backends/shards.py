@@ -138,7 +138,7 @@ class _Shard:
                 listing.types.append(jax.core.ShapedArray(self._shape[: self._last], np.uint32))
                 self._progressions[first] = instruction
             listing.instructions.append(instruction._replace(inputs=(first, *others)))
-        arrays = [i for i in whole.operands if whole.extent(i) in (Extent.ELEMENT, Extent.BLOCK)]
+        arrays = [i for i in whole.operands if whole.extent(i) not in (Extent.RUN, Extent.SCALAR)]
         self.kernel = Kernel(listing, arrays, {i: whole.overwrites.get(i) for i in whole.outputs})
 
     def operands(self, shards: list[Any]) -> list[Any]:

@@ -41,6 +41,21 @@ def gradtx_spread(x: jax.Array, length: int) -> jax.Array:
     return jnp.repeat(x, BLOCK, axis=-1)[..., :length]
 
 
+@jax.jit
+def gradtx_pack(codes: jax.Array) -> jax.Array:
+    """Neighbouring four-bit codes in one byte, the first below. An odd one out fills its byte."""
+    padding = [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)]
+    pairs = jnp.pad(codes, padding, "edge").reshape(*codes.shape[:-1], -1, 2)
+    return pairs[..., 0] | (pairs[..., 1] << 4)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def gradtx_unpack(packed: jax.Array, length: int) -> jax.Array:
+    """The inverse of `gradtx_pack`, for a last axis of `length`."""
+    shifts = 4 * lax.broadcasted_iota(jnp.uint8, (*packed.shape, 2), packed.ndim)
+    return ((packed[..., None] >> shifts) & 15).reshape(*packed.shape[:-1], -1)[..., :length]
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def gradtx_sums(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """The sums of as many equal runs of `x` as an array of `shape` has elements."""

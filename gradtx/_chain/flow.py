@@ -17,7 +17,7 @@ from gradtx._spec import numerics
 from gradtx._spec.arguments import PyTree, Scalar
 from gradtx._spec.axes import Axes
 from gradtx._spec.errors import NO_PARAMS, Misuse, quoted
-from gradtx._spec.selectors import Mask, evaluate
+from gradtx._spec.selectors import Mask, OnLayers, Selector, evaluate, one_layer_each
 from gradtx._spec.trees import Tree, dtype_of, rebox
 from gradtx._storage.leaf import Leaf, compute
 from gradtx._storage.param_rounding import Rounding
@@ -38,6 +38,8 @@ class Scope(NamedTuple):
     """Those of `replicas` that have not been averaged over yet."""
     formats: tuple[tuple[Mask | None, str], ...] = ()
     """Masks, each with the format of its leaves' slots. A later one wins."""
+    layers: Selector | None = None
+    """The leaves whose first axis counts layers."""
     on_host: bool = False
     """Whether slots are kept in host memory."""
     shared_over: Axes = ()
@@ -46,6 +48,11 @@ class Scope(NamedTuple):
     """Whether rules keep a step count for each leaf."""
     measure_norm: "Callable[[Flow], Flow] | None" = None
     """Sets `Flow.norm` in place of the engine's own reduction."""
+
+    def layers_or(self, mask: Mask) -> Selector:
+        """The leaves that have layers here, and those that `mask` selects."""
+        chosen = OnLayers(mask, self.layers)
+        return chosen if self.layers is None else self.layers | chosen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +105,11 @@ class Flow:
     def computed(self) -> "Flow":
         """The same flow, with the work that was deferred on its leaves done."""
         return self.replace(leaves=tuple(compute(self.leaves)))
+
+    @property
+    def shown(self) -> Tree:
+        """The tree as this stage's masks see it."""
+        return one_layer_each(self.tree, self.scope.layers)
 
     @property
     def active(self) -> list[Leaf]:
@@ -199,6 +211,10 @@ class Flow:
                 "table past this stage with `partition`, or pass `rows.to_dense(height)`; "
                 "`lazy_rows` keeps the idle rows of a dense gradient still."
             )
+
+    def refuse_layers(self, reason: str) -> None:
+        if paths := [self.path(leaf) for leaf in self.leaves if leaf.layout.layered]:
+            raise Misuse(f"it cannot take the layers of {quoted(paths)} one by one: {reason}")
 
     def path(self, leaf: Leaf) -> str:
         return self.tree.paths[leaf.members[0]]

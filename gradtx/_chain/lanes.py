@@ -41,7 +41,7 @@ def _through_node(node: Node, lanes: list[Lane], tree: Tree, at: Address) -> Ite
         yield from _through_program(node.inner, entering, tree, at)
         return
     with blaming(node.title):
-        routes = node.stage.routes(tree) or ()
+        routes = node.routes(tree) or ()
     for label, group in groups.items():
         yield from _through_program(
             group, _taking(label, routes, entering), tree, (*address, label)

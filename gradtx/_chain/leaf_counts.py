@@ -17,7 +17,7 @@ from gradtx._spec.axes import Axes
 from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.trees import unbox
 from gradtx._storage.leaf import Leaf
-from gradtx._storage.slots import Slot, SlotTree
+from gradtx._storage.slots import Slot, SlotPlan, SlotTree
 
 if TYPE_CHECKING:
     from gradtx._chain.rule import Rule
@@ -33,6 +33,17 @@ def leaf_slots(rule: "Rule") -> dict[str, Slot]:
 
     carried = {k: x for k, x in rule.carried().items() if k in rule._carried_by_leaf}
     return {COUNT: number(0, "int32")} | {f"leaf_{k}": number(x) for k, x in carried.items()}
+
+
+def leaf_plans(rule: "Rule", flow: Flow) -> dict[str, SlotPlan]:
+    flow = flow.with_leaves(map(_whole, flow.leaves))
+    plans = {name: flow.slot_plan(slot) for name, slot in leaf_slots(rule).items()}
+    return {name: x._replace(per_replica=(), on_host=False) for name, x in plans.items()}
+
+
+def _whole(leaf: Leaf) -> Leaf:
+    """All of a leaf's layers take the same steps, so they share one count."""
+    return leaf._replace(layout=leaf.layout.replace(layered=False))
 
 
 def refuse_resting_leaves(flow: Flow, slots: Collection[SlotTree], needs_one_count: bool) -> None:
@@ -91,7 +102,7 @@ class LeafCounts:
         return scalars
 
     def _get(self, name: str, leaf: Leaf) -> jax.Array:
-        store = self._slots[name].store(leaf.layout, None)
+        store = self._slots[name].store(_whole(leaf).layout, None)
         assert store
         return jnp.asarray(self.trees[name].get(leaf, store))
 

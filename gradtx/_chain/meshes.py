@@ -99,7 +99,7 @@ def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = N
             )
         # For `shard_map`, which joins the replicas' parts along the parameter's first axis.
         first = (*mapped, *axes_of(spec[0] if spec else None))
-        rest = spec[1 : len(store.shape) - len(lead)]  # A flat shard has no further axes.
+        rest = spec[1:] if layout.shard_axis is None else ()  # A shard is flat.
         joined = NamedSharding(mesh, PartitionSpec(*lead, first, *rest))
         return jax.tree.map(lambda _: joined, shapes)
 

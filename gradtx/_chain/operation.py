@@ -10,6 +10,7 @@ import numpy as np
 from gradtx._chain.views import LeafView, Salts, Slots
 from gradtx._spec import numerics
 from gradtx._spec.errors import Misuse, blaming
+from gradtx._storage.layers import each_layer
 from gradtx._storage.leaf import Arrays, Leaf, Operation, mask_update
 from gradtx._storage.slots import Store
 
@@ -29,7 +30,7 @@ REDUCTIONS = ""
 
 
 class RuleOperation(Operation):
-    """One rule's `apply` or `measure`, on a leaf or on each member of a stack."""
+    """One rule's `apply` or `measure`, on a leaf, or on each member of a stack and each layer."""
 
     rule: "Rule"
     """The `Rule`, without its fields that are arrays. Those are among the inputs."""
@@ -65,8 +66,14 @@ class RuleOperation(Operation):
         ) -> tuple[jax.Array, Arrays]:
             member = leaf._replace(layout=layout, **arrays)
             own = scalars if place is None else jax.tree.map(lambda x: x[place], scalars)
-            view = LeafView(member, self.name, self.route, salts, count)
-            result, written = self._run(rule, member, view, stored, own, take_step)
+
+            def run(one: Leaf, stored: Arrays, layer: jax.Array | None = None) -> Any:
+                view = LeafView(one, self.name, self.route, salts, count, layer)
+                return self._run(rule, one, view, stored, own, take_step)
+
+            result, written = (
+                each_layer(run, member, stored) if layout.layered else run(member, stored)
+            )
             return mask_update(result, unpadded), written
 
         arrays = {

@@ -34,7 +34,7 @@ def run_if_due(
 
     def update(slots: States) -> States:
         own = flow.with_leaves(map(without_gradient, flow.active))
-        runner = RuleRunner(rule, own, state | slots, rule.routes(flow.tree), counts)
+        runner = RuleRunner(rule, own, state | slots, rule.routes(flow.shown), counts)
         runner.apply(scalars)
         return materialize(runner.trees)
 

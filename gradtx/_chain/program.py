@@ -13,6 +13,8 @@ from gradtx._chain.traits import Trait
 from gradtx._spec import numerics
 from gradtx._spec.axes import Axes
 from gradtx._spec.errors import blaming, quoted
+from gradtx._spec.selectors import one_layer_each
+from gradtx._spec.trees import Tree
 from gradtx._storage.leaf import Leaf
 
 if TYPE_CHECKING:  # A stage is a transform, and so runs by a program of its own.
@@ -71,6 +73,9 @@ class Node:
     @property
     def averages_over(self) -> Axes:
         return self.wrapper.averages_over if self.wrapper else ()
+
+    def routes(self, tree: Tree) -> Sequence[Hashable] | None:
+        return self.stage.routes(one_layer_each(tree, self.scope.layers))
 
     def has(self, traits: Trait) -> bool:
         """Whether the stage declares any of `traits`."""

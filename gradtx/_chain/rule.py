@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._chain.flow import Flow
-from gradtx._chain.leaf_counts import LeafCounts, leaf_slots, refuse_resting_leaves
+from gradtx._chain.leaf_counts import LeafCounts, leaf_plans, leaf_slots, refuse_resting_leaves
 from gradtx._chain.operation import Scalars
 from gradtx._chain.periodic import run_if_due
 from gradtx._chain.program import State, States
@@ -146,7 +146,7 @@ class Rule(Stage):
 
     def plan(self, flow: Flow) -> States:
         _check_entries([*self.slots(), *self.carried()])
-        routes = self.routes(flow.tree)
+        routes = self.routes(flow.shown)
         flow = _own_leaves(self, flow, routes)
         carried = {
             name: jnp.asarray(x, flow.scalar_dtype) if numerics.is_real(x) else jnp.asarray(x)
@@ -155,8 +155,7 @@ class Rule(Stage):
         plans = _slot_plans(self, flow, routes)
         if counts_leaves(self, flow):
             _check_entries([*plans, *leaf_slots(self)])
-            for name, slot in leaf_slots(self).items():
-                plans[name] = flow.slot_plan(slot)._replace(per_replica=(), on_host=False)
+            plans |= leaf_plans(self, flow)
         return carried | plans
 
     def run(self, flow: Flow, state: State) -> tuple[Flow, State]:
@@ -164,7 +163,7 @@ class Rule(Stage):
         count = state["count"]
         t: Any = None if count is None else jnp.asarray(count).astype(flow.scalar_dtype) + 1
         scalars = self.scalars(t, last)
-        routes = self.routes(flow.tree)
+        routes = self.routes(flow.shown)
         own = _own_leaves(self, flow, routes)
         counts = LeafCounts(self, own, state, last) if counts_leaves(self, flow) else None
         runner = RuleRunner(self, own, state, routes, counts)
@@ -213,6 +212,12 @@ def has_measure(rule: Rule) -> bool:
     return type(rule).measure is not Rule.measure
 
 
+def needs_all_rows(rule: Rule) -> bool:
+    """A slot of another shape sums over rows. Only a clip's sums owe nothing to the idle ones."""
+    has_sums = any(slot.shape for slot in rule.slots().values())
+    return not rule.sparse or (has_sums and not rule.passes_gradient)
+
+
 def counts_leaves(rule: Rule, flow: Flow) -> bool:
     return flow.scope.counts_leaves and _reads_count(rule)
 
@@ -248,6 +253,6 @@ def _own_leaves(rule: Rule, flow: Flow, routes: Sequence[Hashable] | None) -> Fl
                     f"it needs whole arrays, but `shard_map` has cut {flow.path(leaf)!r} over "
                     f"{leaf.layout.user_axes}. Run the optimizer outside it, under `jit`."
                 )
-    if not rule.sparse or any(slot.shape for slot in rule.slots().values()):
+    if needs_all_rows(rule):
         flow.refuse_rows("its result depends on every row")
     return flow

@@ -140,18 +140,21 @@ class RuleRunner:
     def _is_shared(self, leaf: Leaf) -> bool:
         """Sharing out a stack that comes layer by layer would keep its whole gradient."""
         is_whole = leaf.layout.shard_axis is None and not leaf.layout.stack
-        by_layer = self._rule.stacked_axes(self._route(leaf), leaf.layout.shape) > 0
-        by_layer = by_layer and is_whole and leaf.backend.takes_by_layer(leaf.members)
-        return leaf.touched is None and not by_layer
+        is_stack = is_whole and self._stacked_axes(leaf) > 0
+        return leaf.touched is None and not (is_stack and leaf.backend.takes_by_layer(leaf.members))
+
+    def _stacked_axes(self, leaf: Leaf) -> int:
+        own = self._rule.stacked_axes(self._route(leaf), leaf.layout.of_one_layer.shape)
+        return len(leaf.layout.layers) + own
 
     def _shared(
         self, leaves: list[Leaf], devices: Devices, scalars: Scalars, measuring: bool
     ) -> list[Leaf]:
         tasks = []
         for leaf in compute(leaves):
-            route, shape = self._route(leaf), leaf.layout.shape
-            axes = self._rule.stacked_axes(route, shape)
-            layout = Layout((1,) * axes + shape[axes:], leaf.layout.dtype)
+            axes = self._stacked_axes(leaf)
+            shape = (1,) * axes + leaf.layout.shape[axes:]
+            layout = Layout(shape, leaf.layout.dtype, layered=leaf.layout.layered)
             whole = self._operation(leaf, measuring)
             operation = self._operation(leaf, measuring, layout)
             inputs = self._own_inputs(leaf, operation)
@@ -193,7 +196,7 @@ class RuleRunner:
 
     def _broadcast(self, values: Scalars, leaf: Leaf) -> Scalars:
         """The same values, with those that are arrays of rates made to fit one member of `leaf`."""
-        layout, fitted = leaf.layout, {}
+        layout, fitted = leaf.layout.of_one_layer, {}
         for name in (name for name in self._rule._broadcasts if np.ndim(values.get(name, 0))):
             x = aligned(values[name], layout.shape, self._flow.path(leaf), f"`{name}`")
             fitted[name] = arranged(x, layout.replace(stack=0), leaf.rows)

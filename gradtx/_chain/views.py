@@ -33,8 +33,15 @@ class LeafView:
     """The parameter that a rule is working on. Reductions cover all of it, even on a shard."""
 
     def __init__(
-        self, leaf: Leaf, stage: str, route: Hashable, salts: Salts, count: jax.Array | None
+        self,
+        leaf: Leaf,
+        stage: str,
+        route: Hashable,
+        salts: Salts,
+        count: jax.Array | None,
+        layer: jax.Array | None,
     ) -> None:
+        self._layer = layer
         self._leaf, self._stage, self._salts, self._count = leaf, stage, salts, count
         self.route = route
         """What the rule's `routes` returned for this parameter."""
@@ -84,7 +91,9 @@ class LeafView:
     def _dither(self, slot: str, store: Store, shape: tuple[int, ...]) -> jax.Array | None:
         if self._count is None:
             return None  # Noise that is the same at every step would be a bias.
-        leaf = self._leaf if store.mirrors else Leaf((), Layout(shape, store.dtype))
+        leaf = self._leaf
+        if not store.mirrors:
+            leaf = Leaf((), Layout(shape, store.dtype), shard_index=self._layer)
         salt, seed = self._salts.for_rounding, seed_of(f"{self._stage}/{slot}")
         if store.format.coarse:
             return white_noise(leaf, salt, step_key(seed, self._count))
@@ -97,7 +106,7 @@ class Slots:
     What is read back is what will be stored, and so the old value on a skipped step. An update
     computed from it no longer needs the old value, which lets XLA overwrite the slot in place.
     Computing it from the old value costs a copy of the slot. Only a slot in blocks, as under
-    "int8", is read back before its rounding.
+    "int8" and "int4", is read back before its rounding.
     """
 
     def __init__(

@@ -82,7 +82,7 @@ def slot_units(stage: StageEntries, table: StateTable) -> dict[str, str]:
     """By path, the units of the stage's slots, where those are made of gradients."""
     if not stage.entries:
         return {}
-    own, routes = stage.node.stage, stage.node.stage.routes(table.params)
+    own, routes = stage.node.stage, stage.node.routes(table.params)
     units = {table.paths[at]: own.slot_units(routes and routes[at]) for at in stage.positions}
     return {path: _words(stage, "slot_units", x) for path, x in units.items() if x is not None}
 

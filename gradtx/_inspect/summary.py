@@ -43,6 +43,12 @@ class LeafSummary:
     """Empty if it is fused, and if the chain has no `fused`."""
     matrix: str = ""
     """The matrices that Muon, SOAP or Hyperball see in it, as inputs → outputs."""
+    layers: int = 0
+    """The length of its first axis, if `per_layer` has selected it."""
+
+    @property
+    def layer_shape(self) -> tuple[int, ...]:
+        return self.shape[1:] if self.layers else self.shape
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -69,7 +75,7 @@ class Summary:
         leaves = [
             [
                 leaf.path,
-                f"{leaf.dtype}{list(leaf.shape)}",
+                f"{leaf.layers} × " * bool(leaf.layers) + f"{leaf.dtype}{list(leaf.layer_shape)}",
                 leaf.group,
                 leaf.matrix,
                 "frozen" if leaf.frozen else "decayed" if leaf.decayed else "no decay",
@@ -115,7 +121,7 @@ def summary(tx: Transform, params: PyTree, replicas: int = 1) -> Summary:
 
     Returns:
         An object that prints as a table. Its `state_bytes` is the total, and its `leaves` have a
-        `path`, `group`, `matrix`, `decayed`, `frozen`, `fused` and `state_bytes`.
+        `path`, `group`, `layers`, `matrix`, `decayed`, `frozen`, `fused` and `state_bytes`.
 
     Examples:
         >>> tx = gradtx.adamw(1e-3, mask=gradtx.select(min_ndim=2))
@@ -150,18 +156,20 @@ def summary(tx: Transform, params: PyTree, replicas: int = 1) -> Summary:
 
 
 def _note_treatment(node: Node, flow: Flow, leaves: dict[int, LeafSummary]) -> None:
-    stage, routes = node.stage, node.stage.routes(flow.tree)
+    stage, routes = node.stage, node.stage.routes(flow.shown)
     strength = getattr(stage, "weight_decay", None)
     decays = isinstance(stage, Rule) and strength is not None and not is_zero(strength)
-    for at in (at for leaf in flow.leaves for at in leaf.members):
+    for at, layout in ((at, leaf.layout) for leaf in flow.leaves for at in leaf.members):
         leaf, route = leaves[at], routes and routes[at]
+        if layout.layered:
+            (leaf.layers,) = layout.layers
         leaf.frozen |= isinstance(stage, SetToZero) or (isinstance(stage, Freeze) and not route)
         leaf.decayed |= (
             decays and isinstance(stage, Rule) and bool(stage.reaches(route)) and route is not False
         )
         if isinstance(route, MatrixAxes):
             with blaming(node.title):
-                seen = route.describe(leaf.shape, leaf.path)
+                seen = route.describe(layout.of_one_layer.shape, leaf.path)
             leaf.matrix = seen if leaf.matrix in ("", seen) else f"{leaf.matrix}, then {seen}"
         if node.groups:
             leaf.group = f"{leaf.group}/{route}" if leaf.group else str(route)

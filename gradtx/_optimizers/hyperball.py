@@ -71,7 +71,7 @@ class Hyperball(MatrixRule):
         return True
 
     def plan(self, flow: Flow) -> States:
-        states, routes = super().plan(flow), self.routes(flow.tree)
+        states, routes = super().plan(flow), self.routes(flow.shown)
 
         def by_leaf(leaf: Leaf) -> Slot:
             axes: Any = routes[leaf.members[0]]

@@ -215,7 +215,7 @@ class MatrixRule(Rule):
     def check_start(self, flow: Flow) -> None:
         super().check_start(flow)
         if isinstance(finder := self.fields()["matrices"], MatrixFinder):
-            finder.check(flow.tree, [i for leaf in flow.leaves for i in leaf.members])
+            finder.check(flow.shown, [i for leaf in flow.leaves for i in leaf.members])
 
     def stacked_axes(self, route: Any, shape: Shape) -> int:
         if route is None:
@@ -228,9 +228,10 @@ class MatrixRule(Rule):
         return f"matrix({route.reduction_axis}, {route.output_axis}, blocks={route.blocks})"
 
     def plan(self, flow: Flow) -> States:
-        routes = self.routes(flow.tree)
+        routes = self.routes(flow.shown)
         for leaf in flow.leaves:
-            axes, path, shape = routes[leaf.members[0]], flow.path(leaf), leaf.layout.shape
+            axes, path = routes[leaf.members[0]], flow.path(leaf)
+            shape = leaf.layout.of_one_layer.shape
             if axes is not None:
                 axes.pieces(shape, path)
             elif self._instead:

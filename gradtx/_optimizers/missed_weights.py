@@ -25,7 +25,7 @@ class MuonLabels(Labeller):
         return tree.like(["muon" if axes and chosen else "adam" for axes, chosen in pairs])
 
     def check_start(self, flow: Flow) -> None:
-        tree, selected = flow.tree, evaluate(self.mask, flow.tree)
+        tree, selected = flow.shown, evaluate(self.mask, flow.shown)
         offered = [i for leaf in flow.leaves for i in leaf.members if selected[i]]
         if isinstance(self.matrices, MatrixFinder):
             self.matrices.check(tree, offered)
@@ -37,7 +37,8 @@ class MuonLabels(Labeller):
             raise Misuse(
                 f"without `matrices` it takes only leaves with two axes, so it would leave "
                 f"{quoted(missed)} to AdamW, and take any stacked biases for matrices. The first "
-                f"has shape {shapes[missed[0]]}. Pass `matrices=gradtx.transformer_matrices()`, or "
+                f"has shape {shapes[missed[0]]}. If its first axis counts layers, put `per_layer` "
+                "before the optimizer. Or pass `matrices=gradtx.transformer_matrices()`, or "
                 "a tree of `gradtx.matrix`. For Optax's choice of all leaves with two axes, pass "
                 f"`muon_mask=gradtx.select(min_ndim=2) & ~gradtx.select(min_ndim=3)`{within}."
             )

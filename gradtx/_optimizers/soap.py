@@ -76,12 +76,13 @@ class Soap(Adam, MatrixRule):  # type: ignore[misc]  # mypy takes them for two t
 
     def check_start(self, flow: Flow) -> None:
         super().check_start(flow)
-        unclear = [leaf for leaf in flow.leaves if len(leaf.layout.shape) > 2]
+        unclear = [leaf for leaf in flow.leaves if len(leaf.layout.of_one_layer.shape) > 2]
         if self.matrices is None and unclear:
             paths = quoted(flow.tree.paths[i] for leaf in unclear for i in leaf.members)
             raise Misuse(
                 f"without `matrices` it cannot tell which axes of {paths} form a matrix. The first "
-                f"has shape {unclear[0].layout.shape}. Pass "
+                f"has shape {unclear[0].layout.of_one_layer.shape}. If its first axis counts "
+                "layers, put `per_layer` before the optimizer. Or pass "
                 "`matrices=gradtx.transformer_matrices()`, or a tree of `gradtx.matrix`. For the "
                 "last two axes of every leaf that has them, pass "
                 "`matrices=gradtx.transformer_matrices({gradtx.select(min_ndim=2): "

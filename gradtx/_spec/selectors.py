@@ -1,9 +1,11 @@
 """Choosing leaves: by path, by rank, or with any of Optax's masks."""
 
+import copy
 import fnmatch
 from typing import Annotated, Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gradtx._spec.arguments import CountOrZero, Kind, PyTree, wrong_type
@@ -68,6 +70,33 @@ class Combination(Selector):
         if self.operator == "~":
             return f"~{self.operands[0]!r}"
         return f"({f' {self.operator} '.join(map(repr, self.operands))})"
+
+
+class OnLayers(Selector):
+    """A mask that sees one layer of each leaf that `layers` selects."""
+
+    mask: Any
+    layers: Selector | None
+
+    def matches(self, tree: Tree) -> list[bool]:
+        return evaluate(self.mask, one_layer_each(tree, self.layers))
+
+
+class _Layer(jax.ShapeDtypeStruct):
+    """Stands for one layer of an array."""
+
+
+def one_layer_each(tree: Tree, layers: Selector | None) -> Tree:
+    """The tree in which the leaves that `layers` selects have the shape of one layer."""
+    if layers is None:
+        return tree
+    shown = copy.copy(tree)
+    shown.values = list(tree.values)
+    for at, (x, chosen) in enumerate(zip(tree.values, layers.matches(tree), strict=True)):
+        if chosen and is_array(x) and x.shape:
+            kind = jax.ShapeDtypeStruct if isinstance(x, jax.ShapeDtypeStruct) else _Layer
+            shown.values[at] = kind(x.shape[1:], x.dtype)
+    return shown
 
 
 @constructor
@@ -136,9 +165,11 @@ def per_position(settings: Any, tree: Tree, what: str) -> list[Any]:
     """Spreads a tree of settings, a prefix of one, or a function that makes one, over `tree`."""
     if all(value is None for value in tree.values):
         return [None] * len(tree.values)
-    given = Tree(
-        settings(tree.like(list(map(_dense, tree.values)))) if is_function(settings) else settings
-    )
+    if is_function(settings):
+        # It may ask whether a leaf is an array.
+        arrays = [jnp.zeros_like(x) if isinstance(x, _Layer) else _dense(x) for x in tree.values]
+        settings = settings(tree.like(arrays))
+    given = Tree(settings)
     found = dict(zip(given.keys, given.values, strict=True))
     above = [longest_prefix(keys, found) for keys in tree.keys]
     missing = [

@@ -33,6 +33,6 @@ def arranged(x: Any, layout: Layout, rows: jax.Array | None) -> Any:
     varies = any(n > 1 for n in x.shape[len(layout.lead) :])
     if layout.shard_axis is not None:
         if not varies:
-            return x.reshape(*x.shape[: len(layout.lead)], 1)
+            return x.reshape(*x.shape[: len(layout.lead)], *[1] * len(layout.part))
         return layout.own_shard(jnp.broadcast_to(x, layout.lead + layout.shape))
     return take(jnp.asarray(x), rows) if rows is not None and x.shape[0] > 1 else x

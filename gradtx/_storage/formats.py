@@ -1,4 +1,4 @@
-"""The formats in which a slot is stored. Nothing outside this file knows their arrays."""
+"""The formats in which a slot is stored. Only a format knows what its arrays mean."""
 
 import functools
 from collections.abc import Callable
@@ -20,9 +20,6 @@ Shape = tuple[int, ...]
 
 Encoded = jax.Array | tuple[jax.Array, ...]
 
-# A float32's level is its exponent and three bits of its mantissa. This bit comes before them.
-_SIGN = 2**11
-
 
 class Format(Value):
     """A way to store an array. Encoding what was decoded must give the same bits again.
@@ -42,6 +39,10 @@ class Format(Value):
     def for_slot(cls, shape: Shape, nonnegative: bool) -> "Format":
         """The format that `compress_state` gives a slot of this shape."""
         return cls()
+
+    def for_rows_of(self, length: int) -> "Format":
+        """The same format for arrays whose last axis has this length, as a shard's may."""
+        return self
 
     @property
     def name(self) -> str:
@@ -131,6 +132,8 @@ class Blocks(Format):
     signed: bool
     keeps_small: bool = False
     """Whether what lies below the least code is rounded up to it at times, and so has no bias."""
+    bits: int = 8
+    """How many of the byte's it uses. With 4, it has one bit of mantissa and no sign."""
 
     read_rounded = False  # Decoding it again would be slow.
 
@@ -145,59 +148,70 @@ class Blocks(Format):
         return np.dtype(jnp.bfloat16)
 
     def encode(self, x: jax.Array, noise: jax.Array | None = None) -> Encoded:
-        x = _without_derivative(x.astype(jnp.float32))
-        bits = rounding.upper_bits(x, 3, jnp.uint32(2**31) if noise is None else noise)
+        x = without_derivative(x.astype(jnp.float32))
+        bits = rounding.upper_bits(x, self._mantissa, jnp.uint32(2**31) if noise is None else noise)
         bits = bits.astype(jnp.int32)
-        levels = bits & (_SIGN - 1)
-        exponents = tiles.gradtx_block_max(levels >> 3).astype(jnp.uint8)
+        levels = bits & (self._sign - 1)
+        exponents = tiles.gradtx_block_max(levels >> self._mantissa).astype(jnp.uint8)
         floor, length = self._floor(exponents), x.shape[-1]
         # Too small a denominator is rounded up. That shortens its step, where zero would make the
         # step huge.
         least_code: ArrayLike = 0 if self.signed else 1
         if self.keeps_small and noise is not None:
-            least_code = _rounds_up(x, floor + 1, noise).astype(jnp.int32)
+            least_code = _rounds_up(x, self._value(jnp.maximum(floor + 1, 0)), noise).astype(
+                jnp.int32
+            )
         codes = jnp.maximum(levels - tiles.gradtx_spread(floor, length), least_code)
         codes = jnp.where(levels == 0, 0, codes)
         if not self.signed:
             return codes.astype(jnp.uint8), exponents
-        return jnp.where(bits >= _SIGN, -codes, codes).astype(jnp.int8), exponents
+        return jnp.where(bits >= self._sign, -codes, codes).astype(jnp.int8), exponents
 
     def decode(self, stored: Encoded) -> jax.Array:
         codes = jnp.asarray(stored[0]).astype(jnp.int32)
         floor = tiles.gradtx_spread(self._floor(stored[1]), codes.shape[-1])
         levels = jnp.where(codes == 0, 0, jnp.abs(codes) + floor)
         # In a negative code that has been widened, all the upper bits are set.
-        return _value(levels | (codes & _SIGN) if self.signed else levels)
+        return self._value(levels | (codes & self._sign) if self.signed else levels)
+
+    @property
+    def _mantissa(self) -> int:
+        """A float32's level is its exponent and this many bits of its mantissa."""
+        return 3 if self.bits == 8 else 1
+
+    @property
+    def _sign(self) -> int:
+        """The bit before those of the level."""
+        return 1 << (8 + self._mantissa)
 
     def _floor(self, exponents: jax.Array) -> jax.Array:
         """For each block, the level that code zero would stand for."""
-        return (exponents.astype(jnp.int32) - (15 if self.signed else 31)) * 8
+        binades = 1 << (self.bits - self.signed - self._mantissa)
+        return (exponents.astype(jnp.int32) - (binades - 1)) * (1 << self._mantissa)
+
+    def _value(self, bits: jax.Array) -> jax.Array:
+        """The float32 that begins with this sign and level."""
+        return lax.bitcast_convert_type(bits << (23 - self._mantissa), jnp.float32)
 
 
-def _value(bits: jax.Array) -> jax.Array:
-    """The float32 that begins with these twelve bits."""
-    return lax.bitcast_convert_type(bits << 20, jnp.float32)
+def _rounds_up(x: jax.Array, least: jax.Array, noise: jax.Array) -> jax.Array:
+    """Whether to round up to each block's `least` value, which has the chance `|x| / least`.
 
-
-def _rounds_up(x: jax.Array, level: jax.Array, noise: jax.Array) -> jax.Array:
-    """Whether to round up to each block's `level`, which has the chance `|x| / level`.
-
-    It goes up for large noise, as `upper_bits` does, and so whenever that has reached the level.
+    It goes up for large noise, as `upper_bits` does, and so whenever that has reached the value.
     """
-    least, length = _value(jnp.maximum(level, 0)), x.shape[-1]
-    from_one_to_two = lax.bitcast_convert_type((noise >> 9) | (127 << 23), jnp.float32)
-    noisy = jnp.abs(x) + from_one_to_two * tiles.gradtx_spread(least, length)
+    length = x.shape[-1]
+    noisy = jnp.abs(x) + rounding.from_one_to_two(noise) * tiles.gradtx_spread(least, length)
     return noisy >= tiles.gradtx_spread(2 * least, length)
 
 
 @jax.custom_jvp
-def _without_derivative(x: jax.Array) -> jax.Array:
+def without_derivative(x: jax.Array) -> jax.Array:
     return x
 
 
-@_without_derivative.defjvp
+@without_derivative.defjvp
 def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
     raise TypeError(
-        'a moment or a sum that is stored in "int8" cannot be differentiated, since integers carry '
-        'no derivative to the next call. Store it in "bfloat16" or in float32.'
+        'a moment or a sum that is stored in "int8" or "int4" cannot be differentiated, since '
+        'integers carry no derivative to the next call. Store it in "bfloat16" or in float32.'
     )

@@ -25,8 +25,10 @@ class Layout:
     """The dtype of the parameter."""
     stack: int = 0
     """How many parameters lie along a new leading axis; zero for a parameter on its own."""
+    layered: bool = False
+    """Whether the parameter's first axis counts layers, which rules take one by one."""
     shard_axis: Hashable = None
-    """The mapped axis over which each parameter is cut into flat, zero-padded shards."""
+    """The mapped axis over which each parameter, or layer, is cut into flat, zero-padded shards."""
     shards: int = 1
     user_axes: tuple[Hashable, ...] = ()
     """The `shard_map` axes over which the parameter came already cut."""
@@ -61,9 +63,20 @@ class Layout:
         return (self.stack,) if self.stack else ()
 
     @property
+    def layers(self) -> tuple[int, ...]:
+        return self.shape[:1] if self.layered else ()
+
+    @property
+    def of_one_layer(self) -> "Layout":
+        """The layout as a rule sees it."""
+        return self.replace(shape=self.shape[1:], layered=False) if self.layered else self
+
+    @property
     def part(self) -> tuple[int, ...]:
         """The shape of this replica's part of one parameter."""
-        return self.shape if self.shard_axis is None else (-(-self.size // self.shards),)
+        if self.shard_axis is None:
+            return self.shape
+        return (*self.layers, -(-self.of_one_layer.size // self.shards))
 
     @property
     def axes(self) -> tuple[Hashable, ...]:
@@ -72,14 +85,15 @@ class Layout:
 
     def to_shards(self, whole: Any) -> Any:
         """All shards of an array, along a new leading axis. Takes JAX and NumPy arrays alike."""
-        xp, flat = namespace_of(whole), whole.reshape(*self.lead, self.size)
-        if padding := self.part[0] * self.shards - self.size:
-            flat = xp.pad(flat, [(0, 0)] * len(self.lead) + [(0, padding)])
-        return xp.moveaxis(flat.reshape(*self.lead, self.shards, -1), -2, 0)
+        kept, size = self.lead + self.layers, self.of_one_layer.size
+        xp, flat = namespace_of(whole), whole.reshape(*kept, size)
+        if padding := self.part[-1] * self.shards - size:
+            flat = xp.pad(flat, [(0, 0)] * len(kept) + [(0, padding)])
+        return xp.moveaxis(flat.reshape(*kept, self.shards, -1), -2, 0)
 
     def from_shards(self, shards: Any) -> Any:
-        flat = namespace_of(shards).moveaxis(shards, 0, -2).reshape(*self.lead, -1)
-        return flat[..., : self.size].reshape(self.lead + self.shape)
+        flat = namespace_of(shards).moveaxis(shards, 0, -2).reshape(*self.lead, *self.layers, -1)
+        return flat[..., : self.of_one_layer.size].reshape(self.lead + self.shape)
 
     def own_shard(self, whole: jax.Array) -> jax.Array:
         index = lax.axis_index(self.shard_axis)

@@ -178,15 +178,13 @@ class Leaf(NamedTuple):
         layout = self.layout
         if self.rows is not None:
             return (self.rows < layout.shape[0]).reshape(-1, *[1] * (len(layout.shape) - 1))
-        if layout.shard_axis is None or layout.size % layout.shards == 0:
+        size = layout.of_one_layer.size
+        if layout.shard_axis is None or size % layout.shards == 0:
             return None
-        (length,) = layout.part
-        counts = np.clip(layout.size - length * np.arange(layout.shards), 0, length).astype(
-            np.uint32
-        )
-        indices = tiles.gradtx_progression(
-            jnp.zeros(layout.lead, jnp.uint32), np.uint32(1), (length,)
-        )
+        length = layout.part[-1]
+        counts = np.clip(size - length * np.arange(layout.shards), 0, length).astype(np.uint32)
+        starts = jnp.zeros(layout.lead + layout.layers, jnp.uint32)
+        indices = tiles.gradtx_progression(starts, np.uint32(1), (length,))
         return indices < jnp.asarray(counts)[self.shard_index % layout.shards]
 
 

@@ -19,6 +19,11 @@ def upper_bits(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(x), _NAN, _noisy_bits(x, kept, noise)) >> (23 - kept)
 
 
+def from_one_to_two(noise: jax.Array) -> jax.Array:
+    """A uniform uint32 as a uniform float32, which is larger where that is."""
+    return lax.bitcast_convert_type((noise >> 9) | (127 << 23), jnp.float32)
+
+
 def _noisy_bits(x: jax.Array, kept: int, noise: jax.Array) -> jax.Array:
     """Its bits, with noise added to those that will be dropped. A NaN may become a number."""
     return lax.bitcast_convert_type(x, jnp.uint32) + (noise >> (9 + kept))

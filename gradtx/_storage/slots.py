@@ -47,17 +47,20 @@ class Slot:
 
     def store(self, layout: Layout, storage: str | None) -> "Store | None":
         """How this slot is kept for a leaf, when the chain asks for the format `storage`."""
-        shape = layout.shape if self.shape is None else self.shape(layout.shape)
+        of_param = layout.of_one_layer.shape
+        shape = of_param if self.shape is None else self.shape(of_param)
         if shape is None:
             return None
-        mirrors = shape == layout.shape
+        mirrors = shape == of_param
         dtype = numerics.real(layout.dtype) if self.nonnegative else layout.wide
         format: Format = Plain(dtype)
         if self.dtype is not None and dtype.kind != "c":
             format = Plain(jax.dtypes.canonicalize_dtype(jnp.dtype(self.dtype)))
         elif storage and mirrors and not self.exact and dtype.kind != "c":
             format = FORMATS[storage].for_slot(shape, self.nonnegative)
-        return Store(format, dtype, layout.lead + (layout.part if mirrors else shape), mirrors)
+        own = layout.part if mirrors else layout.layers + shape
+        format = format.for_rows_of(own[-1]) if own else format
+        return Store(format, dtype, layout.lead + own, mirrors)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,14 +83,15 @@ class Store:
         return dataclasses.replace(self, format=Plain()) if is_wide else self
 
     def read(self, stored: Encoded, leaf: Leaf) -> jax.Array:
-        return self.decode(jax.tree.map(lambda x: take(x, leaf.rows), stored))
+        rows = leaf.rows if self.mirrors else None
+        return self.decode(jax.tree.map(lambda x: take(x, rows), stored))
 
     def decode(self, encoded: Encoded) -> jax.Array:
         return numerics.cast(self.format.decode(encoded), self.dtype)
 
     def write(self, stored: Encoded, leaf: Leaf, encoded: Encoded) -> Encoded:
         def write(old: jax.Array, new: jax.Array) -> jax.Array:
-            return put(old, leaf.rows, numerics.cast(new, old.dtype))
+            return put(old, leaf.rows if self.mirrors else None, numerics.cast(new, old.dtype))
 
         return jax.tree.map(write, stored, encoded)
 
@@ -115,7 +119,10 @@ class SlotPlan(NamedTuple):
     """Stands in for `slot`, where that differs from leaf to leaf."""
 
     def slot_of(self, leaf: Leaf) -> Slot:
-        return self.by_leaf(leaf) if self.by_leaf else self.slot
+        slot = self.by_leaf(leaf) if self.by_leaf else self.slot
+        if leaf.layout.layered and callable(slot.init):
+            return dataclasses.replace(slot, init=jax.vmap(slot.init))
+        return slot
 
     def is_on_host(self, store: Store) -> bool:
         # `jit` would reuse a donated scalar on the host for the loss, which is on the device.
@@ -161,10 +168,12 @@ class SlotPlan(NamedTuple):
 def _boxed(param: Any, value: Any, store: Store) -> Any:
     if not isinstance(store.shapes, tuple):
         return rebox(param, value)
-    # An array whose last axis is shorter than the parameter's may not divide among the devices.
-    rank = len(store.shape)
+    rank, length = len(store.shape), store.shape[-1]
+    # A last axis that is shorter than the parameter's may not divide among the devices. Half of a
+    # multiple of 128 does, unless they are a multiple of 128 too.
+    dividing = (length, length // 2) if length % 128 == 0 else (length,)
     return tuple(
-        partitioned_like(param, x, axes=rank if like.shape == store.shape else rank - 1)
+        partitioned_like(param, x, axes=rank if like.shape[-1] in dividing else rank - 1)
         for x, like in zip(value, store.shapes, strict=True)
     )
 

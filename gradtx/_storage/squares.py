@@ -36,13 +36,17 @@ def runs_of(leaf: Leaf, by_layer: Sequence[bool]) -> int:
     """Into how many equal runs to cut each member, so that none spans two layers. Or 0: whole."""
     layout = leaf.layout
     wanted = any(by_layer[at] for at in leaf.members)
-    if layout.shard_axis is not None:
+    if _has_flat_shards(layout):
         (length,) = layout.part
         return length // math.gcd(length, layout.size // layout.shape[0]) if wanted else 0
     # A sum over all layers would keep the leaf's work out of a loop that takes one at a time.
     loop_rank = leaf.backend.loop_rank
     may_loop = loop_rank is not None and len(layout.shape) >= loop_rank
     return layout.shape[0] if leaf.rows is None and (wanted or may_loop) else 0
+
+
+def _has_flat_shards(layout: Layout) -> bool:
+    return layout.shard_axis is not None and not layout.layered
 
 
 def _shape(layout: Layout, runs: int) -> tuple[int, ...]:
@@ -119,7 +123,7 @@ def totals(
 
 
 def _by_layer(sums: jax.Array, layout: Layout) -> jax.Array:
-    if layout.shard_axis is None:
+    if not _has_flat_shards(layout):
         return sums
     layers, runs = layout.shape[0], len(sums)
     runs_in_a_layer = layout.size // layers // (layout.part[0] // runs)

@@ -54,7 +54,7 @@ class ScaleByPath(Stage):
 
     def _by_position(self, flow: Flow, count: object) -> dict[int, Any]:
         """For each leaf of the flow, its factor: a scalar, or an array of the leaf's rank."""
-        given, values = self._given(flow.tree), dict[int, Any]()
+        given, values = self._given(flow.shown), dict[int, Any]()
 
         def value_of(factor: Any, path: str) -> Any:
             if id(factor) not in values:  # Many leaves share one.

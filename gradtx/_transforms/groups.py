@@ -60,7 +60,7 @@ class Partition(Wrapper):
         return [self.default if label is None else label for label in labels]
 
     def divide(self, flow: Flow) -> dict[Hashable, Flow]:
-        labels, known = self.routes(flow.tree), [label for label, _ in self.transforms]
+        labels, known = self.routes(flow.shown), [label for label, _ in self.transforms]
         if strays := [i for leaf in flow.leaves for i in leaf.members if labels[i] not in known]:
             label = labels[strays[0]]
             paths = quoted(flow.tree.paths[i] for i in strays if labels[i] == label)
@@ -74,7 +74,7 @@ class Partition(Wrapper):
 
     def plan(self, flow: Flow) -> Any:
         self.divide(flow)  # A leaf without a group is the more telling error, so it comes first.
-        labels, paths = self.routes(flow.tree), flow.tree.paths
+        labels, paths = self.routes(flow.shown), flow.tree.paths
         unused = [label for label, _ in self.transforms if label not in (*labels, self.default)]
         if unused and flow.leaves and not self.may_be_empty:
             near = nearest(str(unused[0]), paths)

@@ -54,7 +54,7 @@ class AdaptiveGradClip(Rule):
 
     def plan(self, flow: Flow) -> States:
         for leaf in flow.leaves:
-            resolve_axes(self.axis or (), len(leaf.layout.shape), flow.path(leaf))
+            resolve_axes(self.axis or (), len(leaf.layout.of_one_layer.shape), flow.path(leaf))
         return super().plan(flow)
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:

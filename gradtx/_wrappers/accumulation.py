@@ -60,7 +60,7 @@ class Accumulate(Wrapper):
         assert store
         if self.dtype != "int8" or store.dtype.kind == "c":
             return store
-        format = Blocks.for_slot(leaf.layout.shape, nonnegative=False)
+        format = Blocks.for_slot(leaf.layout.of_one_layer.shape, nonnegative=False)
         if isinstance(format, Blocks):
             format = format.replace(keeps_small=True)
         return dataclasses.replace(store, format=format)

@@ -13,9 +13,10 @@ from gradtx._chain.stage import Wrapper
 from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import OneOf
 from gradtx._spec.errors import Misuse
-from gradtx._spec.selectors import Mask, evaluate
+from gradtx._spec.selectors import Mask, OnLayers, evaluate
 from gradtx._spec.trees import Tree
 from gradtx._spec.values import constructor
+from gradtx._storage import nibbles as nibbles  # It registers "int4".
 from gradtx._storage.formats import FORMATS
 
 
@@ -39,10 +40,11 @@ class CompressState(Wrapper):
         super().check_order(place)
 
     def configure(self, scope: Scope) -> Scope:
-        return scope._replace(formats=(*scope.formats, (self.mask, self.storage)))
+        mask = OnLayers(self.mask, scope.layers)
+        return scope._replace(formats=(*scope.formats, (mask, self.storage)))
 
     def plan(self, flow: Flow) -> States:
-        self.routes(flow.tree)  # So that the error of a bad mask names this stage.
+        self.routes(flow.shown)  # So that the error of a bad mask names this stage.
         return {}
 
 
@@ -65,12 +67,12 @@ class FormatName(OneOf):
 
 @constructor
 def compress_state(dtype: Annotated[Any, FormatName()], mask: Mask | None = None) -> Transform:
-    """Stores the slots of the rules after it in two bytes or in one. Arithmetic stays float32.
+    """Stores the slots of the rules after it as "bfloat16", "int8" or "int4".
 
-    Rounding is stochastic, so that slow averages keep decaying. "int8" adds one byte for every 32
-    elements of a row, and keeps vectors and scalars in bfloat16. Complex slots, slots that are not
-    shaped like their parameter, copies of the weights and foreign state stay uncompressed.
-    `summary` shows what each leaf got.
+    Arithmetic stays float32. Rounding is stochastic, so that slow averages keep decaying. "int8"
+    and "int4" add a scale of one or two bytes for every 32 elements of a row, and keep vectors and
+    scalars in bfloat16. Complex slots, slots that are not shaped like their parameter, copies of
+    the weights and foreign state stay uncompressed. `summary` shows what each leaf got.
 
     Args:
         mask: The leaves whose slots to compress; all by default.

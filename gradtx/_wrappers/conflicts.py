@@ -10,6 +10,7 @@ from gradtx._transforms.constraints import AfterStep
 from gradtx._transforms.groups import Partition
 from gradtx._wrappers.counting import CountPerLeaf
 from gradtx._wrappers.data_parallel import DataParallel
+from gradtx._wrappers.layering import PerLayer
 from gradtx._wrappers.lazy_rows import LazyRows
 from gradtx._wrappers.loss_scaling import LossScale
 from gradtx._wrappers.masking import Freeze, Masked
@@ -81,6 +82,12 @@ _TABLE = [
         Where.INSIDE,
         lambda _, other: isinstance(other, Foreign),
         "{} is a foreign stage, which takes only ordinary leaves. Put it before packed().",
+    ),
+    Conflict(
+        Stage,
+        Where.INSIDE,
+        lambda own, other: Trait.REARRANGES in own._traits and isinstance(other, PerLayer),
+        "it rearranges the leaves, and has to know their layers for that. Put {} before it.",
     ),
     Conflict(Rounder, Where.INSIDE, lambda _, other: isinstance(other, Rounder), TWO_ROUNDERS),
     Conflict(

@@ -38,7 +38,7 @@ class LazyRows(Wrapper):
 
     def _check_stages(self, flow: Flow, inner: Program) -> None:
         """Follows each lazy leaf through the groups, and checks the stages that it meets."""
-        chosen, decayed = self.routes(flow.tree), set[int]()
+        chosen, decayed = self.routes(flow.shown), set[int]()
 
         def visit(node: Node, seen: Flow) -> None:
             stage = node.stage
@@ -49,7 +49,7 @@ class LazyRows(Wrapper):
                     "asks. Route the table past it with `partition`, or narrow lazy_rows's mask."
                 )
             if isinstance(stage, Rule) and node.has(Trait.DECAYS):
-                routes = stage.routes(flow.tree) or ()
+                routes = node.routes(flow.tree) or ()
                 decayed.update(at for at in lazy if stage.reaches(routes[at]))
             elif self.decay == "all" and lazy & decayed and _has_slots(stage) and stage.sparse:
                 raise Misuse(
@@ -64,7 +64,7 @@ class LazyRows(Wrapper):
         return flow
 
     def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
-        flow, chosen = flow.computed(), self.routes(flow.tree)
+        flow, chosen = flow.computed(), self.routes(flow.shown)
         listed = self._listed(flow, chosen)
         lazy = [
             self._lazy(leaf, listed, flow) if chosen[leaf.members[0]] and leaf.active else leaf
@@ -108,7 +108,14 @@ class LazyRows(Wrapper):
                 f"`shard_map` has cut {flow.path(leaf)!r}, perhaps across its rows. Run the "
                 "optimizer outside it, under `jit`, or leave this table out of the mask."
             )
-        rank = len(layout.lead) + bool(layout.shape)  # A scalar is one row.
+        if layout.layered and not listed.keys().isdisjoint(leaf.members):
+            raise Misuse(
+                f"`rows` names {flow.path(leaf)!r}, whose first axis counts layers. Leave it out: "
+                "the rows whose gradient is not zero are then taken."
+            )
+        rank = len(layout.lead + layout.layers) + bool(
+            layout.of_one_layer.shape
+        )  # A scalar is one row.
         touched = jnp.any(leaf.array != 0, axis=tuple(range(rank, leaf.array.ndim)))
         for n, at in enumerate(leaf.members):
             if at in listed:

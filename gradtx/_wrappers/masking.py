@@ -32,7 +32,7 @@ class Masked(Wrapper):
         return evaluate(self.mask, tree)
 
     def arrange(self, flow: Flow, inner: Program) -> Flow:
-        return flow.narrowed(self.routes(flow.tree), self.narrow_extra)
+        return flow.narrowed(self.routes(flow.shown), self.narrow_extra)
 
     def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         done = {leaf.members: leaf for leaf in inner(self.arrange(flow, inner.program))}
@@ -49,7 +49,7 @@ class Freeze(Masked):
         return [not frozen for frozen in evaluate(self.mask, tree)]
 
     def check_start(self, flow: Flow) -> None:
-        free = zip(self.routes(flow.tree), flow.tree.values, strict=True)
+        free = zip(self.routes(flow.shown), flow.tree.values, strict=True)
         nothing_trains = not any(trains and dtype_of(x) is not None for trains, x in free)
         is_whole_model = flow.leaves and not flow.tree.has_holes
         if is_whole_model and nothing_trains and isinstance(self.mask, Selector):

@@ -41,7 +41,7 @@ class Packed(Wrapper):
 
     def _groups(self, flow: Flow, inner: Program) -> list[list[Leaf]]:
         """The leaves that have one layout and take one route through all the stages in `inner`."""
-        routes = [found for node in inner.everything() if (found := node.stage.routes(flow.tree))]
+        routes = [found for node in inner.everything() if (found := node.routes(flow.tree))]
         groups = collections.defaultdict(list)
         for leaf in flow.leaves:
             small = leaf.layout.size <= self.max_size and not leaf.layout.stack

@@ -44,8 +44,15 @@ class TrackNorms(Wrapper):
 
     @staticmethod
     def rewrite(program: Program) -> Program:
-        trackers = [x.stage for x in program.everything() if isinstance(x.stage, TrackNorms)]
+        trackers = [
+            x.stage.within(x.scope) for x in program.everything() if isinstance(x.stage, TrackNorms)
+        ]
         return Program([_added(_Tracking(tuple(trackers)), _with_measure(_with_records(program)))])
+
+    def within(self, scope: Scope) -> "TrackNorms":
+        """The tracker that also takes the scope's layers one by one."""
+        layers = scope.layers if self.stacked is None else scope.layers_or(self.stacked)
+        return TrackNorms(layers)
 
     def by_layer(self, tree: Tree) -> list[bool]:
         if self.stacked is None:
@@ -69,7 +76,7 @@ class TrackNorms(Wrapper):
             if last.wrapper and last.has(Trait.FREEZES):
                 flow = last.wrapper.arrange(flow, Program())
             inner = last.inner
-        by_layer, stores = self.by_layer(flow.tree), list[tuple[Leaf, Store]]()
+        by_layer, stores = self.within(flow.scope).by_layer(flow.tree), list[tuple[Leaf, Store]]()
         for leaf in flow.leaves:
             layout = Layout(leaf.layout.shape, leaf.layout.dtype)
             for at in leaf.members:
@@ -110,7 +117,7 @@ class TrackNorms(Wrapper):
         return new
 
     def _check_leaves(self, flow: Flow) -> None:
-        by_layer = self.by_layer(flow.tree)
+        by_layer = self.by_layer(flow.shown)
         for leaf, at in [(x, i) for x in flow.leaves for i in x.members if by_layer[i]]:
             layout, start = leaf.layout, f"`stacked` selects {flow.tree.paths[at]!r}, but"
             if not layout.shape:
@@ -226,7 +233,7 @@ def _with_records(program: Program) -> Program:
     for node in program.nodes:
         node = node.with_programs(_with_records)
         if isinstance(node.stage, TrackNorms):
-            record = _added(_Record(node.stage), name=node.name)
+            record = _added(_Record(node.stage.within(node.scope)), name=node.name)
             node = node.replace(inner=_ending_with(node.inner, record))
         elif node.has(Trait.SKIPS_STEPS) and node.inner.has(Trait.COMBINES_CALLS):
             node = node.replace(inner=Program([_added(_RecordSkipped(), node.inner)]))
@@ -309,7 +316,8 @@ def track_norms(stacked: Mask | None = None) -> Transform:
     recorded too, with updates of zero. The parameter is the one before the step.
 
     Args:
-        stacked: The leaves whose first axis counts layers. They get one norm for each.
+        stacked: Leaves that get one norm for each layer, as all do that an earlier `per_layer` has
+            selected. Unlike that, it changes nothing for the other stages.
 
     Examples:
         >>> tx, w = gradtx.chain(gradtx.track_norms(), gradtx.sgd(0.5)), {"w": jnp.ones(4)}

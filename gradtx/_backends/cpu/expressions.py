@@ -1,12 +1,22 @@
 """The C for one instruction on one element. Its functions are in `arithmetic.h`.
 
-A 16-bit float is held as its bits, and a boolean as 0 or 1.
+A 16-bit float is held as its bits, and a boolean as 0 or 1, and packed codes one by one.
 """
 
 import numpy as np
 from jax import lax
 
-from gradtx._backends.kernel import COPIES, EXACT_CAST, SPREAD, Extent, Kernel, Unfusable, name_of
+from gradtx._backends.kernel import (
+    COPIES,
+    EXACT_CAST,
+    PACK,
+    SPREAD,
+    UNPACK,
+    Extent,
+    Kernel,
+    Unfusable,
+    name_of,
+)
 from gradtx._backends.listing import Instruction
 
 _TYPES = {
@@ -49,7 +59,7 @@ def expression(kernel: Kernel, instruction: Instruction, given: list[str], kind:
     """`given` has the C for each of its inputs, and `kind` is the type that holds its result."""
     name = name_of(instruction)
     source, target = kernel.dtype(instruction.inputs[0]), kernel.dtype(instruction.outputs[0])
-    if name in COPIES or name == SPREAD:
+    if name in (*COPIES, SPREAD, PACK, UNPACK):
         return given[0]
     if name == "select_n" and source.kind == "b":
         if kernel.extent(instruction.inputs[0]) is not Extent.ELEMENT:

@@ -15,7 +15,7 @@ enum { BLOCK_SIZE = 32, TILE_SIZE = SPANS * SPAN_SIZE };
 enum { PIECE_SIZE = 1 << 16 };  // The elements that a thread takes at a time.
 enum { SUM_SIZE = 128 * SPAN_SIZE };  // The elements that are summed in float32, lane by lane.
 
-enum extent { ELEMENT, BLOCK, RUN, SUM };
+enum extent { ELEMENT, PAIR, BLOCK, RUN, SUM };
 static const enum extent extents[BUFFERS] = EXTENTS;
 static const int item_sizes[BUFFERS] = ITEM_SIZES;
 
@@ -42,6 +42,19 @@ TILE_FUNCTION;
 #else
 #define FOR_EACH_ELEMENT _Pragma("GCC ivdep") for (int i = 0; i < n; i++)
 #endif
+
+// Between `n` four-bit codes, a byte each, and their packed bytes. An odd one out fills its byte.
+INLINE void unpack(const uint8_t *restrict packed, uint8_t *restrict codes, int n) {
+  for (int i = 0; i < (n + 1) / 2; i++) {
+    codes[2 * i] = packed[i] & 15;
+    codes[2 * i + 1] = packed[i] >> 4;
+  }
+}
+
+INLINE void pack(uint8_t *restrict packed, const uint8_t *restrict codes, int n) {
+  for (int i = 0; i < n / 2; i++) packed[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+  if (n % 2) packed[n / 2] = codes[n - 1] | codes[n - 1] << 4;
+}
 
 struct leaf {
   char *buffers[BUFFERS];
@@ -74,8 +87,9 @@ static void run_stretch(const struct job *job, const struct leaf *leaf, int64_t 
   for (int k = 0; k < BUFFERS; k++) {
     int64_t index = start;
     if (extents[k] == SUM) continue;
-    if (extents[k] == BLOCK) {
-      index = start / leaf->row * divide_up(leaf->row, BLOCK_SIZE) + start % leaf->row / BLOCK_SIZE;
+    if (extents[k] == PAIR || extents[k] == BLOCK) {
+      int64_t width = extents[k] == PAIR ? 2 : BLOCK_SIZE;
+      index = start / leaf->row * divide_up(leaf->row, width) + start % leaf->row / width;
     } else if (extents[k] == RUN) {
       index = start / leaf->runs[k];
       tile.starts[k] = start % leaf->runs[k];

@@ -26,10 +26,8 @@ from gradtx._backends.tiles import BLOCK
 # processor has other work while it waits for a block's maximum.
 _TILE = 128
 
-# By extent, a value's place in a buffer of the leaf, and in an array that is carried over a tile.
+# By extent, a value's place in a buffer of the leaf.
 _IN_BUFFER = {Extent.ELEMENT: "[at + i]", Extent.BLOCK: "[at / BLOCK_SIZE]", Extent.RUN: "[0]"}
-_IN_TILE = {Extent.ELEMENT: "[span][i]", Extent.BLOCK: "[span]"}
-_TILE_SHAPE = {Extent.ELEMENT: "[SPANS][SPAN_SIZE]", Extent.BLOCK: "[SPANS]"}
 
 
 class Source:
@@ -111,14 +109,23 @@ class Source:
             reads[last_loop].add(i)
         # What one loop hands to a later one goes through a small array.
         carried = [i for i in home if any(i in later for later in reads[home[i] + 1 :])]
-        lines += [f"{self._type(i)} {names[i]}s{_TILE_SHAPE[kernel.extent(i)]};" for i in carried]
+        for i in dict.fromkeys([*carried, *sorted(kernel.pairs)]):
+            shape = "[SPANS][SPAN_SIZE]" if self._is_element(i) else "[SPANS]"
+            lines.append(f"{self._type(i)} {names[i]}s{shape};")
+        # Packed codes are taken apart before the loops, and put together after them.
+        lines += [self._packing("unpack", i) for i in self.arrays if i in kernel.pairs]
         for n, loop in enumerate(loops):
             loaded = {i: self._in_buffer(i) for i in self.arrays if i in reads[n]}
             loaded |= {i: self._in_tile(i) for i in carried if home[i] < n and i in reads[n]}
             stored = [(i, self._in_tile(i)) for i in carried if home[i] == n]
             stored += [(i, self._in_buffer(i)) for i in stores[n]]
             lines += _nested("FOR_EACH_SPAN", self._span(loop, loaded, stored))
+        lines += [self._packing("pack", i) for i in kernel.outputs if i in kernel.pairs]
         return _nested("TILE_FUNCTION", lines)
+
+    def _packing(self, function: str, value: int) -> str:
+        buffer, codes = f"p{self._buffers.index(value)}", f"{self._names[value]}s[0]"
+        return f"{function}({buffer} + from / 2, {codes}, spans * n);"
 
     def _span(
         self, instructions: list[Instruction], loaded: dict[int, str], stored: list[tuple[int, str]]
@@ -150,16 +157,18 @@ class Source:
         return before + (_nested("FOR_EACH_ELEMENT", inside) if inside else []) + after
 
     def _is_element(self, value: int) -> bool:
-        return self.kernel.extent(value) is Extent.ELEMENT
+        return self.kernel.extent(value) in (Extent.ELEMENT, Extent.PAIR)
 
     def _line(self, value: int, expression: str) -> str:
         return f"const {self._type(value)} {self._names[value]} = {expression};"
 
     def _in_buffer(self, value: int) -> str:
+        if value in self.kernel.pairs:
+            return self._in_tile(value)
         return f"p{self._buffers.index(value)}{_IN_BUFFER[self.kernel.extent(value)]}"
 
     def _in_tile(self, value: int) -> str:
-        return f"{self._names[value]}s{_IN_TILE[self.kernel.extent(value)]}"
+        return f"{self._names[value]}s[span]" + ("[i]" if self._is_element(value) else "")
 
     def _type(self, value: int) -> str:
         return "int16_t" if value in self._short else type_of(self.kernel.dtype(value))

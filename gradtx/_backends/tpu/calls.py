@@ -57,6 +57,8 @@ class _Call:
     """The arguments are the scalars in two vectors, of integers and of floats, and the arrays."""
 
     def __init__(self, kernel: Kernel, interpret: bool) -> None:
+        if kernel.pairs:
+            raise Unfusable("the TPU's kernels have no four-bit codes")
         self._kernel, self._interpret = kernel, interpret
         self._arrays = [i for i in kernel.operands if kernel.extent(i) is not Extent.SCALAR]
         # What there is one of for each block or row takes at most a byte an element, with padding.
