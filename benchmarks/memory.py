@@ -20,7 +20,7 @@ import gradtx
 from benchmarks import results
 from benchmarks.footprint import Target
 from benchmarks.llama import LLAMA_1B, Llama
-from benchmarks.recipes import AVERAGE_DECAY, WINDOW, Recipe, clipped_adamw
+from benchmarks.recipes import AVERAGE_DECAY, LAYERS, RATE, WINDOW, Recipe, clipped_adamw
 from benchmarks.sections import Table, at_most, print_sections
 from gradtx import optax as gradtx_optax
 
@@ -79,9 +79,16 @@ def bars(target: Target) -> Table:
     """The recipes that are meant to save the most, each with the most bytes that it may take."""
     window, lean = gradtx.accumulate(WINDOW, "int8"), gradtx.compress_state("int8")
     adamw, average = clipped_adamw(gradtx), gradtx.average_params(AVERAGE_DECAY, dtype="bfloat16")
+    running = gradtx.clip_by_running_norm()
     recipes = {
         "float32, accumulating": (RECIPES["accumulating"].native(), 17.0),
         "lean": (gradtx.chain(lean, adamw), 4.8),
+        "lean, 4-bit state": (gradtx.chain(gradtx.compress_state("int4"), adamw), 3.8),
+        "lean, 4-bit state, running norm": (
+            gradtx.chain(LAYERS, running, gradtx.compress_state("int4"), gradtx.adamw(RATE)),
+            3.8,
+        ),
+        "Adafactor, bfloat16": (gradtx.chain(LAYERS, gradtx.adafactor(RATE)), 2.9),
         "lean, accumulating": (gradtx.chain(window, lean, adamw), 6.1),
         "lean, accumulating after the wrappers": (
             gradtx.chain(gradtx.fused(), gradtx.stochastic_rounding(), lean, window, adamw),
@@ -97,7 +104,7 @@ def bars(target: Target) -> Table:
     for name, (tx, bar) in recipes.items():
         step, dtype = (
             footprint.by_value_and_step(tx),
-            jnp.bfloat16 if "lean" in name else jnp.float32,
+            jnp.float32 if "float32" in name else jnp.bfloat16,
         )
         row = table[name] = {"value_and_step": target.bytes_a_parameter(step, tx, dtype)}
         if "accumulating" in name:

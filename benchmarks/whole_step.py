@@ -21,7 +21,7 @@ from jax.sharding import SingleDeviceSharding
 
 import gradtx
 from benchmarks import harness, results, workloads
-from benchmarks.recipes import DECAY, PRECISION_OPTIONS, RATE, clipped_adamw
+from benchmarks.recipes import DECAY, LAYERS, PRECISION_OPTIONS, RATE, clipped_adamw
 from benchmarks.sections import Table, at_most, print_sections
 from benchmarks.transformer import Model, TrainStep, compiled_bytes, in_backward_pass, plain
 
@@ -114,7 +114,12 @@ def time(model: Model) -> Table:
         return harness.optimizer(lambda *args: step(*args)[1:], tx, params, batches, **options)
 
     contenders = {}
-    for name, tx in {"AdamW": adamw(gradtx), "clip + AdamW": clipped_adamw(gradtx)}.items():
+    recipes = {
+        "AdamW": adamw(gradtx),
+        "clip + AdamW": clipped_adamw(gradtx),
+        "running norm + AdamW": gradtx.chain(LAYERS, gradtx.clip_by_running_norm(), adamw(gradtx)),
+    }
+    for name, tx in recipes.items():
         peer = f"{name}, plain step"
         contenders[peer] = contender(plain, tx)
         contenders[f"{name}, value_and_step"] = contender(in_backward_pass, tx, peer)
@@ -131,6 +136,12 @@ def time(model: Model) -> Table:
             table[name]["Ratio"] = (
                 seconds["median"] / race[figures["peer"]]["step_seconds"]["median"]
             )
+    clipped, unclipped = (
+        table["running norm + AdamW, value_and_step"],
+        table["AdamW, value_and_step"],
+    )
+    clipped["Of the unclipped step"] = clipped["Step, ms"] / unclipped["Step, ms"]
+    at_most(clipped, {"Of the unclipped step": 1.1})
     at_most(table["AdamW, value_and_step"], {"Ratio": 1.05})
     return table
 

@@ -106,7 +106,9 @@ class _Work(NamedTuple):
         def scales_first() -> list[Any]:
             # One kernel then finds all scales. XLA might give each slot's a kernel of its own.
             scales = [i for i in wanted if i in self.scales]
-            found = hints.opaque(self.listing.evaluate(scales, self.known))
+            # If both kernels shared their arithmetic, XLA might store a whole slot between them.
+            scalars = hints.opaque({i: x for i, x in self.known.items() if not x.shape})
+            found = hints.opaque(self.listing.evaluate(scales, self.known | scalars))
             return self.listing.evaluate(wanted, self.known | dict(zip(scales, found, strict=True)))
 
         types = [self.listing.types[i] for i in wanted]

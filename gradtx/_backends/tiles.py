@@ -46,14 +46,18 @@ def gradtx_pack(codes: jax.Array) -> jax.Array:
     """Neighbouring four-bit codes in one byte, the first below. An odd one out fills its byte."""
     padding = [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)]
     pairs = jnp.pad(codes, padding, "edge").reshape(*codes.shape[:-1], -1, 2)
-    return pairs[..., 0] | (pairs[..., 1] << 4)
+    return jnp.sum(pairs << _shifts(pairs.shape), -1, jnp.uint8)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def gradtx_unpack(packed: jax.Array, length: int) -> jax.Array:
     """The inverse of `gradtx_pack`, for a last axis of `length`."""
-    shifts = 4 * lax.broadcasted_iota(jnp.uint8, (*packed.shape, 2), packed.ndim)
-    return ((packed[..., None] >> shifts) & 15).reshape(*packed.shape[:-1], -1)[..., :length]
+    pairs = (packed[..., None] >> _shifts((*packed.shape, 2))) & 15
+    return pairs.reshape(*packed.shape[:-1], -1)[..., :length]
+
+
+def _shifts(shape: tuple[int, ...]) -> jax.Array:
+    return 4 * lax.broadcasted_iota(jnp.uint8, shape, len(shape) - 1)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -7,6 +7,7 @@ from gradtx._chain.rule import Rule
 from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
+from gradtx._optimizers.fine_slots import ByteSlot
 from gradtx._spec.arguments import (
     Beta,
     Fraction,
@@ -32,7 +33,7 @@ class Adamax(Rule):
     elementwise = True
 
     def slots(self) -> dict[str, Slot]:
-        return {"mu": Slot(), "nu": Slot(nonnegative=True)}
+        return {"mu": ByteSlot(), "nu": Slot(nonnegative=True)}
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
         return {"mu_gain": debias(self.b1, t)}

@@ -7,6 +7,7 @@ from gradtx._chain.rule import Rule
 from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
+from gradtx._optimizers.fine_slots import ByteSlot
 from gradtx._spec.arguments import Beta, Hyper, NonNegative, Rate
 from gradtx._spec.numerics import abs_sq, debias, mix, sqrt
 from gradtx._spec.selectors import Mask
@@ -26,7 +27,7 @@ class Adan(Rule):
     elementwise = True
 
     def slots(self) -> dict[str, Slot]:
-        return {"m": Slot(), "v": Slot(), "n": Slot(nonnegative=True), "g": Slot()}
+        return {"m": ByteSlot(), "v": Slot(), "n": Slot(nonnegative=True), "g": Slot()}
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
         weight = 1 - self.b2 if self.diff_weight is None else self.diff_weight

@@ -6,6 +6,7 @@ from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._optimizers.adam import Adam
+from gradtx._optimizers.fine_slots import ByteSlot
 from gradtx._spec.arguments import (
     Beta,
     DType,
@@ -29,8 +30,8 @@ class Ademamix(Adam):
     alpha: Hyper = 5.0
 
     def slots(self) -> dict[str, Slot]:
-        momentum = Slot(dtype=self.mu_dtype)
-        return {"m1": momentum, "m2": momentum, "nu": Slot(nonnegative=True)}
+        fast, slow = Slot(dtype=self.mu_dtype), ByteSlot(dtype=self.mu_dtype)
+        return {"m1": fast, "m2": slow, "nu": Slot(nonnegative=True)}
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         slots["m1"] = mix(slots["m1"], g, self.b1)

@@ -1,4 +1,4 @@
-"""Slots that one byte cannot hold."""
+"""Slots that need more bits than the coarsest formats have."""
 
 from gradtx._storage.layout import Layout
 from gradtx._storage.slots import Slot, Store
@@ -13,3 +13,14 @@ class FineSlot(Slot):
 
     def store(self, layout: Layout, storage: str | None) -> Store | None:
         return super().store(layout, storage and "bfloat16")
+
+
+class ByteSlot(Slot):
+    """A slot that `compress_state` stores in eight bits where it is asked for four.
+
+    Four bits drown a slow average of signed values in noise. Orthogonalising magnifies that noise,
+    and so does a denominator that is a size and not a square, since its codes reach further down.
+    """
+
+    def store(self, layout: Layout, storage: str | None) -> Store | None:
+        return super().store(layout, "int8" if storage == "int4" else storage)

@@ -14,6 +14,7 @@ from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._optimizers.adam import Adam
 from gradtx._optimizers.coefficients import STANDARD, Coefficients, Operands, steps_of
+from gradtx._optimizers.fine_slots import ByteSlot
 from gradtx._optimizers.matrices import MatrixAxes, MatrixRule
 from gradtx._optimizers.missed_weights import MuonLabels
 from gradtx._optimizers.orthogonal import Quintic, orthogonalize
@@ -53,7 +54,7 @@ class Muon(Rule):
     elementwise = True
 
     def slots(self) -> dict[str, Slot]:
-        return {"mu": Slot(dtype=self.mu_dtype)}
+        return {"mu": ByteSlot(dtype=self.mu_dtype)}
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
         now, later = (debias(self.beta, s) if self.bias_correction else 1.0 for s in (t, t + 1))

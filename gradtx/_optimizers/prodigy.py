@@ -9,6 +9,7 @@ from gradtx._chain.chain import recipe
 from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
+from gradtx._optimizers.fine_slots import ByteSlot
 from gradtx._spec.arguments import (
     Beta,
     Flag,
@@ -48,7 +49,7 @@ class Prodigy(DecayingRule):
     def slots(self) -> dict[str, Slot]:
         start = Slot(init=lambda param: param, exact=True)
         moments = {"exp_avg": Slot(), "exp_avg_sq": Slot(nonnegative=True)}
-        return moments | {"grad_sum": Slot(), "params0": start}
+        return moments | {"grad_sum": ByteSlot(), "params0": start}
 
     def carried(self) -> Scalars:
         rate = self.at(jnp.int32(0)).learning_rate * 1.0

@@ -10,6 +10,7 @@ from gradtx._chain.rule import Rule
 from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
+from gradtx._optimizers.fine_slots import ByteSlot
 from gradtx._spec.arguments import (
     Beta,
     DType,
@@ -51,7 +52,7 @@ class Lion(Rule):
     elementwise = True
 
     def slots(self) -> dict[str, Slot]:
-        return {"mu": Slot(dtype=self.mu_dtype)}
+        return {"mu": ByteSlot(dtype=self.mu_dtype)}
 
     def apply(self, g: jax.Array, slots: Slots, scalars: Scalars, leaf: LeafView) -> jax.Array:
         blend = mix(slots["mu"], g, self.b1)

@@ -162,6 +162,8 @@ class Blocks(Format):
                 jnp.int32
             )
         codes = jnp.maximum(levels - tiles.gradtx_spread(floor, length), least_code)
+        # XLA may compute `x` a second time for the codes, and end an ulp higher than for the scale.
+        codes = jnp.minimum(codes, (1 << (self.bits - self.signed)) - 1)
         codes = jnp.where(levels == 0, 0, codes)
         if not self.signed:
             return codes.astype(jnp.uint8), exponents

@@ -50,8 +50,8 @@ class Nibbles(Format):
         return tiles.gradtx_pack(codes), scales
 
     def decode(self, stored: Encoded) -> jax.Array:
-        packed, scales = stored
-        codes = tiles.gradtx_unpack(packed, 2 * packed.shape[-1] - self.is_odd)
+        pairs, scales = stored
+        codes = tiles.gradtx_unpack(pairs, 2 * pairs.shape[-1] - self.is_odd)
         return self.codes.decode((codes, scales))
 
 
@@ -68,14 +68,15 @@ class EvenSteps(Format):
         noise = jnp.uint32(2**31) if noise is None else (noise & np.uint32(0xFFFF0000)) | 0x8000
         sevenths = rounding.upper_bits(jnp.abs(x) * (1 / _MOST), _STEP_MANTISSA, noise)
         sevenths = jnp.where(sevenths < _LEAST_STEP, 0, sevenths).astype(jnp.int32)
-        scales = tiles.gradtx_block_max(sevenths)
-        inverse = 1 / _step(jnp.maximum(scales, _LEAST_STEP))
+        scales = tiles.gradtx_block_max(sevenths).astype(jnp.uint16)
+        largest = scales.astype(jnp.int32)
+        inverse = 1 / _step(jnp.maximum(largest, _LEAST_STEP))
         noisy = jnp.abs(x) * tiles.gradtx_spread(inverse, length) + rounding.from_one_to_two(noise)
-        is_largest = sevenths == tiles.gradtx_spread(scales, length)
+        is_largest = sevenths >= tiles.gradtx_spread(largest, length)
         sizes = jnp.where(is_largest, _MOST, jnp.clip(noisy.astype(jnp.int32) - 1, 0, _MOST))
         sizes = jnp.where(sevenths == 0, 0, sizes)
         codes = jnp.where((x < 0) & (sizes > 0), sizes + _MINUS, sizes)
-        return codes.astype(jnp.uint8), scales.astype(jnp.uint16)
+        return codes.astype(jnp.uint8), scales
 
     def decode(self, stored: Encoded) -> jax.Array:
         codes = jnp.asarray(stored[0]).astype(jnp.int32)

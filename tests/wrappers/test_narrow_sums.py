@@ -103,7 +103,7 @@ def test_a_bfloat16_sum_has_first_and_second_derivatives():
 
 
 def test_an_8_bit_sum_refuses_a_derivative():
-    with pytest.raises(TypeError, match='"int8" cannot be differentiated'):
+    with pytest.raises(TypeError, match='"int8" or "int4" cannot be differentiated'):
         jax.eval_shape(lambda rate: jax.grad(after_two_windows)(rate, "int8"), 0.5)
 
 
