@@ -52,6 +52,7 @@ nav:
       - Muon and SOAP: matrices.md
       - Learning-rate schedules: schedules.md
       - Parameter groups: groups.md
+      - Scanned layers: layers.md
       - Per-layer learning rates: rates.md
       - Gradient accumulation: accumulation.md
       - Config files: configs.md
@@ -59,7 +60,7 @@ nav:
   - Speed and memory:
       - Fused kernels and packing: fused.md
       - Reducing memory: memory.md
-      - Mixed precision and 8-bit state: precision.md
+      - Mixed precision and compressed state: precision.md
       - Row-sparse updates: sparse.md
       - Several devices and hosts: devices.md
   - During a run:

@@ -81,7 +81,8 @@ def run(tx, params, state, first, overflow_at=None):
 
 
 watch = gradtx.chain(
-    gradtx.track_norms(stacked=select("h/*")),
+    gradtx.per_layer(select("h/*")),
+    gradtx.track_norms(),
     gradtx.skip_nonfinite(),
     gradtx.clip_by_global_norm(1.0),
 )

@@ -155,7 +155,7 @@ def test_the_update_has_finite_derivatives_at_a_zero_gradient(name):
 
     zeros = jax.tree.map(jnp.zeros_like, PARAMS)
     differentiate = jax.jit(jax.grad(after, (0, 1)))
-    if name in ("accumulate_int8", "compress_int8"):
+    if name in ("accumulate_int8", "compress_int8", "compress_int4"):
         with pytest.raises(TypeError, match="cannot be differentiated"):
             differentiate(PARAMS, zeros)
     else:

@@ -97,4 +97,5 @@ def test_matches_the_plain_reference_when_fused(seed):
     features = with_rate([FUSED, *(FEATURES[name] for name in names)])
     replicas, use_step = replicas_for(names), not seed % 2
     calls = assert_follows_the_model(features, seed, use_step, replicas, on_devices=True)
-    assert calls or "clip_by_norm" in names  # Its sum over a leaf leaves the work to XLA.
+    # A sum over a leaf leaves the work to XLA.
+    assert calls or not {"clip_by_norm", "clip_by_running_norm"}.isdisjoint(names)

@@ -69,12 +69,11 @@ class EvenSteps(Format):
         sevenths = rounding.upper_bits(jnp.abs(x) * (1 / _MOST), _STEP_MANTISSA, noise)
         sevenths = jnp.where(sevenths < _LEAST_STEP, 0, sevenths).astype(jnp.int32)
         scales = tiles.gradtx_block_max(sevenths).astype(jnp.uint16)
-        largest = scales.astype(jnp.int32)
-        inverse = 1 / _step(jnp.maximum(largest, _LEAST_STEP))
-        noisy = jnp.abs(x) * tiles.gradtx_spread(inverse, length) + rounding.from_one_to_two(noise)
-        is_largest = sevenths >= tiles.gradtx_spread(largest, length)
-        sizes = jnp.where(is_largest, _MOST, jnp.clip(noisy.astype(jnp.int32) - 1, 0, _MOST))
-        sizes = jnp.where(sevenths == 0, 0, sizes)
+        largest = tiles.gradtx_spread(scales.astype(jnp.int32), length)
+        inverse = tiles.gradtx_spread(1 / _step(jnp.maximum(scales, _LEAST_STEP)), length)
+        noisy = jnp.abs(x) * inverse + rounding.from_one_to_two(noise)
+        sizes = jnp.clip(noisy.astype(jnp.int32) - 1, 0, _MOST)
+        sizes = jnp.where(largest == 0, 0, jnp.where(sevenths >= largest, _MOST, sizes))
         codes = jnp.where((x < 0) & (sizes > 0), sizes + _MINUS, sizes)
         return codes.astype(jnp.uint8), scales
 

@@ -41,6 +41,7 @@ CHAINS = {
     "accumulate": chain(gradtx.accumulate(2, "int8"), CLIP, ADAMW),
     "noise": gradtx.noisy_sgd(0.1, key=1),
     "tracked": chain(gradtx.track_norms(), CLIP, ADAMW),
+    "int4": chain(gradtx.compress_state("int4"), ADAMW),
     "lean": chain(gradtx.fused(), gradtx.compress_state("int8"), ADAMW),
     "offloaded": chain(gradtx.offload_state(), ADAMW),
 }

@@ -44,7 +44,7 @@ def problem(dtype="float32", steps=3, shapes=SHAPES, lead=()):
 # These reduce over a leaf in the midst of their work.
 THROUGH_XLA = {"adafactor", "fromage", "lamb", "lars", "muon", "novograd", "polyak_sgd", "prodigy"}
 THROUGH_XLA |= {"sm3", "unitwise", "blockwise", "zero_nans", "clip", "packed"}
-THROUGH_XLA |= {"normuon", "hyperball"}
+THROUGH_XLA |= {"normuon", "hyperball", "per_layer", "clip_by_running_norm"}
 
 
 @pytest.mark.mostly_swept("sgd", "adamw", "lion")
@@ -72,13 +72,14 @@ PRECISIONS = {
     "bfloat16": ("bfloat16", chain()),
     "float16": ("float16", chain()),
     "int8": ("float32", INT8),
+    "int4": ("bfloat16", gradtx.compress_state("int4")),
     "stochastic, int8": ("bfloat16", chain(gradtx.stochastic_rounding(), INT8)),
     "float16, master 32": ("float16", gradtx.master_weights()),
     "float16, master 24": ("float16", gradtx.master_weights(24)),
 }
 
 
-@pytest.mark.mostly_swept("float32-True", "master 24, int8-True")
+@pytest.mark.mostly_swept("float32-True", "master 24, int8-True", "int4-True")
 @pytest.mark.parametrize("use_step", [True, False])
 @pytest.mark.parametrize("name", PRECISIONS)
 def test_every_precision_agrees_and_a_skipped_step_changes_no_bit(name, use_step):

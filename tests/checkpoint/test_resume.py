@@ -88,6 +88,8 @@ class Job:
 CHAINS = {
     "wide": chain(gradtx.accumulate(2), ZERO, gradtx.packed(), gradtx.clip_by_global_norm(1), ADAM),
     "int8": chain(gradtx.packed(), ZERO, gradtx.accumulate(2), gradtx.compress_state("int8"), ADAM),
+    "int4": chain(ZERO, gradtx.compress_state("int4"), gradtx.adam(1e-3)),
+    "layers": chain(gradtx.per_layer(gradtx.select("w")), ZERO, gradtx.novograd(1e-2)),
 }
 job = functools.cache(lambda name, n, mapper: Job(CHAINS[name], n, mapper))
 
@@ -103,6 +105,10 @@ job = functools.cache(lambda name, n, mapper: Job(CHAINS[name], n, mapper))
         ("int8", (8, "shard_map"), (8, "shard_map")),
         ("int8", (8, "shard_map"), (3, "pmap")),
         ("int8", (3, "pmap"), (3, "pmap")),
+        ("int4", (8, "shard_map"), (8, "shard_map")),
+        ("int4", (8, "shard_map"), (3, "pmap")),
+        ("layers", (3, "shard_map"), (3, "shard_map")),
+        ("layers", (8, "shard_map"), (3, "pmap")),
     ],
     ids=str,
 )
@@ -116,7 +122,7 @@ def test_resuming_mid_window_on_any_number_of_replicas(name, first, second, tmp_
     resumed, unbroken = new.run(range(3, 8), params, loaded), old.run(range(3, 8), params, state)
     if first == second:
         assert_same_bits(resumed, unbroken)
-    assert_close(resumed[0], unbroken[0], 1e-6 if name == "wide" else 2e-3)
+    assert_close(resumed[0], unbroken[0], 2e-3 if "int" in name else 1e-6)
 
 
 def test_sums_are_stored_for_each_replica_and_load_without_data_parallel():

@@ -28,6 +28,7 @@ CHAINS = {
     "adamw": ([], [ADAM]),
     "fused after": ([], [gradtx.fused(), MASTER, ADAM]),
     "fused before": ([gradtx.fused()], [MASTER, ADAM]),
+    "int4": ([], [gradtx.compress_state("int4"), ADAM]),
     "int8": ([], [gradtx.master_weights(24), INT8, ADAM]),
     "packed after": ([], [MASTER, gradtx.packed(), ADAM]),
     "packed before": ([gradtx.packed()], [ADAM]),

@@ -65,13 +65,14 @@ def test_equals_the_dense_rule_when_every_row_is_touched(tx):
     assert_close(train(tx, table, rows)[0], train(tx, table, grads)[0], 1e-6)
 
 
-@pytest.mark.mostly_swept("front2-*-False")
+@pytest.mark.mostly_swept("front3-*-False")
 @pytest.mark.parametrize("use_step", [False, True])
 @pytest.mark.parametrize(
     ("front", "dtype"),
     [
         (chain(gradtx.static_loss_scale(2.0), gradtx.clip_by_global_norm(1.0)), "float32"),
         (chain(gradtx.clip_by_norm(1.0), gradtx.compress_state("int8")), "float32"),
+        (chain(gradtx.clip_by_running_norm(warmup=1), gradtx.compress_state("int4")), "float32"),
         (chain(gradtx.skip_spikes(1.01, warmup_steps=1), gradtx.master_weights(24)), "bfloat16"),
         (chain(gradtx.stochastic_rounding(), gradtx.compress_state("bfloat16")), "bfloat16"),
         (gradtx.partition({0: gradtx.trace(0.5), 1: gradtx.clip(0.1)}, {"table": 0, "w": 1}), "f"),
