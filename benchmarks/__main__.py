@@ -16,6 +16,7 @@ from typing import Any
 BENCHMARKS = {
     "suite": "the optimizer's step beside Optax and PyTorch",
     "training": "whole train steps beside Optax",
+    "swap": "the steps and compiles of common programs on `gradtx.optax` beside Optax",
     "finetune": "the memory, time and loss of the GPT-2 example beside Optax",
     "muon": "Muon's step beside Optax's",
     "checkpoints": "saving and loading a state",

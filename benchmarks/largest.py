@@ -23,7 +23,7 @@ from benchmarks.recipes import LAYERS, clipped_adamw
 from benchmarks.sections import Table, as_text
 
 GIGABYTES = (16, 24, 40, 80)
-DEPTHS = range(8, 100)
+WIDTHS = range(1024, 16384, 256)
 
 
 class Recipe(NamedTuple):
@@ -48,26 +48,31 @@ RECIPES = {
 PARTS = {name: recipe.title for name, recipe in RECIPES.items()}
 
 
-def of_depth(layers: int) -> Llama:
-    """Llama's proportions: about 128 of width for each layer."""
-    width = 256 * (layers // 2)
-    return LLAMA_1B._replace(
-        layers=layers, width=width, key_width=width // 4, hidden=7 * width // 2
-    )
+def of_width(width: int) -> Llama:
+    """Llama's proportions, with a layer for each 128 of width."""
+    changes = {"key_width": width // 4, "hidden": 7 * width // 2, "layers": width // 128}
+    return LLAMA_1B._replace(width=width, **changes)
 
 
-def size(layers: int) -> int:
-    return workloads.size(of_depth(layers).shapes())
+def size(model: Llama) -> int:
+    return workloads.size(model.shapes())
 
 
-def deepest(limit: float, bytes_each: Callable[[int], float], start: int) -> int:
-    """The most layers that fit. Bytes a parameter change slowly, so `start` gives a close guess."""
-    layers = max(n for n in DEPTHS if size(n) * bytes_each(start) <= limit)
-    while size(layers) * bytes_each(layers) > limit:
+def largest(limit: float, bytes_each: Callable[[Llama], float], near: Llama) -> Llama:
+    """The most layers that fit, at the width that the bytes a parameter of `near` suggest."""
+    wanted = limit / bytes_each(near)
+    model = min(map(of_width, WIDTHS), key=lambda x: abs(size(x) - wanted))
+
+    def fits(layers: int, measured: Llama | None = None) -> bool:
+        candidate = model._replace(layers=layers)
+        return size(candidate) * bytes_each(measured or candidate) <= limit
+
+    layers = max(n for n in range(1, 2 * model.layers) if fits(n, measured=model))
+    while not fits(layers):
         layers -= 1
-    while size(layers + 1) * bytes_each(layers + 1) <= limit:
+    while fits(layers + 1):
         layers += 1
-    return layers
+    return model._replace(layers=layers)
 
 
 def row(recipe: Recipe) -> dict[str, float]:
@@ -77,14 +82,13 @@ def row(recipe: Recipe) -> dict[str, float]:
         step = footprint.by_update(recipe.tx, optax.apply_updates)
 
     @functools.cache
-    def bytes_each(layers: int) -> float:
-        target = footprint.Target("h100", of_depth(layers))
-        return target.bytes_a_parameter(step, recipe.tx, recipe.dtype)
+    def bytes_each(model: Llama) -> float:
+        return footprint.Target("h100", model).bytes_a_parameter(step, recipe.tx, recipe.dtype)
 
-    layers, found = LLAMA_1B.layers, {}
+    model, found = LLAMA_1B, {}
     for limit in GIGABYTES:
-        layers = deepest(limit * 1e9, bytes_each, layers)
-        found[f"{limit} GB"] = size(layers) / 1e9
+        model = largest(limit * 1e9, bytes_each, model)
+        found[f"{limit} GB"] = size(model) / 1e9
     return found
 
 

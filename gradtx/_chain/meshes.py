@@ -81,7 +81,8 @@ def plan_shardings(plan: States, tree: Tree, mesh: Any, shard_over: Hashable = N
     def of_slot(entry: SlotPlan, leaf: Leaf, store: Store) -> Any:
         layout, shapes = leaf.layout, store.shapes
         specs = {tuple(sharding_on(mesh, tree.values[i]).spec) for i in leaf.members}
-        spec = specs.pop() if len(specs) == 1 and store.mirrors else ()
+        spec = specs.pop() if len(specs) == 1 else ()
+        spec = spec if store.mirrors else spec[: len(layout.layers)]
         lead = (None,) * len(layout.lead)
         mapped = entry.per_replica + (layout.axes if store.mirrors else ())
         if not mapped:

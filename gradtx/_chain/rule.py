@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx._chain.flow import Flow
 from gradtx._chain.leaf_counts import LeafCounts, leaf_plans, leaf_slots, refuse_resting_leaves
@@ -148,10 +149,7 @@ class Rule(Stage):
         _check_entries([*self.slots(), *self.carried()])
         routes = self.routes(flow.shown)
         flow = _own_leaves(self, flow, routes)
-        carried = {
-            name: jnp.asarray(x, flow.scalar_dtype) if numerics.is_real(x) else jnp.asarray(x)
-            for name, x in self.carried().items()
-        }
+        carried = {name: _first_scalar(x, flow) for name, x in self.carried().items()}
         plans = _slot_plans(self, flow, routes)
         if counts_leaves(self, flow):
             _check_entries([*plans, *leaf_slots(self)])
@@ -206,6 +204,12 @@ class Rule(Stage):
 
     def _has_slots(self, flow: Flow) -> bool:
         return bool(self.slots())
+
+
+def _first_scalar(x: Any, flow: Flow) -> Any:
+    """A number stays NumPy's, since a JAX array would belong to the mesh that is set now."""
+    xp: Any = jnp if isinstance(x, jax.core.Tracer) else np
+    return xp.asarray(x, flow.scalar_dtype if numerics.is_real(x) else jnp.result_type(x))
 
 
 def has_measure(rule: Rule) -> bool:

@@ -9,6 +9,7 @@ import optax
 
 from gradtx._chain.chain import Chain, as_transform, checked, links_of, scoped
 from gradtx._chain.foreign import GradientTransformation
+from gradtx._chain.program import Node
 from gradtx._chain.transform import Transform
 from gradtx._optax.adapter import Adapter, Part, as_inner, drop_in, with_step
 from gradtx._optax.constructors import documented_as, on_engine
@@ -16,6 +17,8 @@ from gradtx._optax.shapes import Groups, Native, Pending, Series, Shape, Unchang
 from gradtx._optax.window import Window
 from gradtx._optimizers.schedule_free import schedule_free as our_schedule_free
 from gradtx._spec.arguments import PyTree
+from gradtx._spec.selectors import for_functions, one_layer_each
+from gradtx._spec.trees import Tree
 from gradtx._transforms import groups
 from gradtx._wrappers import accumulation, guards, masking
 from gradtx._wrappers.accumulation import Accumulate
@@ -95,14 +98,23 @@ def _series(
     )
 
     def template(params: PyTree) -> dict[Any, Any] | tuple[Any, ...]:
-        pairs = zip(keys, parts, strict=True)
-        states = {key: part.template(params) for key, part in pairs if key is not None}
+        states, nodes = {}, list(tx._program.walk())
+        for key, part in zip(keys, parts, strict=True):
+            own, nodes = nodes[: len(part.tx._links())], nodes[len(part.tx._links()) :]
+            if key is not None:
+                states[key] = part.template(_as_seen_by(own, params))
         return states if names else tuple(states.values())
 
     shape = Series(tuple(part.shape for part in parts), keys, named=bool(names))
     is_foreign = any(part.is_foreign for part in parts)
     fallback = theirs(*map(as_inner, given))
     return drop_in(Part(tx, shape, template, fallback, is_ours, is_foreign), title)
+
+
+def _as_seen_by(nodes: Sequence[Node], params: PyTree) -> PyTree:
+    """Optax's own masks have to see one layer, where those of these stages do."""
+    layers = nodes[0].scope.layers if nodes else None
+    return params if layers is None else for_functions(one_layer_each(Tree(params), layers))
 
 
 @documented_as(optax.chain)

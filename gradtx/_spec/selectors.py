@@ -165,11 +165,7 @@ def per_position(settings: Any, tree: Tree, what: str) -> list[Any]:
     """Spreads a tree of settings, a prefix of one, or a function that makes one, over `tree`."""
     if all(value is None for value in tree.values):
         return [None] * len(tree.values)
-    if is_function(settings):
-        # It may ask whether a leaf is an array.
-        arrays = [jnp.zeros_like(x) if isinstance(x, _Layer) else _dense(x) for x in tree.values]
-        settings = settings(tree.like(arrays))
-    given = Tree(settings)
+    given = Tree(settings(for_functions(tree)) if is_function(settings) else settings)
     found = dict(zip(given.keys, given.values, strict=True))
     above = [longest_prefix(keys, found) for keys in tree.keys]
     missing = [
@@ -202,6 +198,13 @@ def evaluate(mask: Any, tree: Tree) -> list[bool]:
         if isinstance(flag, jax.core.Tracer | str) or np.size(flag) != 1:
             raise Misuse(f"the mask must hold one concrete boolean for {path!r}, not {flag!r}.")
     return [bool(flag) for flag in flags]
+
+
+def for_functions(tree: Tree) -> PyTree:
+    """The parameters as a user's function gets them. It may ask whether a layer is an array."""
+    return tree.like(
+        [jnp.zeros_like(x) if isinstance(x, _Layer) else _dense(x) for x in tree.values]
+    )
 
 
 def _dense(value: object) -> Any:

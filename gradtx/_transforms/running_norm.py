@@ -1,10 +1,12 @@
 """Clipping each leaf against its own history."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx._chain.rule import Rule
 from gradtx._chain.runner import Scalars
@@ -19,6 +21,9 @@ from gradtx._transforms.clipping import shrinkage
 # Below one, the running norm could only shrink.
 Factor = Annotated[Hyper, Number(1, math.inf, "[)")]
 
+# In the warm-up, the least norm is out of date once so many in a row are so many times as large.
+_PATIENCE, _FAR_ABOVE = 10, 10.0
+
 
 class ClipByRunningNorm(Rule):
     max_norm: Hyper
@@ -31,8 +36,12 @@ class ClipByRunningNorm(Rule):
     depends_on_count = False
 
     def slots(self) -> dict[str, Slot]:
-        """The norm is zero until the leaf has had a gradient."""
-        return {"norm": Slot(nonnegative=True, exact=True, shape=lambda shape: ())}
+        """`norm` is zero until the leaf has had a gradient. `streak` counts those far above it."""
+        number = Slot(nonnegative=True, exact=True, shape=lambda shape: ())
+        return {"norm": number, "streak": number}
+
+    def is_disposable(self, scalars: Mapping[str, np.ndarray]) -> bool:
+        return True
 
     def scalars(self, t: jax.Array, last: Scalars) -> Scalars:
         return {"warms_up": t <= self.warmup}
@@ -43,9 +52,13 @@ class ClipByRunningNorm(Rule):
         warms_up = scalars["warms_up"] | is_new
         limit = jnp.where(warms_up, self.max_norm, self.factor * usual)
         clipped = jnp.minimum(norm, limit)
-        least = jnp.where(is_new, clipped, jnp.minimum(usual, clipped))
+        is_far_above = scalars["warms_up"] & ~is_new & (clipped > _FAR_ABOVE * usual)
+        streak = jnp.where(is_far_above, slots["streak"] + 1, 0)
+        least = jnp.where(is_new | (streak == _PATIENCE), clipped, jnp.minimum(usual, clipped))
         new = jnp.where(warms_up, least, numerics.mix(usual, clipped, self.decay))
-        slots["norm"] = jnp.where((norm > 0) & jnp.isfinite(norm), new, usual)
+        counts = (norm > 0) & jnp.isfinite(norm)
+        slots["norm"] = jnp.where(counts, new, usual)
+        slots["streak"] = jnp.where(counts, streak % _PATIENCE, slots["streak"])
         return g * numerics.cast(shrinkage(norm, limit), g.dtype)
 
 
@@ -64,7 +77,9 @@ def clip_by_running_norm(
 
     Args:
         max_norm: Each leaf's limit during the warm-up, and at its first gradient.
-        warmup: The number of steps in which γ is the least clipped norm so far.
+        warmup: The number of steps in which γ is the least clipped norm so far. If ten norms in
+            a row are over ten times that, it starts again from the last. LoRA's first gradients are
+            that small, and γ could take thousands of steps to grow out of them.
 
     Examples:
         >>> tx, g = gradtx.clip_by_running_norm(factor=2.0, warmup=1), jnp.array([0.3, 0.4])

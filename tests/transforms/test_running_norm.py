@@ -35,7 +35,7 @@ def by_the_paper(grads, max_norm, factor, decay, warmup):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.complex64])
 @pytest.mark.parametrize("arguments", [(), (0.3, 1.5, 0.7, 5)], ids=["defaults", "others"])
 def test_follows_the_paper(arguments, dtype):
-    sizes = np.exp(np.random.default_rng(0).normal(size=(300, 1, 1)), dtype=np.float32) / 5
+    sizes = np.exp(np.random.default_rng(0).normal(size=(300, 1, 1)) / 2, dtype=np.float32) / 5
     grads = np.asarray(gradients(300, (3, 4), dtype)) * sizes
     expected = by_the_paper(grads, *(arguments or (1.0, 1.05, 0.98, 100)))
     assert_close(clipped(gradtx.clip_by_running_norm(*arguments), grads)[0], expected, 1e-6)
@@ -49,6 +49,28 @@ def test_a_gradient_that_is_zero_or_not_finite_leaves_the_norm_alone(warmup):
     assert_close(norms, np.array([0, 0, 0, *[0.5] * 6]))
     assert updates[np.array([0, 3, 4, 8]), 0].tolist() == [0, 0.25, 0, 0.25]
     assert np.isnan(updates[np.array([1, 5, 6])]).all()  # So that a later guard sees them.
+
+
+def test_a_gradient_that_grows_from_zero_is_not_held_at_its_first_size():
+    """As LoRA's first factor does, while the rate warms up."""
+    grads = 1e-6 * jnp.arange(101.0)[:, None] ** 2
+    assert clipped(gradtx.clip_by_running_norm(), grads)[0][-1, 0] > grads[-1, 0] / 4
+
+
+@pytest.mark.parametrize(("spikes", "norm"), [(9, 0.01), (10, 1.0)])
+def test_only_ten_large_norms_in_a_row_raise_the_least_one(spikes, norm):
+    grads = jnp.array([0.01, *[5.0] * 9, 0.02, *[5.0] * spikes])[:, None]
+    assert clipped(gradtx.clip_by_running_norm(), grads)[1][-1] == pytest.approx(norm)
+
+
+def test_its_history_starts_again_where_layers_are_added():
+    def chain(*first):
+        return gradtx.chain(*first, gradtx.clip_by_running_norm(), gradtx.adam(0.1))
+
+    old, new, w = chain(), chain(gradtx.per_layer(True)), jnp.ones((2, 3))
+    state = gradtx.migrate_state(old, old.step(w, old.init(w), w)[1], w, new, jnp.ones((3, 3)))
+    assert state["clip_by_running_norm"]["norm"].tolist() == [0, 0, 0]
+    assert state["adam"]["mu"][:2].all()
 
 
 def test_a_leaf_that_starts_after_the_warm_up_is_clipped_to_max_norm():

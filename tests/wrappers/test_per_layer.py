@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import AxisType, NamedSharding
 
 import gradtx
 from gradtx import chain, select
+from gradtx import optax as drop_in
 from tests import cases
 from tests.autodiff import models
 from tests.helpers import (
@@ -128,6 +130,36 @@ def test_equals_the_same_chain_on_the_unrolled_model(name):
     assert_as_unrolled(
         chain(BLOCKS, OWN[name]), OWN[name], tol=5e-4 if name in ("soap", "hyperball") else 2e-5
     )
+
+
+def matrices(params):
+    return jax.tree.map(lambda x: x.ndim == 2, params)
+
+
+@pytest.mark.mostly_swept("muon")
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda o: o.contrib.muon(0.02), id="muon"),
+        pytest.param(
+            lambda o: o.chain(o.masked(o.scale_by_rms(), matrices), o.sgd(0.01)), id="masked"
+        ),
+        pytest.param(lambda o: o.sm3(0.1), id="sm3"),
+        pytest.param(lambda o: o.adafactor(0.1, 4), id="adafactor"),
+    ],
+)
+def test_in_a_chain_with_optaxs_state(make):
+    shapes = SHAPES | {"blocks": {"w": (LAYERS, 6, 8), "b": (LAYERS, 8)}}
+    assert_as_unrolled(drop_in.chain(BLOCKS, make(drop_in)), make(optax), shapes, 1e-4)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_each_slot_is_divided_as_the_layers_are(kind):
+    mesh = jax.make_mesh((LAYERS,), ("x",), (kind,), devices=jax.devices()[:LAYERS])
+    params = jax.device_put(jnp.ones((LAYERS, 4, 4)), NamedSharding(mesh, jax.P("x")))
+    with jax.set_mesh(mesh):
+        state = chain(ALL, gradtx.clip_by_running_norm(), gradtx.soap(0.1)).init(params)
+    assert {x.sharding.shard_shape(x.shape)[0] for x in jax.tree.leaves(state) if x.ndim} == {1}
 
 
 def test_the_stages_before_it_and_beside_it_see_whole_leaves():
