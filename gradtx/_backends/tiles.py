@@ -50,10 +50,10 @@ def gradtx_pack(codes: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def gradtx_unpack(packed: jax.Array, length: int) -> jax.Array:
+def gradtx_unpack(pairs: jax.Array, length: int) -> jax.Array:
     """The inverse of `gradtx_pack`, for a last axis of `length`."""
-    pairs = (packed[..., None] >> _shifts((*packed.shape, 2))) & 15
-    return pairs.reshape(*packed.shape[:-1], -1)[..., :length]
+    codes = (pairs[..., None] >> _shifts((*pairs.shape, 2))) & 15
+    return codes.reshape(*pairs.shape[:-1], -1)[..., :length]
 
 
 def _shifts(shape: tuple[int, ...]) -> jax.Array:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +18,8 @@ from gradtx._chain.plans import blank_state, layout_of, over_arrays
 from gradtx._chain.program import Link, Program, States
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
+from gradtx._optax import original
+from gradtx._optax.eager import suits_optax
 from gradtx._optax.finishing import finished_updates
 from gradtx._optax.precision import slots_as_in_optax
 from gradtx._optax.shapes import Shape, by_link, by_name
@@ -24,6 +27,12 @@ from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import varying_axes
 from gradtx._spec.errors import Misuse, blaming, quoted, warn
 from gradtx._spec.trees import Tree, is_array, longest_prefix
+from gradtx._spec.values import Reduced
+
+Recipe = Callable[[], Any]
+"""Gives the public call that builds a transform, as `pickle` wants it."""
+
+DECLINED = ": Optax's own code runs this call, since gradtx cannot: "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +50,8 @@ class Part:
     """Whether it has a stage that Optax lacks, and so can run only on our engine."""
     is_foreign: bool = False
     """Whether it has a stage that we lack."""
+    twin: Any = None
+    """The same in Optax's code alone, if that gives the same results for float32 leaves."""
 
     @property
     def uses_engine(self) -> bool:
@@ -70,7 +81,7 @@ class Adapter(Transform):
         return Program(self.part.tx._program.nodes, as_optax=not self.part.is_ours)
 
     def init(self, params: PyTree) -> Any:
-        if not (self.part.uses_engine and (self.part.is_ours or _suits_engine(params))):
+        if not (self.part.uses_engine and (self.part.is_ours or suits_engine(params))):
             return self.part.fallback.init(params)
         try:
             return self._init(params)
@@ -104,9 +115,12 @@ class Adapter(Transform):
         backend: Backend | None = None,
     ) -> tuple[PyTree, Any]:
         part = self.part
+        if part.twin is not None and suits_optax(grads, state, params, self._has_moments):
+            updates, state = part.twin.update(grads, state, params, **extra)
+            return original.apply_updates(params, updates) if apply else updates, state
         if part.is_ours:
             self._refuse_shards(grads if params is None else params)
-        if not part.uses_engine or not (part.is_ours or _suits_engine(params, grads, state)):
+        if not part.uses_engine or not (part.is_ours or suits_engine(params, grads, state)):
             return self._by_optax(grads, state, params, extra, apply)
         try:
             program, shape = self._program, part.shape.for_steps()
@@ -117,7 +131,7 @@ class Adapter(Transform):
             if part.is_ours:
                 raise
             results = self._by_optax(grads, state, params, extra, apply)
-            warn(f"{self.title}: Optax's own code runs this call, since gradtx cannot: {error}")
+            warn(f"{self.title}{DECLINED}{error}")
             return results
 
     def _by_optax(
@@ -136,6 +150,10 @@ class Adapter(Transform):
                 "one array cut into parts, whose norms span the devices, and Optax's for separate "
                 "arrays. For the first, use `gradtx.chain`; for the second, `check_vma=False`."
             )
+
+    @functools.cached_property
+    def _has_moments(self) -> bool:
+        return any(node.stage._normalizes for node in self.part.tx._program.everything())
 
     @functools.cached_property
     def _fallback(self) -> Transform:
@@ -169,6 +187,11 @@ class Adapter(Transform):
     def __deepcopy__(self, memo: Any) -> "Adapter":
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if (recipe := vars(self).get("recipe")) is None:
+            return super().__reduce__()
+        return operator.attrgetter("init.__self__"), (Reduced(*recipe()),)
+
     # Optax's transforms are closures, and compare as such.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -176,7 +199,26 @@ class Adapter(Transform):
 class DropIn(optax.GradientTransformationExtraArgs):
     """Optax's pair of functions, which here are an `Adapter`'s methods."""
 
-    __slots__ = ()
+    recipe: Recipe | None = None
+    title = ""
+    why_optax = ""
+    """Why they are Optax's own functions instead, if they are."""
+    inner: Sequence[Any] = ()
+    """The transforms that it was built from."""
+
+    def pickle_as(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        if adapter := self._transform:
+            vars(adapter)["recipe"] = recipe
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.recipe() if self.recipe else super().__reduce_ex__(protocol)
+
+    def __copy__(self) -> "DropIn":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "DropIn":
+        return self
 
     def step(self, grads: PyTree, state: Any, params: PyTree, **extra: Any) -> tuple[PyTree, Any]:
         """`update` and `apply_updates` in one, and often cheaper. Returns params and state."""
@@ -190,8 +232,10 @@ class DropIn(optax.GradientTransformationExtraArgs):
         return tx if isinstance(tx, Adapter) and tuple(self) == (tx.init, tx.update) else None
 
 
-def drop_in(part: Part, title: str) -> DropIn:
-    return DropIn(*Adapter(part, title))
+def drop_in(part: Part, title: str, inner: Sequence[Any] = ()) -> DropIn:
+    pair = DropIn(*Adapter(part, title))
+    pair.title, pair.inner = title, inner
+    return pair
 
 
 def as_inner(tx: Any) -> Any:
@@ -200,9 +244,11 @@ def as_inner(tx: Any) -> Any:
     return DropIn(*adapter.replace(is_inner=True)) if isinstance(adapter, Adapter) else tx
 
 
-def with_step(original: Any) -> DropIn:
+def left_to_optax(tx: Any, title: str, why: str, inner: Sequence[Any] = ()) -> DropIn:
     """One of Optax's own transforms, which the engine cannot take, with the method `step`."""
-    return DropIn(*optax.with_extra_args_support(original))
+    pair = DropIn(*optax.with_extra_args_support(tx))
+    pair.title, pair.why_optax, pair.inner = title, why, inner
+    return pair
 
 
 def _completed(program: Program, blank: States, found: States) -> States:
@@ -224,7 +270,7 @@ def _completed(program: Program, blank: States, found: States) -> States:
     return states
 
 
-def _suits_engine(params: PyTree, grads: PyTree = None, state: Any = None) -> bool:
+def suits_engine(params: PyTree, grads: PyTree = None, state: Any = None) -> bool:
     """Whether the engine reads these leaves as Optax does."""
     values = Tree(grads if params is None else params).values
     if _mapped_axes(values):

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
@@ -11,19 +12,24 @@ from gradtx._chain.chain import Chain, as_transform, checked, links_of, scoped
 from gradtx._chain.foreign import GradientTransformation
 from gradtx._chain.program import Node
 from gradtx._chain.transform import Transform
-from gradtx._optax.adapter import Adapter, Part, as_inner, drop_in, with_step
-from gradtx._optax.constructors import documented_as, on_engine
+from gradtx._optax import original
+from gradtx._optax.adapter import Adapter, Part, as_inner, drop_in, left_to_optax
+from gradtx._optax.constructors import on_engine
 from gradtx._optax.shapes import Groups, Native, Pending, Series, Shape, Unchanged, Wrapping
+from gradtx._optax.stand_ins import in_place_of
 from gradtx._optax.window import Window
 from gradtx._optimizers.schedule_free import schedule_free as our_schedule_free
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.selectors import for_functions, one_layer_each
 from gradtx._spec.trees import Tree
+from gradtx._spec.values import Call, Reduced
 from gradtx._transforms import groups
 from gradtx._wrappers import accumulation, guards, masking
 from gradtx._wrappers.accumulation import Accumulate
 
 Built = tuple[Transform, Shape]
+
+HOLDS_FOREIGN = "it holds a part of Optax's, which expects Optax's own wrapper"
 
 
 def part_of(given: Any) -> Part:
@@ -35,7 +41,7 @@ def part_of(given: Any) -> Part:
     # Optax hands keywords only to the transforms that say they take them.
     pair = optax.with_extra_args_support(given)
     tx = tx if pair is given else GradientTransformation(pair.init, _without_keywords(given))
-    return Part(tx, Unchanged(), _pending, given, is_foreign=True)
+    return Part(tx, Unchanged(), _pending, given, is_foreign=True, twin=pair)
 
 
 def _pending(params: PyTree) -> Pending:
@@ -61,34 +67,35 @@ def _wrapped(
     A foreign part expects Optax's placeholders for hidden leaves, so there Optax's wrapper stays.
     """
     inner = list(inner)
-    original, parts = theirs(*inner), list(map(part_of, inner))
+    by_optax, parts = theirs(*inner), list(map(part_of, inner))
     if any(part.is_foreign for part in parts):
-        return with_step(original)
+        return left_to_optax(by_optax, title, HOLDS_FOREIGN, inner)
     is_ours = any(part.is_ours for part in parts)
     try:
         tx, shape = build(*parts)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
         if is_ours:
             raise
-        return with_step(original)
-    template = theirs(*(optax.identity()._replace(init=cast(Any, x.template)) for x in parts))
+        return left_to_optax(by_optax, title, str(error), inner)
+    template = theirs(*(original.identity()._replace(init=cast(Any, x.template)) for x in parts))
     fallback = theirs(*map(as_inner, inner))
-    return drop_in(Part(tx, shape, template.init, fallback, is_ours), title)
+    twin = _twin(theirs, parts) if title in ("masked", "partition") else None
+    return drop_in(Part(tx, shape, template.init, fallback, is_ours, twin=twin), title, inner)
 
 
 def _series(
     title: str, theirs: Callable[..., Any], given: Sequence[Any], names: Sequence[str] = ()
 ) -> Any:
-    original, parts = theirs(*given), list(map(part_of, given))
+    by_optax, parts = theirs(*given), list(map(part_of, given))
     is_ours = any(part.is_ours for part in parts)
     if all(isinstance(part.shape, Unchanged) for part in parts):
-        return with_step(original)
+        return left_to_optax(by_optax, title, "none of its parts is gradtx's", given)
     try:
         tx = checked(links_of((part.tx for part in parts), title))
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
         if is_ours:
             raise
-        return with_step(original)
+        return left_to_optax(by_optax, title, str(error), given)
     # A stage of ours that keeps nothing has no entry, so adding it changes no checkpoint.
     kept = [not isinstance(x.shape, Native) or bool(x.tx._program.state_names) for x in parts]
     positions = itertools.count()
@@ -108,7 +115,12 @@ def _series(
     shape = Series(tuple(part.shape for part in parts), keys, named=bool(names))
     is_foreign = any(part.is_foreign for part in parts)
     fallback = theirs(*map(as_inner, given))
-    return drop_in(Part(tx, shape, template, fallback, is_ours, is_foreign), title)
+    twin = _twin(theirs, parts)
+    return drop_in(Part(tx, shape, template, fallback, is_ours, is_foreign, twin), title, given)
+
+
+def _twin(theirs: Callable[..., Any], parts: Sequence[Part]) -> Any:
+    return None if any(x.twin is None for x in parts) else theirs(*(x.twin for x in parts))
 
 
 def _as_seen_by(nodes: Sequence[Node], params: PyTree) -> PyTree:
@@ -117,17 +129,17 @@ def _as_seen_by(nodes: Sequence[Node], params: PyTree) -> PyTree:
     return params if layers is None else for_functions(one_layer_each(Tree(params), layers))
 
 
-@documented_as(optax.chain)
+@in_place_of(original.chain)
 def chain(*args: Any) -> Any:
-    return _series("chain", optax.chain, args)
+    return _series("chain", original.chain, args)
 
 
-@documented_as(optax.named_chain)
+@in_place_of(original.named_chain)
 def named_chain(*args: tuple[str, Any]) -> Any:
     names, given = [name for name, _ in args], [tx for _, tx in args]
 
     def theirs(*txs: Any) -> Any:
-        return optax.named_chain(*zip(names, txs, strict=True))
+        return original.named_chain(*zip(names, txs, strict=True))
 
     return _series("named_chain", theirs, given, names)
 
@@ -136,23 +148,23 @@ def _around(tx: Transform, part: Part, field: str) -> Built:
     return tx, Wrapping(tx._links()[0].stage, part.shape, field)
 
 
-@documented_as(optax.masked)
+@in_place_of(original.masked)
 def masked(inner: Any, mask: Any, **options: Any) -> Any:
     def build(part: Part) -> Built:
         return _around(masking.masked(part.tx, mask, **options), part, "inner_state")
 
-    return _wrapped("masked", lambda tx: optax.masked(tx, mask, **options), [inner], build)
+    return _wrapped("masked", lambda tx: original.masked(tx, mask, **options), [inner], build)
 
 
-@documented_as(optax.freeze)
+@in_place_of(original.freeze)
 def freeze(mask: Any) -> Any:
-    return masked(on_engine(optax.set_to_zero, "set_to_zero")(), mask)
+    return masked(on_engine(original.set_to_zero, "set_to_zero")(), mask)
 
 
-@documented_as(optax.apply_if_finite)
+@in_place_of(original.apply_if_finite)
 def apply_if_finite(inner: Any, max_consecutive_errors: int) -> Any:
     def theirs(tx: Any) -> Any:
-        return optax.apply_if_finite(tx, max_consecutive_errors)
+        return original.apply_if_finite(tx, max_consecutive_errors)
 
     def build(part: Part) -> Built:
         tx = guards.apply_if_finite(part.tx, max_consecutive_errors)
@@ -161,12 +173,12 @@ def apply_if_finite(inner: Any, max_consecutive_errors: int) -> Any:
     return _wrapped("apply_if_finite", theirs, [inner], build)
 
 
-@documented_as(optax.partition)
+@in_place_of(original.partition)
 def partition(transforms: Any, param_labels: Any, **options: Any) -> Any:
     labels = list(transforms)
 
     def theirs(*txs: Any) -> Any:
-        return optax.partition(dict(zip(labels, txs, strict=True)), param_labels, **options)
+        return original.partition(dict(zip(labels, txs, strict=True)), param_labels, **options)
 
     def build(*parts: Part) -> Built:
         by_label = {label: (x.tx, x.shape) for label, x in zip(labels, parts, strict=True)}
@@ -177,10 +189,10 @@ def partition(transforms: Any, param_labels: Any, **options: Any) -> Any:
     return _wrapped("partition", theirs, transforms.values(), build)
 
 
-@documented_as(optax.contrib.schedule_free)
+@in_place_of(original.schedule_free)
 def schedule_free(base_optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     def theirs(tx: Any) -> Any:
-        return optax.contrib.schedule_free(as_inner(tx), *args, **kwargs)
+        return original.schedule_free(as_inner(tx), *args, **kwargs)
 
     def build(part: Part) -> Built:
         tx = our_schedule_free(part.tx, *args, **kwargs)
@@ -190,16 +202,16 @@ def schedule_free(base_optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     return _wrapped("schedule_free", theirs, [base_optimizer], build)
 
 
-class MultiSteps(optax.MultiSteps):
-    __doc__ = optax.MultiSteps.__doc__
+class MultiSteps(original.MultiSteps):
+    __doc__ = original.MultiSteps.__doc__
     __module__ = "gradtx.optax"
-    __signature__ = inspect.signature(optax.MultiSteps)
+    __signature__ = inspect.signature(original.MultiSteps)
 
     def __init__(self, opt: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(opt, *args, **kwargs)
 
         def theirs(tx: Any) -> Any:
-            steps = optax.MultiSteps(tx, *args, **kwargs)
+            steps = original.MultiSteps(tx, *args, **kwargs)
             return optax.GradientTransformationExtraArgs(steps.init, cast(Any, steps.update))
 
         def build(part: Part) -> Built:
@@ -213,6 +225,12 @@ class MultiSteps(optax.MultiSteps):
             return _around(tx, part, "inner_opt_state")
 
         self._pair = _wrapped("MultiSteps", theirs, [opt], build)
+        self._call = call = Call("MultiSteps", (opt, *args), kwargs, package="gradtx.optax")
+        as_pair = operator.methodcaller("gradient_transformation")
+        self._pair.pickle_as(lambda: (as_pair, (Reduced(*cast(Any, call.reduce())),)))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._call.reduce() if type(self) is MultiSteps else super().__reduce_ex__(protocol)
 
     def init(self, params: PyTree) -> Any:
         return self._pair.init(params)
@@ -225,7 +243,10 @@ class MultiSteps(optax.MultiSteps):
         return as_transform(self, "MultiSteps").step(grads, state, params, **extra)
 
     def gradient_transformation(self) -> Any:
-        return self._pair if self._transform else with_step(super().gradient_transformation())
+        if self._transform:
+            return self._pair
+        why = self._pair.why_optax or "a subclass has methods of its own"
+        return left_to_optax(super().gradient_transformation(), "MultiSteps", why, self._pair.inner)
 
     @property
     def _transform(self) -> Adapter | None:

@@ -1,23 +1,21 @@
 """Optax's optimizers and single transforms, built by our constructors of the same names."""
 
-import functools
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any
 
 import optax
 
 from gradtx._chain.chain import Chain
 from gradtx._chain.stage import Stage
 from gradtx._chain.transform import Transform
-from gradtx._optax.adapter import Part, drop_in, with_step
+from gradtx._optax.adapter import Part, drop_in, left_to_optax
 from gradtx._optax.shapes import ByClass
+from gradtx._optax.stand_ins import Constructor
 from gradtx._optimizers.matrices import TWO_AXES
 from gradtx._spec.values import CONSTRUCTORS
 from gradtx._transforms.decay import AddDecay, DecoupledDecay
 from gradtx._transforms.scaling import LearningRate
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # `add_noise` and `noisy_sgd` are left to Optax, since ours draw other noise.
 _MAIN = """
@@ -35,6 +33,12 @@ _CONTRIB = """
     ademamix muon prodigy reduce_on_plateau scale_by_ademamix scale_by_muon schedule_free_adamw
     schedule_free_sgd
 """
+# Even for float32 leaves, these differ from Optax's in some edge case. So does `centered=True`.
+_DIFFERENT = {
+    *("adafactor", "scale_by_factored_rms", "radam", "scale_by_radam", "scale_by_stddev"),
+    *("muon", "scale_by_muon", "prodigy", "reduce_on_plateau"),
+    *("schedule_free_adamw", "schedule_free_sgd"),
+}
 
 
 def constructors(without: Collection[str]) -> dict[Any, Any]:
@@ -50,7 +54,6 @@ def constructors(without: Collection[str]) -> dict[Any, Any]:
 def on_engine(theirs: Callable[..., Any], name: str) -> Callable[..., Any]:
     signature = inspect.signature(theirs)
 
-    @documented_as(theirs)
     def construct(*args: Any, **kwargs: Any) -> Any:
         original = theirs(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
@@ -60,12 +63,13 @@ def on_engine(theirs: Callable[..., Any], name: str) -> Callable[..., Any]:
             arguments["muon_mask"] = TWO_AXES  # Optax's choice, which ours must be asked for.
         try:
             tx = _with_two_counts(CONSTRUCTORS[name](**arguments))
-        except (TypeError, ValueError):  # Optax accepts more, such as a negative rate.
-            return with_step(original)
-        return drop_in(Part(tx, ByClass(tx), original.init, original), name)
+        except (TypeError, ValueError) as error:  # Optax accepts more, such as a negative rate.
+            return left_to_optax(original, name, str(error))
+        is_different = name in _DIFFERENT or arguments.get("centered")
+        twin = None if is_different else optax.with_extra_args_support(original)
+        return drop_in(Part(tx, ByClass(tx), original.init, original, twin=twin), name)
 
-    construct.__name__ = construct.__qualname__ = name
-    return construct
+    return Constructor(theirs, construct, name)
 
 
 def _with_two_counts(tx: Any) -> Transform:
@@ -84,15 +88,3 @@ def _with_two_counts(tx: Any) -> Transform:
 
 def _has_both_schedules(stage: Stage) -> bool:
     return isinstance(stage, DecoupledDecay) and len(stage._schedules()) > 1
-
-
-def documented_as(theirs: Any) -> Callable[[F], F]:
-    """Gives a function Optax's docstring and signature, and the module where `pickle` finds it."""
-
-    def document(ours: F) -> F:
-        functools.update_wrapper(ours, theirs, assigned=["__doc__"], updated=[])
-        is_contrib = theirs.__module__.startswith("optax.contrib")
-        ours.__module__ = "gradtx.optax.contrib" if is_contrib else "gradtx.optax"
-        return ours
-
-    return document

@@ -14,15 +14,19 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.foreign import injected_values
 from gradtx._chain.plans import Opaque
 from gradtx._chain.program import Inner, Link
-from gradtx._optax.adapter import Part, drop_in, with_step
-from gradtx._optax.combinators import part_of
-from gradtx._optax.constructors import documented_as
+from gradtx._optax import original
+from gradtx._optax.adapter import DropIn, Part, drop_in, left_to_optax
+from gradtx._optax.combinators import HOLDS_FOREIGN, part_of
 from gradtx._optax.shapes import Wrapping
+from gradtx._optax.stand_ins import in_place_of
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse
 from gradtx._spec.trees import Keys
+from gradtx._spec.values import Call
 from gradtx._storage.leaf import Leaf
 from gradtx._wrappers.injection import Injection, rebuild
+
+_TITLE = "inject_hyperparams"
 
 
 class Injected(Injection):
@@ -60,50 +64,60 @@ def _stage_types(part: Part) -> list[type]:
     return [type(node.stage) for node in part.tx._program.everything()]
 
 
-@documented_as(optax.inject_hyperparams)
+@in_place_of(original.inject_hyperparams)
 def inject_hyperparams(
     inner_factory: Callable[..., Any],
     static_args: str | Iterable[str] = (),
     hyperparam_dtype: Any = None,
 ) -> Callable[..., Any]:
     static_args = [static_args] if isinstance(static_args, str) else list(static_args)
-    theirs = optax.inject_hyperparams(inner_factory, static_args, hyperparam_dtype)
-    nothing = functools.wraps(inner_factory)(lambda **_: optax.identity())
-    make_keeper = optax.inject_hyperparams(nothing, static_args, hyperparam_dtype)
+    theirs = original.inject_hyperparams(inner_factory, static_args, hyperparam_dtype)
+    nothing = functools.wraps(inner_factory)(lambda **_: original.identity())
+    make_keeper = original.inject_hyperparams(nothing, static_args, hyperparam_dtype)
+
+    options = {"static_args": static_args, "hyperparam_dtype": hyperparam_dtype}
+    maker = Call(_TITLE, (inner_factory,), options, package="gradtx.optax")
 
     @functools.wraps(inner_factory)
     def construct(*args: Any, **kwargs: Any) -> Any:
-        original = theirs(*args, **kwargs)
+        built = injected(*args, **kwargs)
+        built.pickle_as(Call(_TITLE, args, kwargs, maker).reduce)
+        return built
+
+    def injected(*args: Any, **kwargs: Any) -> DropIn:
+        by_optax = theirs(*args, **kwargs)
         keeper: Any = make_keeper(*args, **kwargs)
         bound = inspect.signature(inner_factory).bind(*args, **kwargs)
         bound.apply_defaults()
 
-        def make(values: dict[str, Any]) -> Part:
-            return part_of(inner_factory(**bound.arguments | values))
+        def make(values: dict[str, Any]) -> Any:
+            return inner_factory(**bound.arguments | values)
 
         def build(values: dict[str, Any]) -> Part:
-            part = make(values)
+            part = part_of(make(values))
             if _stage_types(part) != _stage_types(first):
                 raise Misuse("a hyperparameter has left the range that gradtx accepts.")
             return part
 
         try:
             values = keeper.init(jnp.zeros(())).hyperparams
-            first = make(values)
+            inner = [make(values)]
+            first = part_of(inner[0])
             jax.eval_shape(lambda values: build(values) and None, values)
-        except (TypeError, ValueError):  # As where a count cannot be a traced value.
-            return with_step(original)
+        except (TypeError, ValueError) as error:  # As where a count cannot be a traced value.
+            return left_to_optax(by_optax, _TITLE, str(error))
         if first.is_foreign and not first.is_ours:
-            return with_step(original)
+            return left_to_optax(by_optax, _TITLE, HOLDS_FOREIGN, inner)
 
         def template(params: PyTree) -> Any:
             return keeper.init(jnp.zeros(()))._replace(inner_state=first.template(params))
 
         functions = {k: x for k, x in bound.arguments.items() if k in values and callable(x)}
         stage = Injected(keeper, build, functions)
-        tx = checked([Link(stage, origin="inject_hyperparams"), *first.tx._links()])
+        tx = checked([Link(stage, origin=_TITLE), *first.tx._links()])
         shape = _Kept(stage, first.shape, "inner_state")
-        part = Part(tx, shape, template, original, first.is_ours, first.is_foreign)
-        return drop_in(part, "inject_hyperparams")
+        twin = None if first.twin is None else by_optax
+        part = Part(tx, shape, template, by_optax, first.is_ours, first.is_foreign, twin)
+        return drop_in(part, _TITLE, inner)
 
     return construct

@@ -1,12 +1,13 @@
 """Modules that have all of Optax's names, with ours in the places of those that we implement."""
 
+import functools
 import sys
 import types
 from typing import Any
 
 import optax
 
-from gradtx._optax import combinators, updates
+from gradtx._optax import combinators, original, updates
 from gradtx._optax.constructors import constructors
 from gradtx._optax.injection import inject_hyperparams
 from gradtx._spec.errors import quoted, warn
@@ -15,24 +16,25 @@ KNOWN_VERSIONS = {"0.2.8": ("yogi", "scale_by_yogi"), "0.2.9": ()}
 """The versions that have been tested against our formulas, and the names in which they differ."""
 
 
+@functools.cache
 def replacements() -> dict[int, Any]:
     """Our functions, by the `id` of the ones that they replace."""
     # These two know nothing of what they join, and let gradtx's own stages govern it.
     found: dict[object, object] = {
-        optax.chain: combinators.chain,
-        optax.named_chain: combinators.named_chain,
+        original.chain: combinators.chain,
+        original.named_chain: combinators.named_chain,
     }
-    found[optax.apply_updates] = updates.apply_updates
-    found[optax.incremental_update] = updates.incremental_update
+    found[original.apply_updates] = updates.apply_updates
+    found[original.incremental_update] = updates.incremental_update
     if optax.__version__ in KNOWN_VERSIONS:
         found |= constructors(without=KNOWN_VERSIONS[optax.__version__]) | {
-            optax.MultiSteps: combinators.MultiSteps,
-            optax.apply_if_finite: combinators.apply_if_finite,
-            optax.contrib.schedule_free: combinators.schedule_free,
-            optax.freeze: combinators.freeze,
-            optax.inject_hyperparams: inject_hyperparams,
-            optax.masked: combinators.masked,
-            optax.partition: combinators.partition,
+            original.MultiSteps: combinators.MultiSteps,
+            original.apply_if_finite: combinators.apply_if_finite,
+            original.schedule_free: combinators.schedule_free,
+            original.freeze: combinators.freeze,
+            original.inject_hyperparams: inject_hyperparams,
+            original.masked: combinators.masked,
+            original.partition: combinators.partition,
         }
     else:
         warn(
@@ -70,6 +72,6 @@ def stand_in_for_optax(package: types.ModuleType) -> None:
             path = name.removeprefix("optax.")
             is_public = "." not in path and not path.startswith("_")
             alias = f"{package.__name__}.{path}"
-            sys.modules[alias] = mirror(module, alias, replaced) if is_public else module
+            sys.modules[alias] = mirror(module, alias, replaced)
             if is_public:
                 vars(package)[path] = sys.modules[alias]

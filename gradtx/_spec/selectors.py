@@ -11,7 +11,7 @@ import numpy as np
 from gradtx._spec.arguments import CountOrZero, Kind, PyTree, wrong_type
 from gradtx._spec.errors import Misuse, nearest, sentences
 from gradtx._spec.rows import Rows
-from gradtx._spec.trees import Tree, is_array, longest_prefix
+from gradtx._spec.trees import Tree, is_array, is_hole, longest_prefix
 from gradtx._spec.values import Value, constructor
 
 
@@ -184,7 +184,8 @@ def per_position(settings: Any, tree: Tree, what: str) -> list[Any]:
             f"{what} does not fit the parameters."
             + sentences({"It leaves out": missing, "There is no parameter": extra})
         )
-    return [found.get(keys) if keys is not None else None for keys in above]
+    pairs = zip(above, tree.nodes, strict=True)
+    return [None if keys is None or is_hole(node) else found[keys] for keys, node in pairs]
 
 
 def evaluate(mask: Any, tree: Tree) -> list[bool]:

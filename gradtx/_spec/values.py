@@ -28,7 +28,7 @@ _OPERATORS: dict[str, tuple[Callable[..., Any], int]] = {
 }
 
 
-class _Reduced:
+class Reduced:
     """Unpickles as `function(*args)`."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
@@ -46,6 +46,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     maker: Any = None
     """The `Call` that returned the constructor, as `inject_hyperparams(adam)` does."""
+    package: str = "gradtx"
 
     def reduce(self) -> tuple[Any, ...] | None:
         """The call as `pickle` wants it, or `None` if the public names cannot spell it."""
@@ -55,12 +56,12 @@ class Call(NamedTuple):
             is_spelled = len(operands) == count and any(isinstance(x, Value) for x in operands)
             return (function, operands) if is_spelled else None
         if self.maker is not None:
-            maker = _Reduced(*self.maker.reduce())
+            maker = Reduced(*self.maker.reduce())
             return operator.methodcaller("__call__", *self.args, **self.kwargs), (maker,)
-        package = _Reduced(importlib.import_module, ("gradtx",))
+        package = Reduced(importlib.import_module, (self.package,))
         names = {id(function): name for name, function in CONSTRUCTORS.items()}
         args = [
-            _Reduced(getattr, (package, names[id(x)])) if id(x) in names else x for x in self.args
+            Reduced(getattr, (package, names[id(x)])) if id(x) in names else x for x in self.args
         ]
         return operator.methodcaller(self.name, *args, **self.kwargs), (package,)
 

@@ -1,4 +1,4 @@
-"""Runs some of Optax's own test modules with `gradtx.optax`'s functions swapped in.
+"""Runs some of Optax's own test modules after `gradtx.optax.install()`.
 
     python -m tests.optax.run_suite CASES_OF_EACH_TEST _src.alias_test ...
 
@@ -6,7 +6,6 @@ It prints each module's outcome as JSON.
 """
 
 import collections
-import contextlib
 import importlib
 import json
 import sys
@@ -17,35 +16,9 @@ from unittest import mock
 import jax
 from absl import flags
 
+import gradtx.optax
 from gradtx._optax import adapter
 from gradtx._optax.adapter import Adapter
-from gradtx._optax.modules import mirror, replacements
-
-
-@contextlib.contextmanager
-def swapped():
-    """While this lasts, an import of one of Optax's modules gives one that has our functions.
-
-    Optax's own modules keep what they imported earlier, so they still are the reference.
-    """
-    replaced = replacements()
-    real = {name: x for name, x in sys.modules.items() if name.split(".")[0] == "optax"}
-    twins = {name: mirror(x, name, replaced) for name, x in real.items()}
-    twins = {name: twin for name, twin in twins.items() if twin is not real[name]}
-    for name, module in real.items():
-        if hasattr(module, "__path__"):
-            twin = twins.setdefault(name, type(module)(name))
-            vars(twin).update({k: x for k, x in vars(module).items() if k not in vars(twin)})
-            twin.__path__, twin.__spec__ = module.__path__, module.__spec__
-    for name, twin in twins.items():
-        parent, _, own = name.rpartition(".")
-        if parent and getattr(real[parent], own, None) is real[name]:
-            setattr(twins[parent], own, twin)
-    sys.modules.update(twins)
-    try:
-        yield
-    finally:
-        sys.modules.update(real)
 
 
 def cases_in(suite):
@@ -63,8 +36,7 @@ def outcome_of(name, most):
     if name == "_src.sharding_test":  # It would ask for these devices by replacing XLA's flags.
         jax.config.update("jax_num_cpu_devices", 8)
         jax.devices()
-    with swapped():
-        module = importlib.import_module(f"optax.{name}")
+    module = importlib.import_module(f"optax.{name}")
     by_function = collections.defaultdict(list)
     for case in cases_in(unittest.defaultTestLoader.loadTestsFromModule(module)):
         by_function[function_of(case)].append(case)
@@ -79,6 +51,7 @@ def outcome_of(name, most):
 
     ran, failures = 0, {}
     with (
+        mock.patch.object(adapter, "suits_optax", lambda *args: False),
         mock.patch.object(Adapter, "_advance", counted),
         mock.patch.object(adapter, "warn", lambda message: declined.update([message])),
     ):
@@ -94,5 +67,6 @@ def outcome_of(name, most):
 
 
 if __name__ == "__main__":
+    gradtx.optax.install()
     flags.FLAGS.mark_as_parsed()
     print(json.dumps({name: outcome_of(name, int(sys.argv[1])) for name in sys.argv[2:]}))

@@ -1,0 +1,36 @@
+"""Choosing the calls outside `jit` for which Optax's own code is as right, and quicker.
+
+There the engine spends about a millisecond on each call, and traces once for each optimizer and
+shape. That pays only where Optax has many operations a leaf, and many leaves share a trace.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradtx._backends.jobs import is_staging
+from gradtx._chain.statistics import statistics_in
+from gradtx._spec.arguments import PyTree
+from gradtx._spec.trees import Tree
+
+_LEAVES_A_SHAPE = 5
+_WIDE = {np.dtype("float32"), np.dtype("float64")}
+
+
+def suits_optax(grads: PyTree, state: Any, params: PyTree, has_moments: bool) -> bool:
+    """Whether the call is outside `jit`, and has none of the leaves that Optax gets wrong."""
+    if is_staging():
+        return False
+    gradients = jax.tree.leaves(grads, is_leaf=lambda x: x is None)
+    if not all(_is_plain(x) and x.dtype in _WIDE for x in gradients + jax.tree.leaves(params)):
+        return False
+    if not all(_is_plain(x) and x.dtype.itemsize >= 4 for x in jax.tree.leaves(state)):
+        return False
+    if has_moments and len(gradients) >= _LEAVES_A_SHAPE * len({x.shape for x in gradients}):
+        return False
+    return not statistics_in(Tree(grads))
+
+
+def _is_plain(x: object) -> bool:
+    return isinstance(x, jax.Array | np.ndarray) and not isinstance(x, jax.core.Tracer)

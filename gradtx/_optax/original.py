@@ -1,0 +1,33 @@
+"""Optax's own functions, under names that `install` leaves alone."""
+
+from optax import (
+    MultiSteps,
+    apply_if_finite,
+    apply_updates,
+    chain,
+    freeze,
+    identity,
+    incremental_update,
+    inject_hyperparams,
+    masked,
+    named_chain,
+    partition,
+    set_to_zero,
+)
+from optax.contrib import schedule_free
+
+__all__ = [
+    "MultiSteps",
+    "apply_if_finite",
+    "apply_updates",
+    "chain",
+    "freeze",
+    "identity",
+    "incremental_update",
+    "inject_hyperparams",
+    "masked",
+    "named_chain",
+    "partition",
+    "schedule_free",
+    "set_to_zero",
+]

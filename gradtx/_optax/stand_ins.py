@@ -1,0 +1,56 @@
+"""Functions that pass for Optax's of the same name."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gradtx._optax.adapter import DropIn
+from gradtx._spec.values import Call
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def documented_as(theirs: Any) -> Callable[[F], F]:
+    """Gives a function Optax's docstring and signature, and the module where `pickle` finds it."""
+
+    def document(ours: F) -> F:
+        functools.update_wrapper(ours, theirs, assigned=["__doc__"], updated=[])
+        is_contrib = theirs.__module__.startswith("optax.contrib")
+        ours.__module__ = "gradtx.optax.contrib" if is_contrib else "gradtx.optax"
+        return ours
+
+    return document
+
+
+class Constructor:
+    """It equals Optax's function, since libraries choose settings by `optimizer == optax.adam`.
+
+    What it builds is pickled as the call that built it.
+    """
+
+    def __init__(self, theirs: Callable[..., Any], build: Callable[..., Any], name: str) -> None:
+        self._theirs, self._build = theirs, build
+        self.__name__ = self.__qualname__ = name
+        documented_as(theirs)(self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        built = self._build(*args, **kwargs)
+        if isinstance(built, DropIn):
+            built.pickle_as(Call(self.__name__, args, kwargs, package=self.__module__).reduce)
+        return built
+
+    def __eq__(self, other: object) -> bool:
+        return self._theirs is (other._theirs if isinstance(other, Constructor) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._theirs)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __repr__(self) -> str:
+        return f"{self.__module__}.{self.__name__}"
+
+
+def in_place_of(theirs: Callable[..., Any]) -> Callable[[Callable[..., Any]], Constructor]:
+    return lambda build: Constructor(theirs, build, build.__name__)
