@@ -58,9 +58,16 @@ def added(param: Any, update: Any) -> Any:
         )
     if is_narrow(param) and not _is_rounded_for(param, update):
         return add_stochastically(param, jnp.asarray(update))
+    return _narrow_sum(param, update) if is_narrow(param) else _sum(param, update)
+
+
+def _sum(param: Any, update: Any) -> jax.Array:
     dtype = dtype_of(param)
     wide = numerics.wide(dtype)
     return numerics.cast(numerics.cast(param, wide) + numerics.cast(update, wide), dtype)
+
+
+_narrow_sum = jax.jit(_sum, inline=True)  # Outside `jit`, its casts would each be a dispatch.
 
 
 def note_rounded(param: object, update: object) -> None:

@@ -212,10 +212,6 @@ class Flow:
                 "`lazy_rows` keeps the idle rows of a dense gradient still."
             )
 
-    def refuse_layers(self, reason: str) -> None:
-        if paths := [self.path(leaf) for leaf in self.leaves if leaf.layout.layered]:
-            raise Misuse(f"it cannot take the layers of {quoted(paths)} one by one: {reason}")
-
     def path(self, leaf: Leaf) -> str:
         return self.tree.paths[leaf.members[0]]
 

@@ -28,11 +28,6 @@ from gradtx._spec.values import Call
 from gradtx._storage.leaf import Leaf
 from gradtx._storage.residuals import RESIDUALS
 
-_NO_LAYERS = (
-    "a foreign stage takes only whole leaves. Use gradtx's own stage in its place, or put it "
-    "before `per_layer`."
-)
-
 
 class Foreign(Stage):
     """Gives two plain functions a tree of dense, wide leaves, and keeps their state as it is."""
@@ -93,8 +88,6 @@ class Foreign(Stage):
             )
 
     def plan(self, flow: Flow) -> Opaque:  # type: ignore[override]
-        flow.refuse_layers(_NO_LAYERS)
-
         def init(tree: Tree) -> PyTree:
             param = functools.partial(_wide_param, tree)
 
@@ -116,7 +109,6 @@ class Foreign(Stage):
 
     def run(self, flow: Flow, state: Any) -> tuple[Flow, Any]:
         flow.refuse_rows("a foreign stage takes only dense leaves")
-        flow.refuse_layers(_NO_LAYERS)
         if not flow.has_params and _has_state_for_none(state, flow.tree):
             flow.require_params()  # Only they tell the shape of the zeros to pass instead.
         resting = [x for x in flow.leaves if not x.active or x.present is not None]

@@ -115,7 +115,7 @@ class Adapter(Transform):
         backend: Backend | None = None,
     ) -> tuple[PyTree, Any]:
         part = self.part
-        if part.twin is not None and suits_optax(grads, state, params, self._has_moments):
+        if part.twin is not None and suits_optax(grads, state, params, part.tx):
             updates, state = part.twin.update(grads, state, params, **extra)
             return original.apply_updates(params, updates) if apply else updates, state
         if part.is_ours:
@@ -150,10 +150,6 @@ class Adapter(Transform):
                 "one array cut into parts, whose norms span the devices, and Optax's for separate "
                 "arrays. For the first, use `gradtx.chain`; for the second, `check_vma=False`."
             )
-
-    @functools.cached_property
-    def _has_moments(self) -> bool:
-        return any(node.stage._normalizes for node in self.part.tx._program.everything())
 
     @functools.cached_property
     def _fallback(self) -> Transform:

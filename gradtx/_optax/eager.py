@@ -11,6 +11,7 @@ import numpy as np
 
 from gradtx._backends.jobs import is_staging
 from gradtx._chain.statistics import statistics_in
+from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.trees import Tree
 
@@ -18,7 +19,7 @@ _LEAVES_A_SHAPE = 5
 _WIDE = {np.dtype("float32"), np.dtype("float64")}
 
 
-def suits_optax(grads: PyTree, state: Any, params: PyTree, has_moments: bool) -> bool:
+def suits_optax(grads: PyTree, state: Any, params: PyTree, tx: Transform) -> bool:
     """Whether the call is outside `jit`, and has none of the leaves that Optax gets wrong."""
     if is_staging():
         return False
@@ -27,7 +28,8 @@ def suits_optax(grads: PyTree, state: Any, params: PyTree, has_moments: bool) ->
         return False
     if not all(_is_plain(x) and x.dtype.itemsize >= 4 for x in jax.tree.leaves(state)):
         return False
-    if has_moments and len(gradients) >= _LEAVES_A_SHAPE * len({x.shape for x in gradients}):
+    shares_traces = len(gradients) >= _LEAVES_A_SHAPE * len({x.shape for x in gradients})
+    if shares_traces and any(node.stage._normalizes for node in tx._program.everything()):
         return False
     return not statistics_in(Tree(grads))
 

@@ -17,8 +17,9 @@ from gradtx._chain.program import Inner, Link
 from gradtx._optax import original
 from gradtx._optax.adapter import DropIn, Part, drop_in, left_to_optax
 from gradtx._optax.combinators import HOLDS_FOREIGN, part_of
+from gradtx._optax.eager import suits_optax
 from gradtx._optax.shapes import Wrapping
-from gradtx._optax.stand_ins import in_place_of
+from gradtx._optax.stand_ins import building_optaxs, in_place_of
 from gradtx._spec.arguments import PyTree
 from gradtx._spec.errors import Misuse
 from gradtx._spec.trees import Keys
@@ -64,6 +65,14 @@ def _stage_types(part: Part) -> list[type]:
     return [type(node.stage) for node in part.tx._program.everything()]
 
 
+def _or_twin(tx: Any, twin: Any, inner: Part) -> Any:
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        chosen = twin if suits_optax(updates, state, params, inner.tx) else tx
+        return chosen.update(updates, state, params, **extra)
+
+    return tx if twin is None else tx._replace(update=functools.wraps(tx.update)(update))
+
+
 @in_place_of(original.inject_hyperparams)
 def inject_hyperparams(
     inner_factory: Callable[..., Any],
@@ -72,6 +81,9 @@ def inject_hyperparams(
 ) -> Callable[..., Any]:
     static_args = [static_args] if isinstance(static_args, str) else list(static_args)
     theirs = original.inject_hyperparams(inner_factory, static_args, hyperparam_dtype)
+    make_twin = original.inject_hyperparams(
+        building_optaxs(inner_factory), static_args, hyperparam_dtype
+    )
     nothing = functools.wraps(inner_factory)(lambda **_: original.identity())
     make_keeper = original.inject_hyperparams(nothing, static_args, hyperparam_dtype)
 
@@ -106,8 +118,10 @@ def inject_hyperparams(
             jax.eval_shape(lambda values: build(values) and None, values)
         except (TypeError, ValueError) as error:  # As where a count cannot be a traced value.
             return left_to_optax(by_optax, _TITLE, str(error))
+        # Outside `jit` the inner transforms are built at each step, which is quicker for Optax's.
+        twin = None if first.twin is None else make_twin(*args, **kwargs)
         if first.is_foreign and not first.is_ours:
-            return left_to_optax(by_optax, _TITLE, HOLDS_FOREIGN, inner)
+            return left_to_optax(_or_twin(by_optax, twin, first), _TITLE, HOLDS_FOREIGN, inner)
 
         def template(params: PyTree) -> Any:
             return keeper.init(jnp.zeros(()))._replace(inner_state=first.template(params))
@@ -116,7 +130,6 @@ def inject_hyperparams(
         stage = Injected(keeper, build, functions)
         tx = checked([Link(stage, origin=_TITLE), *first.tx._links()])
         shape = _Kept(stage, first.shape, "inner_state")
-        twin = None if first.twin is None else by_optax
         part = Part(tx, shape, template, by_optax, first.is_ours, first.is_foreign, twin)
         return drop_in(part, _TITLE, inner)
 

@@ -1,5 +1,6 @@
 """Functions that pass for Optax's of the same name."""
 
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,6 +9,8 @@ from gradtx._optax.adapter import DropIn
 from gradtx._spec.values import Call
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_ONLY_OPTAX = contextvars.ContextVar("only_optax", default=False)
 
 
 def documented_as(theirs: Any) -> Callable[[F], F]:
@@ -34,6 +37,8 @@ class Constructor:
         documented_as(theirs)(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _ONLY_OPTAX.get():
+            return self._theirs(*args, **kwargs)
         built = self._build(*args, **kwargs)
         if isinstance(built, DropIn):
             built.pickle_as(Call(self.__name__, args, kwargs, package=self.__module__).reduce)
@@ -54,3 +59,15 @@ class Constructor:
 
 def in_place_of(theirs: Callable[..., Any]) -> Callable[[Callable[..., Any]], Constructor]:
     return lambda build: Constructor(theirs, build, build.__name__)
+
+
+def building_optaxs(factory: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's function, in which our constructors build Optax's own transforms."""
+
+    @functools.wraps(factory)
+    def build(*args: Any, **kwargs: Any) -> Any:
+        context = contextvars.copy_context()
+        context.run(_ONLY_OPTAX.set, True)
+        return context.run(factory, *args, **kwargs)
+
+    return build

@@ -20,10 +20,10 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     def add(param: Any, update: Any) -> Any:
         if is_narrow_pair(param, update) or (is_narrow(param) and isinstance(update, Rows)):
             return applying.added(param, update)
+        if _needs_no_cast(param, update):
+            return param + update  # Outside `jit`, Optax's casts take longer than the sum.
         return original.apply_updates(param, update)
 
-    if not any(map(is_narrow, jax.tree.leaves(params))):
-        return original.apply_updates(params, updates)
     return jax.tree.map(add, params, updates, is_leaf=_is_none)
 
 
@@ -35,6 +35,11 @@ def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: Any)
         return original.incremental_update(new, old, step_size)
 
     return jax.tree.map(blend, new_tensors, old_tensors, is_leaf=_is_none)
+
+
+def _needs_no_cast(param: Any, update: Any) -> bool:
+    are_arrays = isinstance(param, jax.Array) and isinstance(update, jax.Array)
+    return are_arrays and param.dtype == update.dtype and not jax.typeof(param).weak_type
 
 
 def _is_none(x: object) -> bool:

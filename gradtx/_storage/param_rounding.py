@@ -1,5 +1,6 @@
 """Adding an update to a narrow parameter, so that a step smaller than its spacing is not lost."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -49,6 +50,7 @@ class Rounding(NamedTuple):
         return leaf.defer(RoundToParam(update_dtype), (source, take_step), holds=holds)
 
 
+@functools.partial(jax.jit, inline=True)
 def param_key(seed: ArrayLike, count: jax.Array) -> jax.Array:
     """The `Rounding.key` for a user's seed."""
     return step_key(scramble(jnp.uint32(seed) + seed_of("parameter")), count)

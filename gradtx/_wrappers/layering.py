@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from gradtx._chain.flow import Flow, Scope
+from gradtx._chain.lanes import lanes_of
 from gradtx._chain.program import Inner, Program, State
 from gradtx._chain.stage import Wrapper
+from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
-from gradtx._spec.errors import Misuse
+from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.selectors import Mask, evaluate
 from gradtx._spec.values import constructor
 from gradtx._storage.leaf import Leaf
@@ -30,12 +32,26 @@ class PerLayer(Wrapper):
 
     def arrange(self, flow: Flow, inner: Program) -> Flow:
         chosen = evaluate(self.mask, flow.shown)
+        if inner.has(Trait.FOREIGN):
+            _refuse_foreign(
+                flow, inner, [x.members[0] for x in flow.leaves if chosen[x.members[0]]]
+            )
         leaves = (_layered(x, flow) if chosen[x.members[0]] else x for x in flow.leaves)
         return flow.replace(leaves=tuple(leaves))
 
     def wrap(self, flow: Flow, state: State, inner: Inner) -> tuple[Sequence[Leaf], State]:
         pairs = zip(inner(self.arrange(flow, inner.program)), flow.leaves, strict=True)
         return [new._replace(layout=old.layout) for new, old in pairs], state
+
+
+def _refuse_foreign(flow: Flow, inner: Program, positions: Sequence[int]) -> None:
+    for lane in lanes_of(inner, flow.tree, positions):
+        for node in (node for node in lane.nodes if node.has(Trait.FOREIGN)):
+            raise Misuse(
+                f"{node.title} is a foreign stage, and would mix the layers of "
+                f"{quoted(flow.tree.paths[at] for at in lane.positions)}. Use gradtx's own stage "
+                "in its place, or put it before per_layer."
+            )
 
 
 def _layered(leaf: Leaf, flow: Flow) -> Leaf:

@@ -295,7 +295,7 @@ def test_a_checkpoint_loads_only_where_its_slots_mean_the_same():
         ((BLOCKS, BLOCKS), "an earlier per_layer has selected it already"),
         ((gradtx.per_layer(select(min_ndim=4)),), "per_layer: its mask selects no parameter"),
         ((gradtx.per_layer(select("layers/*")),), "per_layer: the pattern 'layers/.*' matches no"),
-        ((BLOCKS, optax.scale_by_trust_ratio()), "trust_ratio.*'blocks/b'.*before `per_layer`"),
+        ((BLOCKS, optax.scale_by_trust_ratio()), "trust_ratio.*'blocks/b'.*before per_layer"),
         ((gradtx.packed(), BLOCKS), "packed: .* Put per_layer before it"),
         ((gradtx.data_parallel("i", shard_state=True), BLOCKS), "data_parallel: .* Put per_layer"),
     ],
