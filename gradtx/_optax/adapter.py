@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,8 +18,7 @@ from gradtx._chain.plans import blank_state, layout_of, over_arrays
 from gradtx._chain.program import Link, Program, States
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
-from gradtx._optax import original
-from gradtx._optax.eager import suits_optax
+from gradtx._optax import eager, original
 from gradtx._optax.finishing import finished_updates
 from gradtx._optax.precision import slots_as_in_optax
 from gradtx._optax.shapes import Shape, by_link, by_name
@@ -32,7 +31,20 @@ from gradtx._spec.values import Reduced
 Recipe = Callable[[], Any]
 """Gives the public call that builds a transform, as `pickle` wants it."""
 
-DECLINED = ": Optax's own code runs this call, since gradtx cannot: "
+
+class Declined(UserWarning):
+    """The engine has left a call to Optax."""
+
+    part: "Part"
+    why: str
+
+
+class LeftToOptax(NamedTuple):
+    """Why an `update` is Optax's. It is kept on that function, since the pair may be copied."""
+
+    title: str
+    why: str
+    inner: Sequence[Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +64,8 @@ class Part:
     """Whether it has a stage that we lack."""
     twin: Any = None
     """The same in Optax's code alone, if that gives the same results for float32 leaves."""
+    inner: Sequence[Any] = ()
+    """The transforms that it was built from."""
 
     @property
     def uses_engine(self) -> bool:
@@ -115,8 +129,8 @@ class Adapter(Transform):
         backend: Backend | None = None,
     ) -> tuple[PyTree, Any]:
         part = self.part
-        if part.twin is not None and suits_optax(grads, state, params, part.tx):
-            updates, state = part.twin.update(grads, state, params, **extra)
+        if results := eager.update(part.twin, part.tx, grads, state, params, extra):
+            updates, state = results
             return original.apply_updates(params, updates) if apply else updates, state
         if part.is_ours:
             self._refuse_shards(grads if params is None else params)
@@ -131,7 +145,11 @@ class Adapter(Transform):
             if part.is_ours:
                 raise
             results = self._by_optax(grads, state, params, extra, apply)
-            warn(f"{self.title}{DECLINED}{error}")
+            warning = Declined(
+                f"{self.title}: Optax's own code runs this call, since gradtx cannot: {error}"
+            )
+            warning.part, warning.why = part, str(error)
+            warn(warning)
             return results
 
     def _by_optax(
@@ -196,11 +214,6 @@ class DropIn(optax.GradientTransformationExtraArgs):
     """Optax's pair of functions, which here are an `Adapter`'s methods."""
 
     recipe: Recipe | None = None
-    title = ""
-    why_optax = ""
-    """Why they are Optax's own functions instead, if they are."""
-    inner: Sequence[Any] = ()
-    """The transforms that it was built from."""
 
     def pickle_as(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -229,9 +242,7 @@ class DropIn(optax.GradientTransformationExtraArgs):
 
 
 def drop_in(part: Part, title: str, inner: Sequence[Any] = ()) -> DropIn:
-    pair = DropIn(*Adapter(part, title))
-    pair.title, pair.inner = title, inner
-    return pair
+    return DropIn(*Adapter(dataclasses.replace(part, inner=inner) if inner else part, title))
 
 
 def as_inner(tx: Any) -> Any:
@@ -242,9 +253,14 @@ def as_inner(tx: Any) -> Any:
 
 def left_to_optax(tx: Any, title: str, why: str, inner: Sequence[Any] = ()) -> DropIn:
     """One of Optax's own transforms, which the engine cannot take, with the method `step`."""
-    pair = DropIn(*optax.with_extra_args_support(tx))
-    pair.title, pair.why_optax, pair.inner = title, why, inner
-    return pair
+    init, their_update = optax.with_extra_args_support(tx)
+
+    @functools.wraps(their_update)
+    def update(*args: Any, **kwargs: Any) -> Any:
+        return their_update(*args, **kwargs)
+
+    vars(update)["left_to_optax"] = LeftToOptax(title, why, inner)
+    return DropIn(init, update)
 
 
 def _completed(program: Program, blank: States, found: States) -> States:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
+import jax
 import optax
 
 from gradtx._chain.chain import Chain, as_transform, checked, links_of, scoped
@@ -13,14 +14,14 @@ from gradtx._chain.foreign import GradientTransformation
 from gradtx._chain.program import Node
 from gradtx._chain.transform import Transform
 from gradtx._optax import original
-from gradtx._optax.adapter import Adapter, Part, as_inner, drop_in, left_to_optax
+from gradtx._optax.adapter import Adapter, LeftToOptax, Part, as_inner, drop_in, left_to_optax
 from gradtx._optax.constructors import on_engine
 from gradtx._optax.shapes import Groups, Native, Pending, Series, Shape, Unchanged, Wrapping
 from gradtx._optax.stand_ins import in_place_of
 from gradtx._optax.window import Window
 from gradtx._optimizers.schedule_free import schedule_free as our_schedule_free
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.selectors import for_functions, one_layer_each
+from gradtx._spec.selectors import for_functions, is_function, one_layer_each
 from gradtx._spec.trees import Tree
 from gradtx._spec.values import Call, Reduced
 from gradtx._transforms import groups
@@ -28,6 +29,8 @@ from gradtx._wrappers import accumulation, guards, masking
 from gradtx._wrappers.accumulation import Accumulate
 
 Built = tuple[Transform, Shape]
+
+_set_to_zero = on_engine(original.set_to_zero, "set_to_zero")
 
 HOLDS_FOREIGN = "it holds a part of Optax's, which expects Optax's own wrapper"
 
@@ -79,7 +82,8 @@ def _wrapped(
         return left_to_optax(by_optax, title, str(error), inner)
     template = theirs(*(original.identity()._replace(init=cast(Any, x.template)) for x in parts))
     fallback = theirs(*map(as_inner, inner))
-    twin = _twin(theirs, parts) if title in ("masked", "partition") else None
+    is_same = title in ("masked", "partition") and not any(map(_has_mask_function, parts))
+    twin = _twin(theirs, parts) if is_same else None
     return drop_in(Part(tx, shape, template.init, fallback, is_ours, twin=twin), title, inner)
 
 
@@ -117,6 +121,12 @@ def _series(
     fallback = theirs(*map(as_inner, given))
     twin = _twin(theirs, parts)
     return drop_in(Part(tx, shape, template, fallback, is_ours, is_foreign, twin), title, given)
+
+
+def _has_mask_function(part: Part) -> bool:
+    """Inside Optax's wrappers, it would see only the group's leaves."""
+    fields = [node.stage.fields() for node in part.tx._program.everything()]
+    return any(is_function(own.get(name)) for own in fields for name in ("mask", "labels"))
 
 
 def _twin(theirs: Callable[..., Any], parts: Sequence[Part]) -> Any:
@@ -158,7 +168,7 @@ def masked(inner: Any, mask: Any, **options: Any) -> Any:
 
 @in_place_of(original.freeze)
 def freeze(mask: Any) -> Any:
-    return masked(on_engine(original.set_to_zero, "set_to_zero")(), mask)
+    return masked(_set_to_zero(), mask)
 
 
 @in_place_of(original.apply_if_finite)
@@ -187,6 +197,14 @@ def partition(transforms: Any, param_labels: Any, **options: Any) -> Any:
         return tx.replace(may_be_empty=True), Groups(by_label)
 
     return _wrapped("partition", theirs, transforms.values(), build)
+
+
+@in_place_of(original.selective_transform)
+def selective_transform(optimizer: Any, *, freeze_mask: Any) -> Any:
+    def labels(params: PyTree) -> PyTree:
+        return jax.tree.map(lambda is_frozen: "freeze" if is_frozen else "train", freeze_mask)
+
+    return partition({"train": optimizer, "freeze": _set_to_zero()}, labels)
 
 
 @in_place_of(original.schedule_free)
@@ -245,8 +263,9 @@ class MultiSteps(original.MultiSteps):
     def gradient_transformation(self) -> Any:
         if self._transform:
             return self._pair
-        why = self._pair.why_optax or "a subclass has methods of its own"
-        return left_to_optax(super().gradient_transformation(), "MultiSteps", why, self._pair.inner)
+        subclassed = LeftToOptax("MultiSteps", "a subclass has methods of its own", ())
+        note = getattr(self._pair.update, "left_to_optax", subclassed)
+        return left_to_optax(super().gradient_transformation(), *note)
 
     @property
     def _transform(self) -> Adapter | None:

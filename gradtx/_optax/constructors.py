@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
 import optax
 
 from gradtx._chain.chain import Chain
@@ -33,7 +34,7 @@ _CONTRIB = """
     ademamix muon prodigy reduce_on_plateau scale_by_ademamix scale_by_muon schedule_free_adamw
     schedule_free_sgd
 """
-# Even for float32 leaves, these differ from Optax's in some edge case. So does `centered=True`.
+# Even for float32 leaves, these differ from Optax's in some edge case.
 _DIFFERENT = {
     *("adafactor", "scale_by_factored_rms", "radam", "scale_by_radam", "scale_by_stddev"),
     *("muon", "scale_by_muon", "prodigy", "reduce_on_plateau"),
@@ -65,11 +66,20 @@ def on_engine(theirs: Callable[..., Any], name: str) -> Callable[..., Any]:
             tx = _with_two_counts(CONSTRUCTORS[name](**arguments))
         except (TypeError, ValueError) as error:  # Optax accepts more, such as a negative rate.
             return left_to_optax(original, name, str(error))
-        is_different = name in _DIFFERENT or arguments.get("centered")
-        twin = None if is_different else optax.with_extra_args_support(original)
+        twin = None if _may_differ(name, arguments) else optax.with_extra_args_support(original)
         return drop_in(Part(tx, ByClass(tx), original.init, original, twin=twin), name)
 
     return Constructor(theirs, construct, name)
+
+
+def _may_differ(name: str, arguments: dict[str, Any]) -> bool:
+    """Optax's bias correction loses a digit for each further nine in a decay rate."""
+    numbers = [x for x in arguments.values() if isinstance(x, float | np.floating)]
+    return (
+        name in _DIFFERENT
+        or bool(arguments.get("centered"))
+        or any(0.9991 < x < 1 for x in numbers)
+    )
 
 
 def _with_two_counts(tx: Any) -> Transform:

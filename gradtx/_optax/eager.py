@@ -4,6 +4,7 @@ There the engine spends about a millisecond on each call, and traces once for ea
 shape. That pays only where Optax has many operations a leaf, and many leaves share a trace.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -17,6 +18,18 @@ from gradtx._spec.trees import Tree
 
 _LEAVES_A_SHAPE = 5
 _WIDE = {np.dtype("float32"), np.dtype("float64")}
+
+
+def update(
+    twin: Any, tx: Transform, grads: PyTree, state: Any, params: PyTree, extra: Mapping[str, Any]
+) -> tuple[PyTree, Any] | None:
+    """The results of `twin`, which is `tx` in Optax's code alone, if that should take the call."""
+    if twin is None or not suits_optax(grads, state, params, tx):
+        return None
+    results: tuple[PyTree, Any] = twin.update(grads, state, params, **extra)
+    # Only now does it show if a hyperparameter is being differentiated, where Optax may give NaN.
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(results))
+    return None if is_traced else results
 
 
 def suits_optax(grads: PyTree, state: Any, params: PyTree, tx: Transform) -> bool:

@@ -1,15 +1,16 @@
 """Saying which parts of an optimizer run on gradtx, and why the others do not."""
 
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 
 from gradtx._chain.chain import as_transform
-from gradtx._chain.foreign import Foreign
+from gradtx._chain.foreign import Foreign, GradientTransformation
 from gradtx._chain.plans import over_arrays
-from gradtx._optax.adapter import DECLINED, Adapter, DropIn, suits_engine
+from gradtx._chain.transform import Transform
+from gradtx._optax.adapter import Adapter, Declined, Part, suits_engine
 from gradtx._optax.combinators import MultiSteps
 from gradtx._spec.arguments import PyTree
 
@@ -17,6 +18,7 @@ _FOREIGN = (
     "gradtx did not build it. Either gradtx lacks it, or it comes from an `optax` that has not "
     "been swapped. Any part inside it may still be gradtx's"
 )
+_UNSUITED = "the parameters have no floats, or differ between the devices of a map"
 _JOINED = "it has a part of Optax's, so Optax passes the updates from part to part"
 
 
@@ -36,11 +38,12 @@ class Parts(list[PartOfOptimizer]):
         return "\n".join(lines)
 
 
-def explain(tx: Any, params: PyTree = None) -> Parts:
+def explain(tx: Any, params: PyTree = None, **extra: Any) -> Parts:
     """Which parts of an optimizer run on gradtx and which on Optax, and why. Print the result.
 
     Args:
         params: With them, it also traces an update, to see whether gradtx takes these leaves.
+        extra: The keywords that this update needs, other than `value`.
 
     Returns:
         A list that has each part's `name`, `runs_on` ("gradtx" or "Optax"), `why` and `depth`.
@@ -52,37 +55,46 @@ def explain(tx: Any, params: PyTree = None) -> Parts:
           clip: gradtx
           adam: gradtx
     """
-    as_transform(tx, "gradtx.optax.explain")
-    return Parts(_parts(tx, 0, {} if params is None else _declined(tx, params)))
-
-
-def _parts(tx: Any, depth: int, declined: dict[str, str]) -> Iterator[PartOfOptimizer]:
     own = as_transform(tx, "gradtx.optax.explain")
-    if isinstance(tx, MultiSteps) and (tx._transform or not tx._pair._transform):
-        tx = tx._pair
-    inner = tx.inner if isinstance(tx, DropIn) else ()
-    if isinstance(own, Adapter):
-        name = own.title
-        why = declined.get(name, declined.get("", "")) if own.part.uses_engine else _JOINED
-    elif isinstance(tx, DropIn) and tx.why_optax:
-        name, why = tx.title, tx.why_optax
-    elif own._shows_stages:
-        name, why = own._title, ""
-        stages = [node.stage for node in own._program.everything()]
-        inner = [(x.init_fn, x.update_fn) for x in stages if isinstance(x, Foreign)]
-    else:
-        name, why = own._links()[0].origin or type(tx).__name__, _FOREIGN
+    declined: list[Declined] = []
+    if params is not None:
+
+        def update(params: PyTree) -> None:
+            own.update(params, own.init(params), params, **{"value": 1.0} | extra)
+
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            jax.eval_shape(*over_arrays(update, params))
+        declined = [x.message for x in caught if isinstance(x.message, Declined)]
+    unsuited = "" if params is None or suits_engine(params) else _UNSUITED
+
+    def why_not(part: Part) -> str:
+        if not part.uses_engine:
+            return _JOINED
+        reasons = (x.why for x in declined if x.part is part)
+        return "" if part.is_ours else unsuited or next(reasons, "")
+
+    return Parts(_parts(own, 0, why_not))
+
+
+def _parts(tx: Any, depth: int, why_not: Callable[[Part], str]) -> Iterator[PartOfOptimizer]:
+    name, why, inner = _described(as_transform(tx, "gradtx.optax.explain"), why_not)
     yield PartOfOptimizer(name, "Optax" if why else "gradtx", why, depth)
     for part in inner:
-        yield from _parts(part, depth + 1, declined)
+        yield from _parts(part, depth + 1, why_not)
 
 
-def _declined(tx: Any, params: PyTree) -> dict[str, str]:
-    """By name, the parts that leave an update of `params` to Optax, and why. "" is for all."""
-    if not suits_engine(params):
-        return {"": "the parameters have no floats, or differ between the devices of a map"}
-    own = as_transform(tx, "gradtx.optax.explain")
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        jax.eval_shape(*over_arrays(lambda p: own.update(p, own.init(p), p, value=1.0), params))
-    messages = [str(x.message).partition(DECLINED) for x in caught]
-    return {name: why for name, is_declined, why in messages if is_declined}
+def _described(tx: Transform, why_not: Callable[[Part], str]) -> tuple[str, str, Sequence[Any]]:
+    """A transform's name, why it runs on Optax if it does, and the transforms inside it."""
+    if isinstance(tx, Adapter):
+        return tx.title, why_not(tx.part), tx.part.inner
+    if tx._shows_stages:
+        stages = [node.stage for node in tx._program.everything()]
+        return tx._title, "", [(x.init_fn, x.update_fn) for x in stages if isinstance(x, Foreign)]
+    stage = cast(GradientTransformation, tx).stage
+    update = stage.update_fn
+    owner = getattr(update, "__self__", None)  # The pair may have been taken apart.
+    if isinstance(owner, MultiSteps) and type(owner).update is MultiSteps.update:
+        return _described(as_transform(owner._pair, "explain"), why_not)
+    if isinstance(owner, Transform):
+        return _described(owner, why_not)
+    return getattr(update, "left_to_optax", (stage.maker or repr(update), _FOREIGN, ()))

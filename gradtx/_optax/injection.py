@@ -14,10 +14,9 @@ from gradtx._chain.flow import Flow
 from gradtx._chain.foreign import injected_values
 from gradtx._chain.plans import Opaque
 from gradtx._chain.program import Inner, Link
-from gradtx._optax import original
+from gradtx._optax import eager, original
 from gradtx._optax.adapter import DropIn, Part, drop_in, left_to_optax
 from gradtx._optax.combinators import HOLDS_FOREIGN, part_of
-from gradtx._optax.eager import suits_optax
 from gradtx._optax.shapes import Wrapping
 from gradtx._optax.stand_ins import building_optaxs, in_place_of
 from gradtx._spec.arguments import PyTree
@@ -67,8 +66,8 @@ def _stage_types(part: Part) -> list[type]:
 
 def _or_twin(tx: Any, twin: Any, inner: Part) -> Any:
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        chosen = twin if suits_optax(updates, state, params, inner.tx) else tx
-        return chosen.update(updates, state, params, **extra)
+        results = eager.update(twin, inner.tx, updates, state, params, extra)
+        return results or tx.update(updates, state, params, **extra)
 
     return tx if twin is None else tx._replace(update=functools.wraps(tx.update)(update))
 
@@ -134,3 +133,9 @@ def inject_hyperparams(
         return drop_in(part, _TITLE, inner)
 
     return construct
+
+
+@in_place_of(original.inject_stateful_hyperparams)
+def inject_stateful_hyperparams(*args: Any, **kwargs: Any) -> Any:
+    original.inject_stateful_hyperparams(*args, **kwargs)  # It warns that it is deprecated.
+    return inject_hyperparams(*args, **kwargs)

@@ -5,14 +5,18 @@ has imported one already sees the change. Each private module is replaced by a c
 functions go on calling each other through the originals, which gradtx needs for their states.
 """
 
+import functools
+import itertools
 import sys
 import types
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 
 from gradtx._optax.modules import mirror, replacements
 from gradtx._spec.errors import quoted, warn
 
+_DEPTH, _WIDTH = 4, 200  # How far into a global to look for Optax's functions.
+_NOT_SEARCHED = {"optax", "gradtx", "jax", "numpy", *sys.stdlib_module_names}
 _undo: list[tuple[MutableMapping[str, Any], str, Any]] = []
 """What stood at each place that `install` has changed."""
 
@@ -24,13 +28,14 @@ def install() -> list[str]:
 
     Returns:
         The names under which other modules already hold Optax's own functions, as after `from
-        optax import adam`. Those stay Optax's, so it also warns of them.
+        optax import adam`. Those stay Optax's, so it also warns of them. An optimizer that has been
+        built already stays Optax's too, and only `explain` shows that.
     """
     replaced = replacements()
     if not _undo:
         for name, module in _optax_modules().items():
             _swap(name, module, replaced)
-    if holders := sorted(set(_holders(replaced))):
+    if holders := sorted(set(_holders())):
         warn(
             f"gradtx.optax.install: {quoted(holders)} took Optax's own functions earlier, and keep "
             "them. Call `install()` before you import those modules, or start the program with "
@@ -68,23 +73,40 @@ def _swap(name: str, module: types.ModuleType, replaced: dict[int, Any]) -> None
             put(vars(sys.modules[parent]), key, twin)
 
 
-def _holders(replaced: dict[int, Any]) -> Iterator[str]:
-    originals = {*replaced, *(id(x) for _, _, x in _undo)}  # The private modules are among these.
+def _holders() -> Iterator[str]:
+    """The globals of other modules that hold one of Optax's own functions or private modules."""
+    originals = {id(x) for _, _, x in _undo}
+    ours = {id(x) for x in replacements().values()}  # They hold Optax's too.
+
+    def holds(x: Any, module: str, depth: int) -> bool:
+        if id(x) in originals:
+            return True
+        inside = _inside(x, module) if depth and id(x) not in ours else ()
+        return any(holds(y, module, depth - 1) for y in itertools.islice(inside, _WIDTH))
+
     for name, module in sys.modules.copy().items():
-        if name.split(".")[0] not in ("optax", "gradtx") and type(module) is types.ModuleType:
-            for key, x in vars(module).copy().items():
-                if any(id(held) in originals for held in _held_by(x, name)):
-                    yield f"{name}.{key}"
+        if type(module) is types.ModuleType and name.split(".")[0] not in _NOT_SEARCHED:
+            names = vars(module).copy()
+            names.pop("__builtins__", None)
+            yield from (f"{name}.{key}" for key, x in names.items() if holds(x, name, _DEPTH))
 
 
-def _held_by(x: Any, module: str) -> Iterator[Any]:
-    """A module's global, and what a table, a function's defaults or one of its classes hold."""
-    yield x
-    if type(x) is dict:
-        yield from x.copy().values()
-    elif type(x) is types.FunctionType:
-        yield from (*(x.__defaults__ or ()), *(x.__kwdefaults__ or {}).values())
-    elif issubclass(type(x), type) and vars(x).get("__module__") == module:
-        for member in vars(x).values():
-            if not issubclass(type(member), type):
-                yield from _held_by(member, module)
+def _inside(x: Any, module: str) -> Iterable[Any]:
+    """What `x` holds. Only its type is asked, since a lazy object may import at any attribute."""
+    kind = type(x)
+    if kind is dict:
+        return x.copy().values()
+    if kind in (list, tuple):
+        return tuple(x)
+    if kind in (staticmethod, classmethod):
+        return [x.__func__]
+    if kind is functools.partial:
+        return [x.func, x.args, x.keywords]
+    if kind is types.FunctionType:
+        return [x.__defaults__, x.__kwdefaults__, vars(x).get("__wrapped__")]
+    owner = x if issubclass(kind, type) else kind
+    if vars(owner).get("__module__") != module:
+        return ()
+    if issubclass(kind, tuple):
+        return tuple.__iter__(x)
+    return list(vars(x).values()) if kind.__dictoffset__ else ()

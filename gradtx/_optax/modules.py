@@ -9,7 +9,7 @@ import optax
 
 from gradtx._optax import combinators, original, updates
 from gradtx._optax.constructors import constructors
-from gradtx._optax.injection import inject_hyperparams
+from gradtx._optax.injection import inject_hyperparams, inject_stateful_hyperparams
 from gradtx._spec.errors import quoted, warn
 
 KNOWN_VERSIONS = {"0.2.8": ("yogi", "scale_by_yogi"), "0.2.9": ()}
@@ -33,6 +33,8 @@ def replacements() -> dict[int, Any]:
             original.schedule_free: combinators.schedule_free,
             original.freeze: combinators.freeze,
             original.inject_hyperparams: inject_hyperparams,
+            original.inject_stateful_hyperparams: inject_stateful_hyperparams,
+            original.selective_transform: combinators.selective_transform,
             original.masked: combinators.masked,
             original.partition: combinators.partition,
         }

@@ -9,9 +9,11 @@ from optax import (
     identity,
     incremental_update,
     inject_hyperparams,
+    inject_stateful_hyperparams,
     masked,
     named_chain,
     partition,
+    selective_transform,
     set_to_zero,
 )
 from optax.contrib import schedule_free
@@ -25,9 +27,11 @@ __all__ = [
     "identity",
     "incremental_update",
     "inject_hyperparams",
+    "inject_stateful_hyperparams",
     "masked",
     "named_chain",
     "partition",
     "schedule_free",
+    "selective_transform",
     "set_to_zero",
 ]

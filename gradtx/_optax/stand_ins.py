@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,13 +35,21 @@ class Constructor:
     def __init__(self, theirs: Callable[..., Any], build: Callable[..., Any], name: str) -> None:
         self._theirs, self._build = theirs, build
         self.__name__ = self.__qualname__ = name
+        self.__signature__ = inspect.signature(theirs)
         documented_as(theirs)(self)
+
+    def __getattr__(self, name: str) -> Any:
+        """Config libraries read these of a function."""
+        if name in ("__annotations__", "__code__", "__defaults__", "__globals__", "__kwdefaults__"):
+            return getattr(self._theirs, name)
+        raise AttributeError(f"{self!r} has no attribute {name!r}")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _ONLY_OPTAX.get():
             return self._theirs(*args, **kwargs)
         built = self._build(*args, **kwargs)
         if isinstance(built, DropIn):
+            args, kwargs = tuple(map(_kept, args)), {k: _kept(x) for k, x in kwargs.items()}
             built.pickle_as(Call(self.__name__, args, kwargs, package=self.__module__).reduce)
         return built
 
@@ -55,6 +64,11 @@ class Constructor:
 
     def __repr__(self) -> str:
         return f"{self.__module__}.{self.__name__}"
+
+
+def _kept(argument: Any) -> Any:
+    """A table of groups or of labels, out of reach of later edits."""
+    return argument.copy() if type(argument) in (dict, list) else argument
 
 
 def in_place_of(theirs: Callable[..., Any]) -> Callable[[Callable[..., Any]], Constructor]:

@@ -46,5 +46,5 @@ def nearest(word: str, known: Iterable[str], most: int = 3) -> str:
     return quoted(list(dict.fromkeys(containing + similar))[:most])
 
 
-def warn(message: str) -> None:
+def warn(message: str | Warning) -> None:
     warnings.warn(message, UserWarning, stacklevel=2)

@@ -51,9 +51,9 @@ def outcome_of(name, most):
 
     ran, failures = 0, {}
     with (
-        mock.patch.object(adapter, "suits_optax", lambda *args: False),
+        mock.patch("gradtx._optax.eager.suits_optax", lambda *args: False),
         mock.patch.object(Adapter, "_advance", counted),
-        mock.patch.object(adapter, "warn", lambda message: declined.update([message])),
+        mock.patch.object(adapter, "warn", lambda message: declined.update([str(message)])),
     ):
         for function, cases in by_function.items():
             cases.sort(key=lambda case: zlib.crc32(case._testMethodName.encode()))

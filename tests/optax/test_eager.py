@@ -61,6 +61,8 @@ def test_other_trees_keep_the_engine(params, uses_engine):
     [
         lambda: ours.adam(0.1, mu_dtype=jnp.bfloat16),
         lambda: ours.chain(ours.clip(1.0), ours.rmsprop(0.1, centered=True)),
+        lambda: ours.adam(0.1, b2=0.99999),
+        lambda: ours.masked(ours.adamw(0.1, mask=lambda params: True), True),
         lambda: ours.apply_if_finite(ours.sgd(0.1), 1),
         lambda: ours.MultiSteps(ours.sgd(0.1), 2),
     ],
@@ -76,3 +78,11 @@ def test_so_does_a_gradient_that_is_none(uses_engine):
 def test_a_derivative_at_a_zero_gradient_is_still_finite():
     tx = ours.adam(0.1)
     assert jnp.isfinite(jax.grad(lambda g: tx.update(g, tx.init(1.0))[0])(jnp.zeros(())))
+
+
+def test_and_so_is_that_by_a_hyperparameter():
+    def update(b2):
+        tx = ours.adam(0.1, b2=b2)
+        return tx.update(jnp.zeros(()), tx.init(jnp.ones(())))[0]
+
+    assert jnp.isfinite(jax.grad(update)(0.9))

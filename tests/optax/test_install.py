@@ -1,6 +1,7 @@
 """Swapping a whole program, and seeing whether that has worked."""
 
 import importlib
+import inspect
 import os
 import pickle
 import subprocess
@@ -60,10 +61,13 @@ def test_optaxs_own_code_and_ours_still_run(holders):
 def test_it_names_who_holds_optaxs_own_and_may_be_called_again(monkeypatch):
     library = types.ModuleType("library")
     source = """
-import optax
+import functools, optax
 from optax import adam, softmax_cross_entropy
 from optax._src import alias
-TABLE = {"sgd": optax.sgd}
+TABLE = {"all": [functools.partial(optax.sgd, momentum=0.9)]}
+INJECTED = optax.inject_hyperparams(optax.adam)
+from gradtx.optax import adamw, apply_updates, MultiSteps
+OURS = MultiSteps(adamw(0.1), 2)
 def train(optimizer=optax.adamw): ...
 def late(): return optax.adam
 class Agent:
@@ -78,13 +82,14 @@ class Agent:
     finally:
         ours.uninstall()
     own = [x.removeprefix("library.") for x in first if x.startswith("library.")]
-    assert own == ["Agent", "TABLE", "adam", "alias", "train"]
+    assert own == ["Agent", "INJECTED", "TABLE", "adam", "alias", "train"]
     assert library.late() is their_adam is importlib.import_module("optax._src.alias").adam
 
 
 def test_a_constructor_equals_optaxs_but_a_function_that_jit_caches_does_not():
     assert ours.adam == their_adam == ours.adam != ours.adamw
     assert {their_adam: 1e-5}[ours.adam] == 1e-5
+    assert inspect.getfullargspec(ours.adam) == inspect.getfullargspec(their_adam)
     assert ours.apply_updates != optax.apply_updates
 
 
@@ -159,10 +164,31 @@ def test_explain_shows_what_was_never_swapped():
     assert explained(gradtx.chain(optax.trace(0.5), gradtx.sgd(0.1)))[1] == (1, "trace", "Optax")
 
 
+def test_explain_follows_a_pair_that_was_copied():
+    assert explained(optax.GradientTransformation(*ours.chain(ours.adam(0.1))))[1][2] == "gradtx"
+    assert explained(gradtx.chain(ours.adam(-0.1)))[1] == (1, "adam", "Optax")
+    assert explained(ours.MultiSteps(ours.adam(-0.1), 2)) == [
+        (0, "MultiSteps", "Optax"),
+        (1, "adam", "Optax"),
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_optaxs_other_spellings_run_on_the_engine():
+    def make(o):
+        adam = o.inject_stateful_hyperparams(o.adam)(0.1)
+        return o.selective_transform(adam, freeze_mask={"a": True, "b": False})
+
+    assert {x.runs_on for x in ours.explain(make(ours), W)} == {"gradtx"}
+    assert_close(*(tx.update(W, tx.init(W), W) for tx in map(make, (ours, optax))))
+
+
 def test_explain_with_parameters_finds_a_call_that_the_engine_declines():
     assert explained(ours.sgd(0.1), {"n": jnp.arange(2)}) == [(0, "sgd", "Optax")]
     tx = ours.sgd(jnp.ones((3, 1, 1)))
     assert (explained(tx), explained(tx, W)) == ([(0, "sgd", "gradtx")], [(0, "sgd", "Optax")])
+    joined = ours.chain(ours.sgd(0.1), optax.identity(), tx)
+    assert [x[2] for x in explained(joined, W)] == ["Optax", "gradtx", "Optax", "Optax"]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -266,6 +266,11 @@ def test_value_and_step_goes_layer_by_layer(name):
         models.assert_steps_alike(models.rematerialised, tx, params)
 
 
+def test_there_each_layer_still_draws_its_own_noise():
+    tx = chain(BLOCKS, gradtx.compress_state("bfloat16"), gradtx.adam(0.1))
+    models.assert_steps_alike(models.rematerialised, tx, models.weights(), steps=1)
+
+
 @pytest.mark.device
 def test_offloaded_slots_travel_layer_by_layer(monkeypatch):
     monkeypatch.setattr("gradtx._backends.streaming._LARGE", 1)
