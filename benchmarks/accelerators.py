@@ -112,6 +112,11 @@ def tpu(trees: Trees, compiler: Compiler) -> Table:
     return table
 
 
+def _with_state(tx: Any, params: PyTree, device: Any) -> tuple[PyTree, PyTree]:
+    both = params, jax.eval_shape(tx.init, params)
+    return jax.tree.map(lambda x: x.update(sharding=SingleDeviceSharding(device)), both)
+
+
 def tpu_fused(trees: Trees, compiler: Compiler) -> Table:
     """TPU v5e compiler: bytes a parameter for AdamW through `step`, on one bfloat16 leaf"""
     device, table = get_topology_desc("v5e:2x2", "tpu").devices[0], {}
@@ -120,10 +125,9 @@ def tpu_fused(trees: Trees, compiler: Compiler) -> Table:
     for option in ("bfloat16", "bfloat16, int8 state", "master 32", "master 24, int8 state"):
         for suffix, first in (("", ()), (", fused", (gradtx.fused(strict=True),))):
             tx = gradtx.chain(*first, *PRECISION_OPTIONS[option][1], adamw)
-            both = leaf, jax.eval_shape(tx.init, leaf)
-            placed = jax.tree.map(lambda x: x.update(sharding=SingleDeviceSharding(device)), both)
+            both = _with_state(tx, leaf, device)
             name = f"gradtx, {option}{suffix}"
-            compiled = compiler.compile(name, through_step(tx), *placed)
+            compiled = compiler.compile(name, through_step(tx), *both)
             # The gradient is read, and the parameter and the state are read and written.
             least = (workloads.nbytes(leaf) + 2 * workloads.nbytes(both)) / leaf.size
             moved = compiled.cost_analysis()["bytes accessed"] / leaf.size
@@ -151,10 +155,9 @@ def gpu_bytes(trees: Trees, compiler: Compiler) -> Table:
     leaf = jax.ShapeDtypeStruct((8, 1024, 4096), jnp.bfloat16)
     for option in ("bfloat16", "bfloat16, int8 state", "master 32", "master 24, int8 state"):
         tx = gradtx.chain(*PRECISION_OPTIONS[option][1], clipped_adamw(gradtx))
-        both = leaf, jax.eval_shape(tx.init, leaf)
-        placed = jax.tree.map(lambda x: x.update(sharding=SingleDeviceSharding(device)), both)
+        both = _with_state(tx, leaf, device)
         name = f"gradtx, {option}"
-        compiled = compiler.compile(name, through_step(tx), *placed, _NO_TUNING)
+        compiled = compiler.compile(name, through_step(tx), *both, _NO_TUNING)
         # The gradient is read twice, and the parameter and the state are read and written.
         least = 2 * (workloads.nbytes(leaf) + workloads.nbytes(both)) / leaf.size
         moved = bytes_moved(compiled.as_text()) / leaf.size

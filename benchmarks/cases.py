@@ -142,13 +142,18 @@ def _fused(shapes: PyTree, with_rivals: bool) -> Contenders:
     ):
         _, stages = PRECISION_OPTIONS[name]
         contenders[f"gradtx fused, {name}"] = narrow.fused(
-            *stages, ours, peer=peer, tolerance=ROUNDED
+            *stages, ours, peer=peer, tolerance=_tolerance(name)
         )
     if pytorch := _pytorch():
         contenders["PyTorch fused, float32"] = pytorch.clipped_adamw(wide.params, wide.grads, peer)
     if with_rivals:
         contenders |= rivals.installed(wide, narrow, peer)
     return contenders | {"limit: streaming 8 words": _stream(workloads.size(shapes), peer)}
+
+
+def _tolerance(option: str) -> float:
+    """Four bits round a moment by a seventh of its block's largest."""
+    return 2 * ROUNDED if "int4" in option else ROUNDED
 
 
 def tracked(trees: Trees) -> Contenders:
@@ -348,7 +353,7 @@ def _precision(shapes: PyTree, names: list[str], run: bool = True) -> Contenders
     }
     for name in names:
         dtype, stages = PRECISION_OPTIONS[name]
-        options = {"peer": peer} if name == "float32" else rounded
+        options = {"peer": peer} if name == "float32" else rounded | {"tolerance": _tolerance(name)}
         contenders[f"gradtx, {name}"] = fields[dtype].gradtx(
             *stages, clipped_adamw(gradtx), by_step=True, **options
         )

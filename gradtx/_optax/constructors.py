@@ -1,5 +1,6 @@
 """Optax's optimizers and single transforms, built by our constructors of the same names."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection
 from typing import Any
@@ -53,17 +54,25 @@ def constructors(without: Collection[str]) -> dict[Any, Any]:
 
 
 def on_engine(theirs: Callable[..., Any], name: str) -> Callable[..., Any]:
-    signature = inspect.signature(theirs)
+    names = inspect.signature(theirs).parameters
+
+    @functools.cache
+    def other_defaults() -> dict[str, Any]:
+        """Those of Optax's that ours lacks. Each argument takes time to check."""
+        ours = inspect.signature(CONSTRUCTORS[name]).parameters
+        defaults = {k: x.default for k, x in names.items() if x.default is not x.empty}
+        return {k: x for k, x in defaults.items() if k not in ours or x != ours[k].default}
 
     def construct(*args: Any, **kwargs: Any) -> Any:
         original = theirs(*args, **kwargs)
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        arguments = dict(bound.arguments)
+        given = dict(zip(names, args, strict=False), **kwargs)  # Optax has accepted them.
+        arguments = other_defaults() | given
         if name == "muon" and arguments.get("muon_weight_dimension_numbers") is None:
             arguments["muon_mask"] = TWO_AXES  # Optax's choice, which ours must be asked for.
         try:
-            tx = _with_two_counts(CONSTRUCTORS[name](**arguments))
+            tx = CONSTRUCTORS[name](**arguments)
+            if sum(map(callable, arguments.values())) > 1:
+                tx = _with_two_counts(tx)
         except (TypeError, ValueError) as error:  # Optax accepts more, such as a negative rate.
             return left_to_optax(original, name, str(error))
         twin = None if _may_differ(name, arguments) else optax.with_extra_args_support(original)

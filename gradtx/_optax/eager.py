@@ -10,11 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradtx._backends.jobs import is_staging
-from gradtx._chain.statistics import statistics_in
+from gradtx._chain.statistics import COLLECTION
 from gradtx._chain.transform import Transform
 from gradtx._spec.arguments import PyTree
-from gradtx._spec.trees import Tree
+from gradtx._spec.trees import is_concrete
 
 _LEAVES_A_SHAPE = 5
 _WIDE = {np.dtype("float32"), np.dtype("float64")}
@@ -28,15 +27,13 @@ def update(
         return None
     results: tuple[PyTree, Any] = twin.update(grads, state, params, **extra)
     # Only now does it show if a hyperparameter is being differentiated, where Optax may give NaN.
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(results))
+    is_traced = any(issubclass(type(x), jax.core.Tracer) for x in jax.tree.leaves(results))
     return None if is_traced else results
 
 
 def suits_optax(grads: PyTree, state: Any, params: PyTree, tx: Transform) -> bool:
     """Whether the call is outside `jit`, and has none of the leaves that Optax gets wrong."""
-    if is_staging():
-        return False
-    gradients = jax.tree.leaves(grads, is_leaf=lambda x: x is None)
+    gradients, structure = jax.tree.flatten(grads, is_leaf=lambda x: x is None)
     if not all(_is_plain(x) and x.dtype in _WIDE for x in gradients + jax.tree.leaves(params)):
         return False
     if not all(_is_plain(x) and x.dtype.itemsize >= 4 for x in jax.tree.leaves(state)):
@@ -44,8 +41,8 @@ def suits_optax(grads: PyTree, state: Any, params: PyTree, tx: Transform) -> boo
     shares_traces = len(gradients) >= _LEAVES_A_SHAPE * len({x.shape for x in gradients})
     if shares_traces and any(node.stage._normalizes for node in tx._program.everything()):
         return False
-    return not statistics_in(Tree(grads))
+    return COLLECTION not in str(structure)  # Quicker than working out each leaf's path.
 
 
 def _is_plain(x: object) -> bool:
-    return isinstance(x, jax.Array | np.ndarray) and not isinstance(x, jax.core.Tracer)
+    return is_concrete(type(x)) or type(x) is np.ndarray

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gradtx._optax.adapter import DropIn
-from gradtx._spec.values import Call
+from gradtx._spec.values import Call, snapshot
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -49,7 +49,7 @@ class Constructor:
             return self._theirs(*args, **kwargs)
         built = self._build(*args, **kwargs)
         if isinstance(built, DropIn):
-            args, kwargs = tuple(map(_kept, args)), {k: _kept(x) for k, x in kwargs.items()}
+            args, kwargs = tuple(map(snapshot, args)), snapshot(kwargs)
             built.pickle_as(Call(self.__name__, args, kwargs, package=self.__module__).reduce)
         return built
 
@@ -64,11 +64,6 @@ class Constructor:
 
     def __repr__(self) -> str:
         return f"{self.__module__}.{self.__name__}"
-
-
-def _kept(argument: Any) -> Any:
-    """A table of groups or of labels, out of reach of later edits."""
-    return argument.copy() if type(argument) in (dict, list) else argument
 
 
 def in_place_of(theirs: Callable[..., Any]) -> Callable[[Callable[..., Any]], Constructor]:

@@ -108,20 +108,20 @@ def parameter_of(state: Tree, params: Tree) -> list[int | None]:
 
 def is_mutable(x: object) -> bool:
     """Whether `x` is a `jax.Ref`, or an NNX variable that is a leaf like one, as under hijax."""
-    if _is_concrete(type(x)):
+    if is_concrete(type(x)):
         return False
     if is_ref(x):
         return True
     return not is_array(x) and hasattr(x, "get_metadata") and jax.tree_util.all_leaves([x])
 
 
-def _is_concrete(kind: type) -> bool:
+def is_concrete(kind: type) -> bool:
     """Whether it is the class of arrays outside `jit`. Asking an instance takes longer."""
     return issubclass(kind, jax.Array) and not issubclass(kind, jax.core.Tracer)
 
 
 def unbox(node: Any) -> Any:
-    if _is_concrete(type(node)):
+    if is_concrete(type(node)):
         return node
     if is_mutable(node):
         return node[...]
@@ -182,7 +182,7 @@ def _is_wrapping(x: Any) -> bool:
     """Whether `x` is like Linen's `Partitioned` or NNX's `Variable`, which wrap one value."""
     if (
         type(x) is dict
-        or _is_concrete(type(x))
+        or is_concrete(type(x))
         or not (hasattr(type(x), "unbox") or hasattr(type(x), "get_metadata"))
     ):
         return False

@@ -187,18 +187,18 @@ def constructor(build: Callable[P, V]) -> Callable[P, V]:
             value = check_argument(parameter.annotation, value, f"{name}: `{key}`")
             bound.arguments[key] = value
             if _hashable(value) != _hashable(parameter.default):
-                named[key] = _snapshot(value)
+                named[key] = snapshot(value)
         return build(*bound.args, **bound.kwargs).built_by(Call(name, positional, named))
 
     CONSTRUCTORS[name] = construct
     return construct
 
 
-def _snapshot(x: object) -> Any:
+def snapshot(x: object) -> Any:
     """A copy of nested dicts and lists, which later edits of the original do not reach."""
     if type(x) is dict:
-        return {key: _snapshot(item) for key, item in x.items()}
-    return list(map(_snapshot, x)) if type(x) is list else x
+        return {key: snapshot(item) for key, item in x.items()}
+    return list(map(snapshot, x)) if type(x) is list else x
 
 
 def _hashable(x: object) -> Hashable:
