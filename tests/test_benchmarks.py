@@ -202,3 +202,12 @@ def test_bytes_moved_counts_what_each_kernel_reads_and_writes():
 
     mask, values = ((8, 100), bool), ((8, 100), jnp.float32)
     assert hlo.bytes_moved(text(lambda m, x: jnp.where(m, x, -x), mask, values)) == 800 * 9
+
+
+@pytest.mark.sweep
+def test_peak_trains_each_row_in_a_process_of_its_own(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    main(["peak", "plain/optax", "int4/running_norm", "--tiny", "--rounds=1", f"--out={tmp_path}"])
+    (section,) = json.loads((tmp_path / "peak.json").read_text()).values()
+    theirs, ours = (row["By the compiler"] for row in section["table"].values())
+    assert ours < theirs

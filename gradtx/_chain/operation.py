@@ -71,9 +71,10 @@ class RuleOperation(Operation):
                 view = LeafView(one, self.name, self.route, salts, count, layer)
                 return self._run(rule, one, view, stored, own, take_step)
 
-            result, written = (
-                each_layer(run, member, stored) if layout.layered else run(member, stored)
-            )
+            if layout.layered:
+                result, written = each_layer(run, member, stored)
+            else:
+                result, written = run(member, stored)
             return mask_update(result, unpadded), written
 
         arrays = {

@@ -41,8 +41,8 @@ class LeafView:
         count: jax.Array | None,
         layer: jax.Array | None,
     ) -> None:
-        self._layer = layer
         self._leaf, self._stage, self._salts, self._count = leaf, stage, salts, count
+        self._layer = layer
         self.route = route
         """What the rule's `routes` returned for this parameter."""
 

@@ -32,7 +32,7 @@ def update(
 
 
 def suits_optax(grads: PyTree, state: Any, params: PyTree, tx: Transform) -> bool:
-    """Whether the call is outside `jit`, and has none of the leaves that Optax gets wrong."""
+    """Whether the arguments are concrete, and have none of the leaves that Optax gets wrong."""
     gradients, structure = jax.tree.flatten(grads, is_leaf=lambda x: x is None)
     if not all(_is_plain(x) and x.dtype in _WIDE for x in gradients + jax.tree.leaves(params)):
         return False

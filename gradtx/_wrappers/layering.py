@@ -77,7 +77,7 @@ def per_layer(mask: Mask) -> Transform:
     A model whose layers run under `lax.scan` then trains as the unrolled model does. Each layer has
     its own norms, trust ratio and factored moments. Masks, labels and `matrices` see the shape of
     one layer, so `select(min_ndim=2)` leaves out a stack of biases. `value_and_step` and
-    `offload_state` can take one layer at a time through any rule.
+    `offload_state` can then take one layer at a time through such rules too.
 
     Slots that are shaped like their parameter are stored as before. Any other slot gets a first
     axis for the layers.
