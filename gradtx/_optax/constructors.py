@@ -70,7 +70,7 @@ def on_engine(theirs: Callable[..., Any], name: str) -> Callable[..., Any]:
         if name == "muon" and arguments.get("muon_weight_dimension_numbers") is None:
             arguments["muon_mask"] = TWO_AXES  # Optax's choice, which ours must be asked for.
         try:
-            tx = CONSTRUCTORS[name](**arguments)
+            tx: Any = CONSTRUCTORS[name](**arguments)
             if sum(map(callable, arguments.values())) > 1:
                 tx = _with_two_counts(tx)
         except (TypeError, ValueError) as error:  # Optax accepts more, such as a negative rate.
