@@ -22,7 +22,13 @@ _TALL = 16
 
 def opaque(tree: PyTree) -> PyTree:
     """The same values, which XLA will neither fold as constants nor share with other readers."""
-    return lax.optimization_barrier(tree)
+    values, structure = jax.tree.flatten(tree)
+    # In `shard_map`, values that share a barrier come to vary alike, which changes their types.
+    for axes in dict.fromkeys(map(varying_axes, values)):
+        alike = {i: x for i, x in enumerate(values) if varying_axes(x) == axes}
+        for i, x in lax.optimization_barrier(alike).items():
+            values[i] = x
+    return jax.tree.unflatten(structure, values)
 
 
 @jax.jit

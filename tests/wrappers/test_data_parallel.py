@@ -118,6 +118,20 @@ def test_large_leaves_and_tall_stacks_under_shard_map(shard_state):
     assert_replicas_equal(params, train(lean, start, mean(grads))[0], 2**-7)
 
 
+@pytest.mark.mostly_swept("int8-update")
+@pytest.mark.parametrize("use_step", [False, True], ids=["update", "step"])
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_large_layers_with_compressed_shards_under_shard_map(format, use_step):
+    shapes = {"w": (2, 256, 256), "b": (2, 5)}
+    start, grads = random_tree(0, shapes), gradients(2, shapes, lead=(2,))
+    layers, rules = gradtx.per_layer(True), chain(gradtx.clip_by_running_norm(), ADAMW)
+    lean = chain(layers, ZERO, gradtx.compress_state(format), rules)
+    params, _ = under_shard_map(lean, start, grads, use_step)
+    # The second step, of about 0.01, is the first that reads rounded moments.
+    exact = train(chain(layers, rules), start, mean(grads))[0]
+    assert np.abs(params["w"] - np.asarray(exact["w"])).mean() < 0.001
+
+
 @pytest.mark.mostly_swept("guard0-*")
 @pytest.mark.parametrize("position", range(3))
 @pytest.mark.parametrize("guard", [gradtx.skip_nonfinite(), gradtx.skip_spikes(None, 1e6)])
