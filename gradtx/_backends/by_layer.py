@@ -9,7 +9,9 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
 from gradtx._backends.jobs import Job, PerLayer, flatten, replaced_arrays
-from gradtx._backends.kernel import (
+from gradtx._backends.listing import Instruction, Listing
+from gradtx._backends.memory import in_host_memory, layer_of, on_device
+from gradtx._backends.primitives import (
     BLOCK_MAX,
     EACH_LAYER,
     ELEMENTWISE,
@@ -20,8 +22,6 @@ from gradtx._backends.kernel import (
     UNPACK,
     name_of,
 )
-from gradtx._backends.listing import Instruction, Listing
-from gradtx._backends.memory import in_host_memory, layer_of, on_device
 from gradtx._spec import compat
 
 _ALONG_ROWS = {BLOCK_MAX, SPREAD, PACK, UNPACK}

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -12,24 +12,18 @@ from jax.extend.core import ClosedJaxpr
 from gradtx._backends.algebra import Patterns
 from gradtx._backends.jobs import FlatFunction, replaced_arrays
 from gradtx._backends.listing import Instruction, Listing
+from gradtx._backends.primitives import (
+    BLOCK_MAX,
+    KNOWN,
+    NAMED_CALLS,
+    PACK,
+    SPREAD,
+    SUMS,
+    UNPACK,
+    name_of,
+)
+from gradtx._backends.tidying import join_broadcasts, merge_repeats
 from gradtx._backends.tiles import BLOCK
-from gradtx._spec import compat
-
-PROGRESSION, BLOCK_MAX, SPREAD = "gradtx_progression", "gradtx_block_max", "gradtx_spread"
-SUMS, EXACT_CAST, EACH_LAYER = "gradtx_sums", "gradtx_exact_cast", "gradtx_each_layer"
-PACK, UNPACK = "gradtx_pack", "gradtx_unpack"
-COPIES = {"copy", "stop_gradient", compat.MARK_VARYING, "broadcast_in_dim", "gradtx_computed_once"}
-"""For one element these do nothing."""
-ELEMENTWISE = COPIES | {
-    *("add", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp", "square"),
-    *("integer_pow", "sqrt", "rsqrt", "exp", "log", "tanh", "floor", "ceil", "round"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "select_n", "and", "or", "xor", "not"),
-    *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
-    *("convert_element_type", "bitcast_convert_type", "reduce_precision", EXACT_CAST),
-}
-_CALLS = {PROGRESSION, BLOCK_MAX, SPREAD, PACK, UNPACK, SUMS, EXACT_CAST, "gradtx_computed_once"}
-_KNOWN = ELEMENTWISE | _CALLS
-_MERGED = _KNOWN | {"reshape"}
 
 
 class Unfusable(Exception):
@@ -135,58 +129,13 @@ def listing_of(closed: ClosedJaxpr) -> Listing:
     """A jaxpr with all its calls written out, except those that kernels know by name."""
     if any(isinstance(x, jax.core.Tracer) for x in closed.consts):
         raise Unfusable("its code closes over a traced value")
-    listing = Listing(closed, inline=lambda call: call.params.get("name") not in _CALLS)
+    listing = Listing(closed, inline=lambda call: call.params.get("name") not in NAMED_CALLS)
     if any(getattr(getattr(x, "dtype", None), "kind", None) == "c" for x in listing.types):
         raise Unfusable("it has complex numbers")
     listing.fold_conversions()
-    _join_broadcasts(listing)
-    _merge_repeats(listing)
+    join_broadcasts(listing)
+    merge_repeats(listing)
     return listing
-
-
-def _join_broadcasts(listing: Listing) -> None:
-    """Under `vmap`, a scalar fills one member and then the stack. Makes it fill the stack."""
-    filled_with: dict[int, int] = {}
-    for n, instruction in enumerate(listing.instructions):
-        equation, inputs, outputs = instruction
-        if instruction.name == compat.MARK_VARYING and inputs[0] in filled_with:
-            filled_with[outputs[0]] = filled_with[inputs[0]]
-        if instruction.name != "broadcast_in_dim":
-            continue
-        if inputs[0] in filled_with:
-            inputs = (filled_with[inputs[0]],)
-            equation = equation.replace(params=equation.params | {"broadcast_dimensions": ()})
-            listing.instructions[n] = Instruction(equation, inputs, outputs)
-        if not listing.types[inputs[0]].shape:
-            filled_with[outputs[0]] = inputs[0]
-
-
-def _merge_repeats(listing: Listing) -> None:
-    """Computes only once what several stages compute alike, such as the hash of an element."""
-    firsts: dict[Hashable, int] = {}
-    same: dict[int, int] = {}
-    for i, x in listing.constants.items():
-        is_key = jax.dtypes.issubdtype(listing.types[i].dtype, jax.dtypes.extended)
-        if not (listing.types[i].shape or is_key):
-            same[i] = firsts.setdefault((listing.types[i], np.asarray(x).tobytes()), i)
-    kept = []
-    for instruction in listing.instructions:
-        instruction = instruction._replace(inputs=tuple(same.get(i, i) for i in instruction.inputs))
-        name = name_of(instruction)
-        # Each of the function's results has a buffer of its own.
-        if name in _MERGED and (result := instruction.outputs[0]) not in listing.outputs:
-            settings = () if name in _CALLS else tuple(instruction.equation.params.items())
-            key = name, settings, instruction.inputs, listing.types[result]
-            same[result] = firsts.setdefault(key, result)
-            if same[result] != result:
-                continue
-        kept.append(instruction)
-    listing.instructions = kept
-
-
-def name_of(instruction: Instruction) -> str:
-    is_call = instruction.name == "jit"
-    return str(instruction.equation.params["name"]) if is_call else instruction.name
 
 
 def _body(listing: Listing, arrays: set[int], outputs: Sequence[int]) -> list[Instruction]:
@@ -194,14 +143,14 @@ def _body(listing: Listing, arrays: set[int], outputs: Sequence[int]) -> list[In
     instructions, varying = listing.needed_for(outputs), set(arrays)
     for instruction in instructions:
         if not varying.isdisjoint(instruction.inputs):
-            if name_of(instruction) not in _KNOWN:
+            if name_of(instruction) not in KNOWN:
                 raise Unfusable(f"a kernel cannot do its `{name_of(instruction)}`")
             varying.update(instruction.outputs)
     body, wanted, shape = [], set(outputs), listing.types[0].shape
     for instruction in reversed(instructions):
         result = instruction.outputs[0]
         is_large = math.prod(shape) > 1 and getattr(listing.types[result], "shape", ()) == shape
-        is_cheaper_inside = result in wanted and is_large and name_of(instruction) in _KNOWN
+        is_cheaper_inside = result in wanted and is_large and name_of(instruction) in KNOWN
         if result in varying or is_cheaper_inside or name_of(instruction) == SUMS:
             body.append(instruction)
             wanted.update(instruction.inputs)

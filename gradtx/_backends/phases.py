@@ -14,8 +14,8 @@ from jax import lax
 
 from gradtx._backends import hints
 from gradtx._backends.jobs import FlatFunction, Result, replaced_arrays
-from gradtx._backends.kernel import EACH_LAYER
 from gradtx._backends.listing import Listing
+from gradtx._backends.primitives import EACH_LAYER
 from gradtx._spec.axes import on_auto_mesh, zeros_of
 
 # Up to this many elements, storing an update for its readers is quicker than computing it for each.

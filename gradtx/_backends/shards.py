@@ -18,8 +18,9 @@ import numpy as np
 from jax import lax
 
 from gradtx._backends.jobs import Arguments
-from gradtx._backends.kernel import PROGRESSION, Extent, Kernel, Unfusable, name_of
+from gradtx._backends.kernel import Extent, Kernel, Unfusable
 from gradtx._backends.listing import Instruction
+from gradtx._backends.primitives import PROGRESSION, name_of
 from gradtx._backends.tiles import BLOCK
 
 Runner = Callable[[list[list[Any]]], list[Sequence[Any]]]

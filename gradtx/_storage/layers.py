@@ -14,6 +14,20 @@ OnLayer = Callable[[Leaf, Arrays, jax.Array], tuple[jax.Array, Arrays]]
 """Takes one layer, its stored arrays and its number. Returns its value and what it writes."""
 
 
+def why_no_stack(leaf: Leaf) -> str | None:
+    """Why a leaf that a mask has selected cannot be taken layer by layer, and what to do."""
+    if not leaf.layout.shape:
+        return "it is a scalar, with no axis for its layers. Narrow the mask."
+    if leaf.rows is not None:
+        return "its gradient is `Rows`, which are no layers. Narrow the mask."
+    if leaf.layout.user_axes:
+        return (
+            f"`shard_map` has cut it over {leaf.layout.user_axes}, perhaps across its layers. "
+            "Narrow the mask, or run the optimizer outside the map, under `jit`."
+        )
+    return None
+
+
 def each_layer(function: OnLayer, leaf: Leaf, stored: Arrays) -> tuple[jax.Array, Arrays]:
     """The stacked results. Each element draws the noise that it has in the whole leaf."""
     layout, (count,) = leaf.layout, leaf.layout.layers

@@ -11,6 +11,7 @@ from gradtx._chain.transform import Transform
 from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.selectors import Mask, evaluate
 from gradtx._spec.values import constructor
+from gradtx._storage.layers import why_no_stack
 from gradtx._storage.leaf import Leaf
 
 
@@ -55,19 +56,12 @@ def _refuse_foreign(flow: Flow, inner: Program, positions: Sequence[int]) -> Non
 
 
 def _layered(leaf: Leaf, flow: Flow) -> Leaf:
-    layout, start = leaf.layout, f"the mask selects {flow.path(leaf)!r}, but"
-    if not layout.shape:
-        raise Misuse(f"{start} it is a scalar, with no axis for its layers. Narrow the mask.")
-    if layout.layered:
+    start = f"the mask selects {flow.path(leaf)!r}, but"
+    if leaf.layout.layered:
         raise Misuse(f"{start} an earlier per_layer has selected it already. Keep one of them.")
-    if leaf.rows is not None:
-        raise Misuse(f"{start} its gradient is `Rows`, which are no layers. Narrow the mask.")
-    if layout.user_axes:
-        raise Misuse(
-            f"{start} `shard_map` has cut it over {layout.user_axes}, perhaps across its layers. "
-            "Run the optimizer outside it, under `jit`."
-        )
-    return leaf._replace(layout=layout.replace(layered=True))
+    if reason := why_no_stack(leaf):
+        raise Misuse(f"{start} {reason}")
+    return leaf._replace(layout=leaf.layout.replace(layered=True))
 
 
 @constructor

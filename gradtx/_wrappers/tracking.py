@@ -25,6 +25,7 @@ from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.selectors import Mask, evaluate
 from gradtx._spec.trees import Tree, rebox, unbox
 from gradtx._spec.values import constructor
+from gradtx._storage.layers import why_no_stack
 from gradtx._storage.layout import Layout
 from gradtx._storage.leaf import Leaf, compute
 from gradtx._storage.slots import Pending, Slot, SlotPlan, Store, materialize
@@ -119,16 +120,8 @@ class TrackNorms(Wrapper):
     def _check_leaves(self, flow: Flow) -> None:
         by_layer = self.by_layer(flow.shown)
         for leaf, at in [(x, i) for x in flow.leaves for i in x.members if by_layer[i]]:
-            layout, start = leaf.layout, f"`stacked` selects {flow.tree.paths[at]!r}, but"
-            if not layout.shape:
-                raise Misuse(f"{start} it is a scalar, with no axis for its layers.")
-            if leaf.rows is not None:
-                raise Misuse(f"{start} its gradient is `Rows`. Leave it out of `stacked`.")
-            if layout.user_axes:
-                raise Misuse(
-                    f"{start} `shard_map` has cut it over {layout.user_axes}, perhaps across its "
-                    "layers. Leave it out of `stacked`, or run the optimizer under `jit`."
-                )
+            if reason := why_no_stack(leaf):
+                raise Misuse(f"`stacked` selects {flow.tree.paths[at]!r}, but {reason}")
 
 
 class _Helper(Wrapper):

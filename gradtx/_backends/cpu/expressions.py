@@ -6,18 +6,9 @@ A 16-bit float is held as its bits, and a boolean as 0 or 1, and packed codes on
 import numpy as np
 from jax import lax
 
-from gradtx._backends.kernel import (
-    COPIES,
-    EXACT_CAST,
-    PACK,
-    SPREAD,
-    UNPACK,
-    Extent,
-    Kernel,
-    Unfusable,
-    name_of,
-)
+from gradtx._backends.kernel import Extent, Kernel, Unfusable
 from gradtx._backends.listing import Instruction
+from gradtx._backends.primitives import COPIES, EXACT_CAST, PACK, SPREAD, UNPACK, name_of
 
 _TYPES = {
     **{"float32": "float", "bfloat16": "uint16_t", "float16": "uint16_t", "bool": "int32_t"},

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradtx._backends.kernel import BLOCK_MAX, COPIES, SPREAD, Kernel, name_of
+from gradtx._backends.kernel import Kernel
+from gradtx._backends.primitives import BLOCK_MAX, COPIES, SPREAD, name_of
 
 _KEEP_VALUES = {*COPIES, SPREAD, BLOCK_MAX, "convert_element_type"}
 # These take their extremes where both inputs do.

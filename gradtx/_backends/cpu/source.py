@@ -8,18 +8,9 @@ from collections.abc import Sequence
 
 from gradtx._backends.cpu.expressions import expression, type_of
 from gradtx._backends.cpu.ranges import short_integers
-from gradtx._backends.kernel import (
-    BLOCK_MAX,
-    COPIES,
-    PROGRESSION,
-    SPREAD,
-    SUMS,
-    Extent,
-    Kernel,
-    Unfusable,
-    name_of,
-)
+from gradtx._backends.kernel import Extent, Kernel, Unfusable
 from gradtx._backends.listing import Instruction
+from gradtx._backends.primitives import BLOCK_MAX, COPIES, PROGRESSION, SPREAD, SUMS, name_of
 from gradtx._backends.tiles import BLOCK
 
 # The elements that each loop takes before the next one starts. With several blocks among them, the

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx._backends.kernel import COPIES, EXACT_CAST, Kernel, Unfusable, name_of
+from gradtx._backends.kernel import Kernel, Unfusable
 from gradtx._backends.listing import Instruction
+from gradtx._backends.primitives import COPIES, EXACT_CAST, name_of
 from gradtx._spec.jaxprs import bind
 
 _FLOATS = {"float32", "bfloat16"}

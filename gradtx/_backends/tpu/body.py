@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradtx._backends.kernel import BLOCK_MAX, PROGRESSION, SPREAD, SUMS, Extent, Kernel, name_of
+from gradtx._backends.kernel import Extent, Kernel
 from gradtx._backends.listing import Instruction
+from gradtx._backends.primitives import BLOCK_MAX, PROGRESSION, SPREAD, SUMS, name_of
 from gradtx._backends.tiles import BLOCK
 from gradtx._backends.tpu import arithmetic
 from gradtx._backends.tpu.tiling import Tiling

@@ -11,7 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from gradtx._backends.kernel import BLOCK_MAX, Extent, Kernel, Unfusable, name_of
+from gradtx._backends.kernel import Extent, Kernel, Unfusable
+from gradtx._backends.primitives import BLOCK_MAX, name_of
 from gradtx._backends.tiles import BLOCK
 from gradtx._backends.tpu import arithmetic
 from gradtx._backends.tpu.body import Tile
