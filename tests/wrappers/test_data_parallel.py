@@ -108,7 +108,7 @@ def test_zero_with_other_stages(before, after, dtype, tol, run):
     assert_replicas_equal(params, train(chain(*before, *after), start, mean(grads))[0], tol)
 
 
-@pytest.mark.sweep
+@pytest.mark.mostly_swept("True")
 @pytest.mark.parametrize("shard_state", [False, True])
 def test_large_leaves_and_tall_stacks_under_shard_map(shard_state):
     shapes = {"w": (512, 256), "biases": [(4,)] * 16}
@@ -118,18 +118,19 @@ def test_large_leaves_and_tall_stacks_under_shard_map(shard_state):
     assert_replicas_equal(params, train(lean, start, mean(grads))[0], 2**-7)
 
 
-@pytest.mark.mostly_swept("int8-update")
+@pytest.mark.sweep
 @pytest.mark.parametrize("use_step", [False, True], ids=["update", "step"])
 @pytest.mark.parametrize("format", ["int8", "int4"])
-def test_large_layers_with_compressed_shards_under_shard_map(format, use_step):
-    shapes = {"w": (2, 256, 256), "b": (2, 5)}
-    start, grads = random_tree(0, shapes), gradients(2, shapes, lead=(2,))
-    layers, rules = gradtx.per_layer(True), chain(gradtx.clip_by_running_norm(), ADAMW)
-    lean = chain(layers, ZERO, gradtx.compress_state(format), rules)
+def test_compressed_shards_of_stacked_leaves_under_shard_map(format, use_step):
+    shapes = {"w": (2, 256, 256), "biases": [(4,)] * 16}
+    start, grads = random_tree(0, shapes, "bfloat16"), gradients(2, shapes, lead=(2,))
+    layers = gradtx.per_layer(select("w"))
+    rules = chain(gradtx.master_weights(24), gradtx.clip_by_running_norm(), ADAMW)
+    lean = chain(layers, ZERO, gradtx.packed(), gradtx.compress_state(format), rules)
     params, _ = under_shard_map(lean, start, grads, use_step)
     # The second step, of about 0.01, is the first that reads rounded moments.
     exact = train(chain(layers, rules), start, mean(grads))[0]
-    assert np.abs(params["w"] - np.asarray(exact["w"])).mean() < 0.001
+    assert np.abs(params["w"].astype(np.float32) - np.float32(exact["w"])).mean() < 0.001
 
 
 @pytest.mark.mostly_swept("guard0-*")
