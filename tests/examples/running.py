@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+# These need NNX, so only test_gpt2.py may run them: CI tries the other files on a JAX without it.
+GPT2_SCRIPTS = ["finetune", "unfreeze"]
 
 
 def figures(output, label):

@@ -14,7 +14,7 @@ import tokenizers
 from flax import nnx
 
 from benchmarks.__main__ import main
-from tests.examples.running import EXAMPLES, figures, parse_and_exit
+from tests.examples.running import EXAMPLES, GPT2_SCRIPTS, figures, parse_and_exit
 from tests.helpers import assert_close, flags_for_one_device
 
 MODEL_FILES = ["config.json", "model.safetensors", "tokenizer.json"]
@@ -186,7 +186,13 @@ def test_finetune_refuses_bad_options(args, message, tiny_gpt2, monkeypatch, cap
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("script", ["finetune", "unfreeze"])
+@pytest.mark.parametrize("script", GPT2_SCRIPTS)
+def test_help(script, monkeypatch, capsys):
+    assert parse_and_exit(script, ["--help"], monkeypatch) == 0
+    assert "--quick" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("script", GPT2_SCRIPTS)
 def test_a_model_that_cannot_be_used_is_refused(script, tiny_gpt2, tmp_path, monkeypatch, capsys):
     def refusal(model):
         assert parse_and_exit(script, ["--model", model], monkeypatch) == 2

@@ -12,18 +12,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.examples.running import EXAMPLES, figures, parse_and_exit
+from tests.examples.running import EXAMPLES, GPT2_SCRIPTS, figures, parse_and_exit
 
-SCRIPTS = ["demo", "embeddings", "equinox_terrain", "finetune", "fsdp", "unfreeze", "zero"]
+SCRIPTS = ["demo", "embeddings", "equinox_terrain", "fsdp", "zero"]
 GUESSING = math.log(128)  # The loss of a uniform guess at the next character.
 NO_COMPILER = "there is no working C compiler"
 
 
 def test_every_script_is_tested_and_documented():
     modules = {"char_model", "gpt2", "memory"}
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*SCRIPTS, *modules}
+    scripts = SCRIPTS + GPT2_SCRIPTS
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*scripts, *modules}
     page = (EXAMPLES.parent / "docs" / "examples.md").read_text()
-    assert [script for script in SCRIPTS if f"`{script}.py`" not in page] == []
+    assert [script for script in scripts if f"`{script}.py`" not in page] == []
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
