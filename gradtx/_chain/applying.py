@@ -56,9 +56,11 @@ def added(param: Any, update: Any) -> Any:
         return (
             _with_rows(jnp.asarray(param), update) if is_narrow(param) else update.__radd__(param)
         )
-    if is_narrow(param) and not _is_rounded_for(param, update):
-        return add_stochastically(param, jnp.asarray(update))
-    return _narrow_sum(param, update) if is_narrow(param) else _sum(param, update)
+    if not is_narrow(param):
+        return _sum(param, update)
+    if _is_rounded_for(param, update):
+        return _narrow_sum(param, update)
+    return add_stochastically(param, jnp.asarray(update))
 
 
 def _sum(param: Any, update: Any) -> jax.Array:

@@ -64,10 +64,12 @@ def _wrapped(
     theirs: Callable[..., Any],
     inner: Iterable[Any],
     build: Callable[..., Built],
+    same_as_optax: bool = False,
 ) -> Any:
     """`theirs(*inner)`, with the stages and the shape that `build(*parts)` gives.
 
     A foreign part expects Optax's placeholders for hidden leaves, so there Optax's wrapper stays.
+    `same_as_optax` says that the two wrappers give the same results for float32 leaves.
     """
     inner = list(inner)
     by_optax, parts = theirs(*inner), list(map(part_of, inner))
@@ -82,7 +84,7 @@ def _wrapped(
         return left_to_optax(by_optax, title, str(error), inner)
     template = theirs(*(original.identity()._replace(init=cast(Any, x.template)) for x in parts))
     fallback = theirs(*map(as_inner, inner))
-    is_same = title in ("masked", "partition") and not any(map(_has_mask_function, parts))
+    is_same = same_as_optax and not any(map(_has_mask_function, parts))
     twin = _twin(theirs, parts) if is_same else None
     return drop_in(Part(tx, shape, template.init, fallback, is_ours, twin=twin), title, inner)
 
@@ -160,10 +162,13 @@ def _around(tx: Transform, part: Part, field: str) -> Built:
 
 @in_place_of(original.masked)
 def masked(inner: Any, mask: Any, **options: Any) -> Any:
+    def theirs(tx: Any) -> Any:
+        return original.masked(tx, mask, **options)
+
     def build(part: Part) -> Built:
         return _around(masking.masked(part.tx, mask, **options), part, "inner_state")
 
-    return _wrapped("masked", lambda tx: original.masked(tx, mask, **options), [inner], build)
+    return _wrapped("masked", theirs, [inner], build, same_as_optax=True)
 
 
 @in_place_of(original.freeze)
@@ -196,7 +201,7 @@ def partition(transforms: Any, param_labels: Any, **options: Any) -> Any:
         tx = groups.partition(txs, param_labels, **options)
         return tx.replace(may_be_empty=True), Groups(by_label)
 
-    return _wrapped("partition", theirs, transforms.values(), build)
+    return _wrapped("partition", theirs, transforms.values(), build, same_as_optax=True)
 
 
 @in_place_of(original.selective_transform)

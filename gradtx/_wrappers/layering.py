@@ -34,9 +34,8 @@ class PerLayer(Wrapper):
     def arrange(self, flow: Flow, inner: Program) -> Flow:
         chosen = evaluate(self.mask, flow.shown)
         if inner.has(Trait.FOREIGN):
-            _refuse_foreign(
-                flow, inner, [x.members[0] for x in flow.leaves if chosen[x.members[0]]]
-            )
+            positions = [x.members[0] for x in flow.leaves if chosen[x.members[0]]]
+            _refuse_foreign(flow, inner, positions)
         leaves = (_layered(x, flow) if chosen[x.members[0]] else x for x in flow.leaves)
         return flow.replace(leaves=tuple(leaves))
 
@@ -47,9 +46,9 @@ class PerLayer(Wrapper):
 
 def _refuse_foreign(flow: Flow, inner: Program, positions: Sequence[int]) -> None:
     for lane in lanes_of(inner, flow.tree, positions):
-        for node in (node for node in lane.nodes if node.has(Trait.FOREIGN)):
+        if foreign := [node.title for node in lane.nodes if node.has(Trait.FOREIGN)]:
             raise Misuse(
-                f"{node.title} is a foreign stage, and would mix the layers of "
+                f"{foreign[0]} is a foreign stage, and would mix the layers of "
                 f"{quoted(flow.tree.paths[at] for at in lane.positions)}. Use gradtx's own stage "
                 "in its place, or put it before per_layer."
             )
