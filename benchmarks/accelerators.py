@@ -29,13 +29,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding, SingleDeviceSharding
 
 import gradtx
 from benchmarks import results, workloads
+from benchmarks.field import Trees
 from benchmarks.harness import through_step, through_update
 from benchmarks.hlo import bytes_moved, host_waits, kernels
 from benchmarks.recipes import DECAY, PRECISION_OPTIONS, RATE, clipped_adamw
 from benchmarks.sections import Table, at_most, print_sections
 from benchmarks.workloads import PyTree
-
-Trees = Mapping[str, PyTree]
 
 # A GpuTargetConfigProto, in text form.
 H100 = """

@@ -2,7 +2,7 @@
 
 import copy
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax import lax
 
 import gradtx
 from benchmarks import kernels, rivals, workloads
+from benchmarks.field import FUSED, Contenders, Field, Trees, with_kernels
 from benchmarks.harness import (
     ROUNDED,
     Contender,
@@ -26,42 +27,9 @@ from benchmarks.recipes import DECAY, MAX_NORM, PRECISION_OPTIONS, RATE, clipped
 from benchmarks.workloads import PyTree
 from gradtx import optax as gradtx_optax
 
-Trees = Mapping[str, PyTree]
-Contenders = dict[str, Contender | Skipped]
-
 # The scale is a value in the state, so the program is the same at any scale. At 1, every contender
 # can be given the same gradients.
 LOSS_SCALE = gradtx.dynamic_loss_scale(init_scale=1)
-FUSED = gradtx.fused(strict=True)  # A leaf that fell back to XLA would spoil the comparison.
-
-
-class Field:
-    """Makes contenders that all start from one tree and see the same gradients."""
-
-    def __init__(self, shapes: PyTree, gradients: int = 2, run: bool = True) -> None:
-        self.params = workloads.random_like(shapes) if run else shapes
-        self.grads = workloads.gradients(shapes, gradients) if run else [shapes]
-
-    def optax(self, tx: Any, **options: Any) -> Contender:
-        step = through_update(tx, optax.apply_updates)
-        return optimizer(step, tx, self.params, self.grads, **options)
-
-    def gradtx(self, *stages: Any, by_step: bool = False, **options: Any) -> Jitted:
-        tx = gradtx.chain(*stages)
-        step = through_step(tx) if by_step else through_update(tx, gradtx.apply_updates)
-        return optimizer(step, tx, self.params, self.grads, **options)
-
-    def fused(self, *stages: Any, by_step: bool = True, **options: Any) -> Contender | Skipped:
-        return _with_kernels(lambda: self.gradtx(FUSED, *stages, by_step=by_step, **options))
-
-
-def _with_kernels(make: Callable[[], Jitted]) -> Contender | Skipped:
-    """A contender that uses `fused`, with its kernels built before anything is timed."""
-    if not kernels.can_build():
-        return Skipped(kernels.NO_COMPILER)
-    contender = make()
-    contender.build_kernels()
-    return contender
 
 
 def gpt30(trees: Trees) -> Contenders:
@@ -113,7 +81,7 @@ def drop_in(trees: Trees) -> Contenders:
         tx = gradtx_optax.chain(FUSED, clipped_adamw(gradtx_optax))
         return optimizer(through_step(tx), tx, field.params, field.grads, peer="Optax")
 
-    return contenders | {"gradtx.optax, fused": _with_kernels(fused)}
+    return contenders | {"gradtx.optax, fused": with_kernels(fused)}
 
 
 def fused_gpt30(trees: Trees) -> Contenders:
@@ -440,7 +408,7 @@ def demo(trees: Trees) -> Contenders:
     return {
         "Optax": training(theirs, by_optax, lambda loss, _: scale * loss),
         "gradtx": ours(),
-        "gradtx fused": _with_kernels(lambda: ours(FUSED)),
+        "gradtx fused": with_kernels(lambda: ours(FUSED)),
     }
 
 

@@ -13,7 +13,8 @@ import jax
 
 from benchmarks import harness, results, workloads
 from benchmarks.bars import Race
-from benchmarks.cases import CASES, SLOW, Contenders
+from benchmarks.cases import CASES, SLOW
+from benchmarks.field import Contenders
 from benchmarks.report import chart, text
 
 PARTS = {name: case.__doc__ for name, case in CASES.items()}

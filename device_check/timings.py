@@ -10,7 +10,8 @@ import optax
 
 import gradtx
 from benchmarks import cases, harness, transformer, workloads
-from benchmarks.cases import LOSS_SCALE, Contenders, Field, Trees
+from benchmarks.cases import LOSS_SCALE
+from benchmarks.field import Contenders, Field, Trees
 from benchmarks.harness import ROUNDED
 from benchmarks.recipes import DECAY, PRECISION_OPTIONS, RATE, clipped_adamw
 

@@ -11,6 +11,7 @@ import pytest
 import gradtx
 from benchmarks import bars, cases, harness, hlo, kernels, report, workloads
 from benchmarks.__main__ import BENCHMARKS, main
+from benchmarks.field import FUSED
 
 pytestmark = pytest.mark.usefixtures("warm_caches")
 
@@ -130,7 +131,7 @@ def test_a_first_build_runs_the_compiler_for_a_kernel_that_is_cached(monkeypatch
     compiler.write_text(f'#!/bin/sh\necho "$@" >> "{log}"\nexec cc "$@"\n')
     compiler.chmod(0o700)
     monkeypatch.setenv("CC", str(compiler))
-    tx = gradtx.chain(cases.FUSED, gradtx.sgd(1.0))
+    tx = gradtx.chain(FUSED, gradtx.sgd(1.0))
     cached = harness.optimizer(harness.through_step(tx), tx, SHAPES, [SHAPES])
 
     def builds(action):
