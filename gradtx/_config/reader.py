@@ -18,7 +18,7 @@ from gradtx._schedules.schedule import Curve, Each, Keywords, ScalesByStep
 from gradtx._spec.arguments import Boolean, Kind, Names, Number, OneOf, kind_of
 from gradtx._spec.errors import Misuse, blaming, quoted
 from gradtx._spec.selectors import MaskKind
-from gradtx._spec.values import CONSTRUCTORS, Value
+from gradtx._spec.values import CONSTRUCTORS, Value, declared
 from gradtx._transforms.by_path import FactorsKind
 from gradtx._wrappers.injection import inject_hyperparams
 
@@ -144,7 +144,7 @@ def _arguments(
         elif key in _STAGES:
             kwargs[key] = _stage(x, at)
         else:
-            kwargs[key] = _value(x, kind_of(parameter.annotation), at)
+            kwargs[key] = _value(x, kind_of(declared(build)[parameter.name]), at)
     limits.check_arguments(build.__name__, kwargs, where)
     return args, kwargs
 

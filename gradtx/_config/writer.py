@@ -15,7 +15,7 @@ from gradtx._schedules.schedule import ScalesByStep
 from gradtx._spec.arguments import Kind, check_argument, kind_of
 from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.selectors import MaskKind
-from gradtx._spec.values import CONSTRUCTORS, Call, Value
+from gradtx._spec.values import CONSTRUCTORS, Call, Value, declared
 from gradtx._transforms.by_path import FactorsKind
 
 
@@ -62,8 +62,9 @@ def _of_call(call: Call, where: str) -> dict[str, Any]:
 
 def _of_arguments(call: Call, where: str) -> dict[str, Any]:
     config: dict[str, Any] = {}
-    for parameter in inspect.signature(CONSTRUCTORS[call.name]).parameters.values():
-        key, annotation = key_of(parameter), parameter.annotation
+    build = CONSTRUCTORS[call.name]
+    for parameter in inspect.signature(build).parameters.values():
+        key, annotation = key_of(parameter), declared(build)[parameter.name]
         if parameter.kind is parameter.VAR_POSITIONAL and call.args:
             items = [list(x) if type(x) is tuple else x for x in call.args]
             config[key] = _of_value(items, None, f"{where}.{key}")

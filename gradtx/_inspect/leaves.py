@@ -13,7 +13,7 @@ from gradtx._spec.trees import Tree, is_array, unbox
 from gradtx._wrappers.tracking import KINDS, SKIPPED
 
 
-def leaf_metrics(state: Any, flat: Flag = False) -> dict[str, Any]:
+def leaf_metrics(state: Any, flat: bool = False) -> dict[str, Any]:
     """The norms that `track_norms` recorded at the last step. It works under `jit`.
 
     Args:
@@ -57,7 +57,7 @@ class _Row(NamedTuple):
         return [word for word, x in pairs if not math.isfinite(x)]
 
 
-def worst_leaves(state: Any, count: Count = 5) -> str:
+def worst_leaves(state: Any, count: int = 5) -> str:
     """Prints in words which leaves or layers did worst at the last step, and returns that text.
 
     First come those that are not finite: parameters, then gradients, then updates. The others

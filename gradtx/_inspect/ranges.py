@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from gradtx._spec.arguments import Number, kind_of
-from gradtx._spec.values import CONSTRUCTORS
+from gradtx._spec.values import CONSTRUCTORS, declared
 
 
 def check_range(
@@ -50,6 +50,5 @@ def _never_none(constructor: str) -> set[str]:
 @functools.cache
 def _numbers(constructor: str) -> dict[str, Number]:
     """A constructor's arguments that can be injected."""
-    parameters = inspect.signature(CONSTRUCTORS[constructor]).parameters
-    kinds = {name: kind_of(parameter.annotation) for name, parameter in parameters.items()}
+    kinds = {name: kind_of(x) for name, x in declared(CONSTRUCTORS[constructor]).items()}
     return {name: x for name, x in kinds.items() if isinstance(x, Number) and x.schedulable}

@@ -137,9 +137,21 @@ def adamw(
     decay_mode: DecayMode = "decoupled",
     eps_hat: Flag = False,
 ) -> Transform:
-    """`adam` with decoupled weight decay.
+    """`adam` with decoupled weight decay: each step also shrinks a weight by the rate times λ.
 
     Loshchilov and Hutter, 2019, "Decoupled Weight Decay Regularization".
+
+    Args:
+        learning_rate: A number or a schedule, as the other numbers may be.
+        b1: The decay of the gradient's moving average, in [0, 1).
+        b2: The decay of its square's moving average, in [0, 1).
+        eps: Added to the root of that average. `eps_root` is added inside the root.
+        mu_dtype: The dtype in which the first average is stored. The default is float32.
+        weight_decay: The λ above.
+        mask: The leaves to decay, such as `select(min_ndim=2)`. The default is all of them.
+        nesterov: Use Nesterov's momentum.
+        decay_mode: "decoupled", "cautious", "proximal" or "l2", as in `adam`.
+        eps_hat: As in Keras, add `eps` before the bias correction.
     """
     rule = Adam(b1, b2, eps, eps_root, mu_dtype, nesterov, eps_hat=eps_hat)
     return optimizer(rule, learning_rate, weight_decay, mask, decay_mode)

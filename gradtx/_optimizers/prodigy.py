@@ -18,6 +18,7 @@ from gradtx._spec.arguments import (
     NonNegative,
     Number,
     Positive,
+    Scalar,
     wrong_type,
 )
 from gradtx._spec.numerics import abs_sq, debias, mix, ratio, sqrt
@@ -102,7 +103,7 @@ def prodigy(
     betas: Annotated[Any, BetaPair()] = (0.9, 0.999),
     beta3: Beta | None = None,
     eps: NonNegative = 1e-8,
-    estim_lr0: Annotated[Hyper, Number(0, schedulable=False)] = 1e-6,
+    estim_lr0: Annotated[Scalar, Number(0, schedulable=False)] = 1e-6,
     estim_lr_coef: Positive = 1.0,
     weight_decay: NonNegative = 0.0,
     safeguard_warmup: Flag = False,

@@ -18,6 +18,7 @@ from gradtx._spec.arguments import (
     Hyper,
     NonNegative,
     Number,
+    Scalar,
 )
 from gradtx._spec.numerics import increment, ratio
 from gradtx._spec.selectors import Mask
@@ -29,7 +30,7 @@ from gradtx._transforms.decay import (
     optimizer,
 )
 
-Interpolation = Annotated[Hyper, Number(0, 1, "(]", schedulable=False)]
+Interpolation = Annotated[Scalar, Number(0, 1, "(]", schedulable=False)]
 
 
 class ScheduleFree(AfterStep):

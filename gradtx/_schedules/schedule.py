@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx._schedules import curves
-from gradtx._spec.arguments import Hyper, Kind, Number, Scalar, wrong_type
+from gradtx._spec.arguments import Hyper, Kind, Number, Scalar, Schedule, wrong_type
 from gradtx._spec.values import Value, constructor
 
 
@@ -77,8 +77,8 @@ Divisor = Annotated[Scalar, Fixed(0, math.inf, "()")]
 Part = Annotated[Scalar, Fixed(0, 1, "[]")]
 Length = Annotated[Scalar, Steps(0, math.inf, "[)")]
 SignedLength = Annotated[Scalar, Steps()]
-Operand = Annotated[Hyper, Fixed(schedulable=True)]
-Operands = Annotated[Iterable[Hyper], Each(Fixed(schedulable=True))]
+Operand = Annotated[Scalar | Schedule, Fixed(schedulable=True)]
+Operands = Annotated[Iterable[Scalar | Schedule], Each(Fixed(schedulable=True))]
 Boundaries = Annotated[Iterable[Scalar], Each(Steps(ends="(]"))]
 Scales = Annotated[Mapping[Any, Scalar], ScalesByStep()]
 Cycles = Annotated[Iterable[Mapping[str, Any]], Each(Keywords())]

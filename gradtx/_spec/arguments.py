@@ -1,11 +1,14 @@
 """Kinds of argument. A constructor's annotations say what it accepts, and are enforced."""
 
 import dataclasses
+import functools
 import math
 import numbers
+import operator
+import types
 import typing
-from collections.abc import Callable
-from typing import Annotated, Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +17,17 @@ from jax.typing import DTypeLike
 
 PyTree: TypeAlias = Any
 Scalar: TypeAlias = float | jax.Array
-# A number, a traced scalar or a schedule. Typed `Any` because one field is a schedule where the
-# user sets it and a scalar where a stage reads it.
+# A stage's field is a schedule where the user sets it, and a scalar where the stage reads it.
 Hyper: TypeAlias = Any
+
+
+class Schedule(Protocol):
+    """A function from the step count to a number."""
+
+    def __call__(self, count: Any, /) -> Any: ...
+
+
+Schedule.__module__ = "gradtx"  # Signatures then print the public name for such a function.
 
 
 class Kind:
@@ -155,21 +166,21 @@ class Callback(Kind):
         return value
 
 
-Real = Annotated[Hyper, Number()]
-NonNegative = Annotated[Hyper, Number(0, math.inf, "[)")]
-Reals = Annotated[Hyper, Numbers()]
-Rate = Annotated[Hyper, Numbers(0, math.inf, "[)")]
-Positive = Annotated[Hyper, Number(0, math.inf, "()")]
-Limit = Annotated[Hyper, Number(0, math.inf, "[]")]
-Beta = Annotated[Hyper, Number(0, 1, "[)")]
-Fraction = Annotated[Hyper, Number(0, 1, "[]")]
-Start = Annotated[Hyper, Number(0, math.inf, "[)", schedulable=False)]
+Real = Annotated[Scalar | Schedule, Number()]
+NonNegative = Annotated[Scalar | Schedule, Number(0, math.inf, "[)")]
+Reals = Annotated[Scalar | np.ndarray | Schedule, Numbers()]
+Rate = Annotated[Scalar | np.ndarray | Schedule, Numbers(0, math.inf, "[)")]
+Positive = Annotated[Scalar | Schedule, Number(0, math.inf, "()")]
+Limit = Annotated[Scalar | Schedule, Number(0, math.inf, "[]")]
+Beta = Annotated[Scalar | Schedule, Number(0, 1, "[)")]
+Fraction = Annotated[Scalar | Schedule, Number(0, 1, "[]")]
+Start = Annotated[Scalar, Number(0, math.inf, "[)", schedulable=False)]
 Count = Annotated[int, Number(1, math.inf, "[)", whole=True, schedulable=False)]
 CountOrZero = Annotated[int, Number(0, math.inf, "[)", whole=True, schedulable=False)]
 Size = Annotated[int, Number(1, math.inf, "[)", whole=True, schedulable=False, traceable=False)]
 Flag = Annotated[bool, Boolean()]
 DType = Annotated[Any, DTypeName()]
-AxisNames = Annotated[Any, Names()]
+AxisNames = Annotated[str | Sequence[str], Names()]
 Function = Annotated[Callable[..., Any], Callback()]
 
 
@@ -180,6 +191,15 @@ def kind_of(annotation: Any) -> Kind | None:
             if isinstance(mark, Kind):
                 return mark
     return None
+
+
+def plain_type(annotation: Any) -> Any:
+    """An annotation such as `Beta | None` for people: without its kind, and `float` for arrays."""
+    if typing.get_origin(annotation) is Annotated:
+        return plain_type(typing.get_args(annotation)[0])
+    if typing.get_origin(annotation) not in (typing.Union, types.UnionType):
+        return float if annotation in (jax.Array, np.ndarray) else annotation
+    return functools.reduce(operator.or_, map(plain_type, typing.get_args(annotation)))
 
 
 def check_argument(annotation: Any, value: object, where: str) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, ParamSpec, Self, TypeVar, dataclas
 import jax
 import numpy as np
 
-from gradtx._spec.arguments import check_argument
+from gradtx._spec.arguments import check_argument, plain_type
 
 P = ParamSpec("P")
 V = TypeVar("V", bound="Value")
@@ -168,7 +168,12 @@ CONSTRUCTORS: dict[str, Callable[..., Value]] = {}
 
 
 def constructor(build: Callable[P, V]) -> Callable[P, V]:
-    """Makes `build` check its arguments by their annotations, and its result remember the call."""
+    """Makes `build` check its arguments by their annotations, and its result remember the call.
+
+    Its signature is left with plain types, for `help`. `declared` has the annotations as written.
+    """
+    annotations = inspect.get_annotations(build)
+    build.__annotations__ = {key: plain_type(x) for key, x in annotations.items()}
     name, inspected = build.__name__, functools.cache(lambda: inspect.signature(build))
 
     @functools.wraps(build)
@@ -184,14 +189,22 @@ def constructor(build: Callable[P, V]) -> Callable[P, V]:
             if parameter.kind is parameter.VAR_POSITIONAL:
                 positional = value
                 continue
-            value = check_argument(parameter.annotation, value, f"{name}: `{key}`")
+            value = check_argument(annotations[key], value, f"{name}: `{key}`")
             bound.arguments[key] = value
             if _hashable(value) != _hashable(parameter.default):
                 named[key] = snapshot(value)
         return build(*bound.args, **bound.kwargs).built_by(Call(name, positional, named))
 
+    vars(construct)["_declared"] = annotations  # `functools.wraps` passes it on.
     CONSTRUCTORS[name] = construct
     return construct
+
+
+def declared(function: Callable[..., Any]) -> dict[str, Any]:
+    """The annotations of a constructor with their kinds, by name. Other functions have none."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "_declared", {})
 
 
 def snapshot(x: object) -> Any:

@@ -18,7 +18,7 @@ from gradtx._chain.stage import NOTHING_TO_CONTROL, Wrapper
 from gradtx._chain.traits import ANY_KEYWORD, Trait
 from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
-from gradtx._spec.arguments import DType, DTypeName, Flag, Function, Hyper, Number, Scalar
+from gradtx._spec.arguments import DType, DTypeName, Flag, Function, Hyper, Number, Scalar, Schedule
 from gradtx._spec.axes import mean_across, sum_across
 from gradtx._spec.errors import Misuse, quoted
 from gradtx._spec.values import constructor
@@ -29,7 +29,7 @@ from gradtx._wrappers.shared.branching import run_if
 from gradtx._wrappers.shared.summing import added
 from gradtx._wrappers.shared.weighting import WEIGHT, batch_loss, batch_weight, marked, weighed
 
-Window = Annotated[Hyper, Number(1, math.inf, "[)", whole=True)]
+Window = Annotated[int | Schedule, Number(1, math.inf, "[)", whole=True)]
 SumFormat = Annotated[Any, DTypeName(("float32", "bfloat16", "int8"))]
 
 

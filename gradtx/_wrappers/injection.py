@@ -19,7 +19,7 @@ from gradtx._spec.arguments import Number, kind_of
 from gradtx._spec.errors import Misuse, nearest
 from gradtx._spec.selectors import Selector
 from gradtx._spec.trees import Keys
-from gradtx._spec.values import Call
+from gradtx._spec.values import Call, declared
 from gradtx._storage.leaf import Leaf
 
 
@@ -128,10 +128,12 @@ def _build(factory: Callable[..., Any], arguments: dict[str, Any]) -> Transform:
     return as_transform(factory(**arguments), "inject_hyperparams")
 
 
-def _is_continuous(parameter: inspect.Parameter, value: object) -> bool:
+def _is_continuous(
+    factory: Callable[..., Any], parameter: inspect.Parameter, value: object
+) -> bool:
     if value is None or isinstance(value, bool | type | Selector | Transform):
         return False
-    if kind := kind_of(parameter.annotation):
+    if kind := kind_of(declared(factory).get(parameter.name)):
         return isinstance(kind, Number) and kind.schedulable and not kind.whole
     if callable(value):
         return "mask" not in parameter.name and not parameter.name.endswith(("_fn", "labels"))
@@ -190,7 +192,7 @@ def inject_hyperparams(
             parameter = signature.parameters[name]
             if parameter.kind is parameter.VAR_KEYWORD:
                 static |= value
-            elif name not in fixed and _is_continuous(parameter, value):
+            elif name not in fixed and _is_continuous(inner_factory, parameter, value):
                 injected[name] = value
             elif parameter.kind is not parameter.VAR_POSITIONAL or value:
                 static[name] = value
