@@ -15,12 +15,14 @@ markdown_extensions:
   - pymdownx.superfences
   - toc:
       permalink: true
+hooks: [docs/reference.py]
 plugins:
   - search
   - mkdocstrings:
       handlers:
         python:
           options:
+            extensions: ["docs/plain_types.py"]
             heading_level: 3
             separate_signature: true
             show_bases: false
@@ -37,36 +39,26 @@ plugins:
 nav:
   - Getting started:
       - Install and first steps: index.md
-      - Flax NNX: nnx.md
-      - Flax Linen: linen.md
-      - Equinox: equinox.md
-      - Check your device: check-device.md
-      - Examples: examples.md
-  - Switching to gradtx:
+      - Flax and Equinox: frameworks.md
       - From Optax: migrating.md
       - From PyTorch and Keras: porting.md
-      - Importing state: importing.md
+      - Examples: examples.md
+      - Check your device: check-device.md
   - Building an optimizer:
       - Building a chain: chains.md
       - Choosing an optimizer: optimizers.md
       - Muon and SOAP: matrices.md
-      - Learning-rate schedules: schedules.md
-      - Parameter groups: groups.md
-      - Scanned layers: layers.md
-      - Per-layer learning rates: rates.md
-      - Gradient accumulation: accumulation.md
+      - Groups and rates: groups.md
       - Config files: configs.md
       - Writing an optimizer: rules.md
   - Speed and memory:
+      - Memory and precision: memory.md
       - Fused kernels and packing: fused.md
-      - Reducing memory: memory.md
-      - Mixed precision and compressed state: precision.md
       - Row-sparse updates: sparse.md
       - Several devices and hosts: devices.md
   - During a run:
-      - Saving and resuming: checkpoints.md
-      - Changing the model or optimizer: changing.md
-      - Debugging NaNs and loss spikes: debugging.md
+      - Saving, changing, importing: checkpoints.md
+      - Debugging NaNs and spikes: debugging.md
   - Reference:
       - Performance: performance.md
       - API: api.md

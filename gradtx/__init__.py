@@ -132,7 +132,7 @@ from gradtx._wrappers.tracking import track_norms
 _conflicts.register()
 _legacy.register_old_names()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ArrayTree",

@@ -2,8 +2,10 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
+import typing
 from pathlib import Path
 
 import jax
@@ -12,6 +14,7 @@ import numpy as np
 import pytest
 
 import gradtx
+from docs import reference
 from tests.versions import JAX
 
 ROOT = Path(__file__).parents[1]
@@ -23,10 +26,18 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.mostly_swept("README.md")
+def write_files(page):
+    """Writes each block that has a file's name as its title into the current folder."""
+    blocks = re.findall(r'^```\w+ title="(.*?)"\n(.*?)^```', page.read_text(), re.S | re.M)
+    for name, text in blocks:
+        Path(name).write_text(text)
+
+
+@pytest.mark.mostly_swept("README.md", "configs.md")
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    write_files(page)
     namespace = {"__name__": __name__}
     for n, snippet in enumerate(snippets(page), 1):
         exec(compile(snippet, f"{page.name}, snippet {n}", "exec"), namespace)
@@ -46,16 +57,15 @@ def test_docstrings():
 
 
 def anchors(page):
-    """The ids that MkDocs gives to a page's headings and to its entries of the API reference."""
+    """The ids that MkDocs and GitHub give to a page's headings."""
     prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
     headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
-    ids = {re.sub(r"[-\s]+", "-", re.sub(r"[^\w\s-]", "", text).lower()) for text in headings}
-    return ids | set(re.findall(r"^::: (.*)", prose, re.MULTILINE))
+    return {re.sub(r"[-\s]+", "-", re.sub(r"[^\w\s-]", "", text).lower()) for text in headings}
 
 
 def test_links_lead_somewhere():
     broken = []
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
@@ -69,6 +79,21 @@ def test_the_navigation_lists_every_page():
 
 
 def test_the_reference_lists_every_public_name():
-    reference = (ROOT / "docs/api.md").read_text()
-    listed = re.findall(r"^(?:::: |\| `)gradtx\.(\w+)(?:$|` )", reference, re.MULTILINE)
-    assert sorted(listed) == sorted(set(gradtx.__all__) - {"schedules"})
+    entries, types = reference.PAGE.read_text().split("## Types")
+    listed = [*reference.ENTRY.findall(entries), *re.findall(r"`(\w+)`", types)]
+    expected = set(gradtx.__all__) - {"schedules"}
+    assert sorted(name for name in listed if "." not in name) == sorted(expected)
+
+
+def test_the_reference_has_todays_links_and_summaries():
+    text = reference.PAGE.read_text()
+    assert reference.refreshed(text) == text, "Run `python docs/reference.py`."
+
+
+def test_help_shows_plain_types():
+    for name in reference.ENTRY.findall(reference.PAGE.read_text()):
+        signature = str(inspect.signature(reference.find(name)))
+        assert "Annotated" not in signature and "object at 0x" not in signature, name
+    hints = typing.get_type_hints(gradtx.adamw)
+    assert str(hints["b1"]) == "float | gradtx.Schedule"
+    assert hints["nesterov"] is bool

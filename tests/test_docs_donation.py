@@ -111,7 +111,7 @@ def test_the_steps_of_a_page_copy_nothing(page, tmp_path, monkeypatch):
     for n, snippet in enumerate(snippets(page), 1):
         exec(compile(snippet, f"{page.name}, snippet {n}", "exec"), namespace)
         assert not watcher.copied, f"Snippet {n} copies {sorted(set(watcher.copied))}."
-    assert watcher.steps > 0 or page.name == "checkpoints.md"  # It only compiles an `init`.
+    assert watcher.steps > 0
 
 
 @pytest.mark.parametrize("way", ["in_order", "undonated", "state_first", "aux_first"])

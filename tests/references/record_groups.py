@@ -1,4 +1,4 @@
-"""Records PyTorch's parameter groups, and its counts by parameter, for docs/rates.md.
+"""Records PyTorch's parameter groups, and its counts by parameter, for docs/groups.md.
 
 Run `python tests/references/record_groups.py` where torch==2.13.0 is installed.
 

@@ -297,9 +297,9 @@ def _guard_like(name):
 OWN_RULE = Path(__file__).resolve().parent / "own_rule_0.2.0.pickle"
 
 
-def test_a_pickle_of_a_users_rule_opens_by_the_manuals_recipe():
-    manual = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
-    (recipe,) = [x.partition("```")[0] for x in manual.split("```python") if "class Unpickler" in x]
+def test_a_pickle_of_a_users_rule_opens_by_the_changelogs_recipe():
+    text = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    (recipe,) = [x.partition("```")[0] for x in text.split("```python") if "class Unpickler" in x]
     exec(recipe, names := {"gradtx": gradtx})
     with OWN_RULE.open("rb") as file:
         tx = names["Unpickler"](file).load()

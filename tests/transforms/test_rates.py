@@ -23,7 +23,7 @@ BY_LAYER = np.array([0.0, 0.5, 1.0, 2.0])
 @functools.cache
 def recipes():
     names = {}
-    exec("".join(snippets(ROOT / "docs/rates.md")), names)
+    exec("".join(snippets(ROOT / "docs/groups.md")), names)
     return names
 
 
