@@ -14,9 +14,10 @@ from jax import lax
 from gradtx._backends.jobs import Backend
 from gradtx._chain.traits import Trait
 from gradtx._spec import numerics
-from gradtx._spec.arguments import PyTree, Scalar
+from gradtx._spec.arguments import PyTree
 from gradtx._spec.axes import Axes
 from gradtx._spec.errors import NO_PARAMS, Misuse, quoted
+from gradtx._spec.plain import Scalar
 from gradtx._spec.selectors import Mask, OnLayers, Selector, evaluate, one_layer_each
 from gradtx._spec.trees import Tree, dtype_of, rebox
 from gradtx._storage.leaf import Leaf, compute

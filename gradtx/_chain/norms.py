@@ -11,9 +11,9 @@ from jax import lax
 from gradtx._backends.jobs import Backend, Operand, Reduction
 from gradtx._chain.flow import Flow
 from gradtx._spec import numerics
-from gradtx._spec.arguments import Scalar
 from gradtx._spec.axes import Axes, max_across, sum_across
 from gradtx._spec.numerics import sum_of_squares
+from gradtx._spec.plain import Scalar
 from gradtx._storage.encoded import is_encoded, sums_of_squares
 from gradtx._storage.leaf import Leaf, compute
 

@@ -9,9 +9,9 @@ from jax import lax
 
 from gradtx._chain.norms import p_norm
 from gradtx._spec import numerics
-from gradtx._spec.arguments import Scalar
 from gradtx._spec.axes import max_across, sum_across
 from gradtx._spec.errors import Misuse, quoted
+from gradtx._spec.plain import Scalar
 from gradtx._spec.rows import NO_HEIGHT, UNKNOWN_HEIGHT
 from gradtx._storage.formats import Encoded
 from gradtx._storage.layout import Layout

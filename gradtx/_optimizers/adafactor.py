@@ -23,9 +23,9 @@ from gradtx._spec.arguments import (
     NonNegative,
     Number,
     Rate,
-    Scalar,
 )
 from gradtx._spec.numerics import abs_sq, mix, sqrt
+from gradtx._spec.plain import Scalar
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
 from gradtx._storage.formats import Shape
@@ -88,16 +88,16 @@ class Adafactor(Rule):
         return (short, long) if shape[short] >= self.min_dim_size_to_factor else None
 
 
-_MinSize = Annotated[int, Number(0, math.inf, "[)", whole=True, schedulable=False, traceable=False)]
-_Offset = Annotated[int, Number(whole=True, schedulable=False)]
+_MIN_SIZE = Number(0, math.inf, "[)", whole=True, schedulable=False, traceable=False)
+_OFFSET = Number(whole=True, schedulable=False)
 
 
 @constructor
 def scale_by_factored_rms(
     factored: Flag = True,
     decay_rate: NonNegative = 0.8,
-    step_offset: _Offset = 0,
-    min_dim_size_to_factor: _MinSize = 128,
+    step_offset: Annotated[int, _OFFSET] = 0,
+    min_dim_size_to_factor: Annotated[int, _MIN_SIZE] = 128,
     epsilon: NonNegative = 1e-30,
     decay_rate_fn: Function = _power_decay,
 ) -> Transform:
@@ -114,9 +114,9 @@ def scale_by_factored_rms(
 @constructor
 def adafactor(
     learning_rate: Rate | None = None,
-    min_dim_size_to_factor: _MinSize = 128,
+    min_dim_size_to_factor: Annotated[int, _MIN_SIZE] = 128,
     decay_rate: NonNegative = 0.8,
-    decay_offset: _Offset = 0,
+    decay_offset: Annotated[int, _OFFSET] = 0,
     multiply_by_parameter_scale: Flag = True,
     clipping_threshold: Limit | None = 1.0,
     momentum: Beta | None = None,

@@ -152,7 +152,7 @@ def _either(matrices: Any, dimension_numbers: Any) -> Any:
     return dimension_numbers if matrices is None else matrices
 
 
-Bound = Annotated[str, OneOf("frobenius", "spectral", "aol", "schatten")]
+_BOUNDS = OneOf("frobenius", "spectral", "aol", "schatten")
 
 
 @constructor
@@ -165,7 +165,7 @@ def scale_by_muon(
     *,
     nesterov: Flag = True,
     adaptive: Flag = False,
-    preconditioning: Bound = "frobenius",
+    preconditioning: Annotated[str, _BOUNDS] = "frobenius",
     weight_dimension_numbers: Any = None,
     bias_correction: Flag = True,
     matrices: Any = None,
@@ -192,7 +192,7 @@ def muon(
     *,
     nesterov: Flag = True,
     adaptive: Flag = False,
-    preconditioning: Bound = "frobenius",
+    preconditioning: Annotated[str, _BOUNDS] = "frobenius",
     adam_b1: Beta = 0.9,
     adam_b2: Beta = 0.999,
     adam_eps_root: NonNegative = 0.0,

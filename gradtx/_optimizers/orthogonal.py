@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradtx._backends import hints
-from gradtx._spec.arguments import Scalar
 from gradtx._spec.numerics import abs_sq, ratio, sqrt
+from gradtx._spec.plain import Scalar
 
 Quintic = tuple[float, ...]
 """The `(a, b, c)` of one step, which maps each singular value `s` to `as + bs³ + cs⁵`."""

@@ -30,7 +30,7 @@ from gradtx._transforms.decay import (
 )
 from gradtx._transforms.scaling import LearningRate
 
-Variant = Annotated[str, OneOf("sps", "sps+")]
+_VARIANTS = OneOf("sps", "sps+")
 
 
 class Polyak(DecayingRule):
@@ -71,7 +71,7 @@ def scale_by_polyak(
     f_min: Real = 0.0,
     max_learning_rate: Limit = 1.0,
     eps: NonNegative = 0.0,
-    variant: Variant = "sps",
+    variant: Annotated[str, _VARIANTS] = "sps",
 ) -> Transform:
     """Multiplies by the step size of `polyak_sgd`, and keeps the sign."""
     return Polyak(None, None, f_min, max_learning_rate, eps, variant)
@@ -83,7 +83,7 @@ def polyak_sgd(
     scaling: NonNegative = 1.0,
     f_min: Real = 0.0,
     eps: NonNegative = 0.0,
-    variant: Variant = "sps",
+    variant: Annotated[str, _VARIANTS] = "sps",
     *,
     weight_decay: NonNegative | None = None,
     mask: Mask | None = None,

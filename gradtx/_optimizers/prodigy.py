@@ -18,10 +18,10 @@ from gradtx._spec.arguments import (
     NonNegative,
     Number,
     Positive,
-    Scalar,
     wrong_type,
 )
 from gradtx._spec.numerics import abs_sq, debias, mix, ratio, sqrt
+from gradtx._spec.plain import Scalar
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
 from gradtx._storage.slots import Slot

@@ -11,16 +11,9 @@ from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._optimizers.rmsprop import scale_by_rms
 from gradtx._schedules.constructors import warmup_constant_schedule
-from gradtx._spec.arguments import (
-    Beta,
-    Count,
-    DType,
-    Hyper,
-    NonNegative,
-    Number,
-    Scalar,
-)
+from gradtx._spec.arguments import Beta, Count, DType, Hyper, NonNegative, Number
 from gradtx._spec.numerics import increment, ratio
+from gradtx._spec.plain import Scalar
 from gradtx._spec.selectors import Mask
 from gradtx._spec.values import constructor
 from gradtx._storage.slots import Slot
@@ -30,7 +23,7 @@ from gradtx._transforms.decay import (
     optimizer,
 )
 
-Interpolation = Annotated[Scalar, Number(0, 1, "(]", schedulable=False)]
+_INTERPOLATION = Number(0, 1, "(]", schedulable=False)
 
 
 class ScheduleFree(AfterStep):
@@ -74,7 +67,7 @@ class ScheduleFree(AfterStep):
 def schedule_free(
     base_optimizer: Any,
     learning_rate: NonNegative,
-    b1: Interpolation = 0.9,
+    b1: Annotated[Scalar, _INTERPOLATION] = 0.9,
     weight_lr_power: NonNegative = 2.0,
     state_dtype: DType | None = None,
 ) -> Transform:
@@ -98,7 +91,7 @@ def schedule_free(
 def schedule_free_sgd(
     learning_rate: NonNegative = 1.0,
     warmup_steps: Count | None = None,
-    b1: Interpolation = 0.9,
+    b1: Annotated[Scalar, _INTERPOLATION] = 0.9,
     weight_decay: NonNegative | None = None,
     weight_lr_power: NonNegative = 2.0,
     state_dtype: DType | None = None,
@@ -116,7 +109,7 @@ def schedule_free_sgd(
 def schedule_free_adamw(
     learning_rate: NonNegative = 0.0025,
     warmup_steps: Count | None = None,
-    b1: Interpolation = 0.9,
+    b1: Annotated[Scalar, _INTERPOLATION] = 0.9,
     b2: Beta = 0.999,
     eps: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,

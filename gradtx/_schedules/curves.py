@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from gradtx._spec.arguments import Hyper, Scalar
+from gradtx._spec.arguments import Hyper
 from gradtx._spec.numerics import cast, ratio, sqrt
+from gradtx._spec.plain import Scalar
 
 Points = Sequence[tuple[Scalar, Scalar]]
 

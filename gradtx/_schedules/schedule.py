@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import jax
 import jax.numpy as jnp
 
 from gradtx._schedules import curves
-from gradtx._spec.arguments import Hyper, Kind, Number, Scalar, Schedule, wrong_type
+from gradtx._spec.arguments import Hyper, Kind, Number, wrong_type
+from gradtx._spec.plain import Scalar, ScalarOrSchedule
 from gradtx._spec.values import Value, constructor
 
 
@@ -70,15 +71,25 @@ class ScalesByStep(Kind):
         return dict(sorted(scales.items()))
 
 
-Level = Annotated[Scalar, Fixed()]
-Bound = Annotated[Scalar, Fixed(ends="[]")]
-Factor = Annotated[Scalar, Fixed(0, math.inf, "[)")]
-Divisor = Annotated[Scalar, Fixed(0, math.inf, "()")]
-Part = Annotated[Scalar, Fixed(0, 1, "[]")]
-Length = Annotated[Scalar, Steps(0, math.inf, "[)")]
-SignedLength = Annotated[Scalar, Steps()]
-Operand = Annotated[Scalar | Schedule, Fixed(schedulable=True)]
-Operands = Annotated[Iterable[Scalar | Schedule], Each(Fixed(schedulable=True))]
+if TYPE_CHECKING:  # For an editor's hover, as in `arguments.py`.
+    from gradtx._spec.plain import Scalar as Bound
+    from gradtx._spec.plain import Scalar as Divisor
+    from gradtx._spec.plain import Scalar as Factor
+    from gradtx._spec.plain import Scalar as Length
+    from gradtx._spec.plain import Scalar as Level
+    from gradtx._spec.plain import Scalar as Part
+    from gradtx._spec.plain import Scalar as SignedLength
+else:
+    Level = Annotated[Scalar, Fixed()]
+    Bound = Annotated[Scalar, Fixed(ends="[]")]
+    Factor = Annotated[Scalar, Fixed(0, math.inf, "[)")]
+    Divisor = Annotated[Scalar, Fixed(0, math.inf, "()")]
+    Part = Annotated[Scalar, Fixed(0, 1, "[]")]
+    Length = Annotated[Scalar, Steps(0, math.inf, "[)")]
+    SignedLength = Annotated[Scalar, Steps()]
+
+Operand = Annotated[ScalarOrSchedule, Fixed(schedulable=True)]
+Operands = Annotated[Iterable[ScalarOrSchedule], Each(Fixed(schedulable=True))]
 Boundaries = Annotated[Iterable[Scalar], Each(Steps(ends="(]"))]
 Scales = Annotated[Mapping[Any, Scalar], ScalesByStep()]
 Cycles = Annotated[Iterable[Mapping[str, Any]], Each(Keywords())]

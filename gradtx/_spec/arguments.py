@@ -8,26 +8,18 @@ import operator
 import types
 import typing
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from gradtx._spec.plain import Scalar, ScalarOrSchedule
+
 PyTree: TypeAlias = Any
-Scalar: TypeAlias = float | jax.Array
 # A stage's field is a schedule where the user sets it, and a scalar where the stage reads it.
 Hyper: TypeAlias = Any
-
-
-class Schedule(Protocol):
-    """A function from the step count to a number."""
-
-    def __call__(self, count: Any, /) -> Any: ...
-
-
-Schedule.__module__ = "gradtx"  # Signatures then print the public name for such a function.
 
 
 class Kind:
@@ -166,19 +158,37 @@ class Callback(Kind):
         return value
 
 
-Real = Annotated[Scalar | Schedule, Number()]
-NonNegative = Annotated[Scalar | Schedule, Number(0, math.inf, "[)")]
-Reals = Annotated[Scalar | np.ndarray | Schedule, Numbers()]
-Rate = Annotated[Scalar | np.ndarray | Schedule, Numbers(0, math.inf, "[)")]
-Positive = Annotated[Scalar | Schedule, Number(0, math.inf, "()")]
-Limit = Annotated[Scalar | Schedule, Number(0, math.inf, "[]")]
-Beta = Annotated[Scalar | Schedule, Number(0, 1, "[)")]
-Fraction = Annotated[Scalar | Schedule, Number(0, 1, "[]")]
-Start = Annotated[Scalar, Number(0, math.inf, "[)", schedulable=False)]
-Count = Annotated[int, Number(1, math.inf, "[)", whole=True, schedulable=False)]
-CountOrZero = Annotated[int, Number(0, math.inf, "[)", whole=True, schedulable=False)]
-Size = Annotated[int, Number(1, math.inf, "[)", whole=True, schedulable=False, traceable=False)]
-Flag = Annotated[bool, Boolean()]
+# An editor's hover shows an alias by its own name, but an imported type by its original one.
+if TYPE_CHECKING:
+    from builtins import bool as Flag
+    from builtins import int as Count
+    from builtins import int as CountOrZero
+    from builtins import int as Size
+
+    from gradtx._spec.plain import Scalar as Start
+    from gradtx._spec.plain import ScalarOrSchedule as Beta
+    from gradtx._spec.plain import ScalarOrSchedule as Fraction
+    from gradtx._spec.plain import ScalarOrSchedule as Limit
+    from gradtx._spec.plain import ScalarOrSchedule as NonNegative
+    from gradtx._spec.plain import ScalarOrSchedule as Positive
+    from gradtx._spec.plain import ScalarOrSchedule as Rate
+    from gradtx._spec.plain import ScalarOrSchedule as Real
+    from gradtx._spec.plain import ScalarOrSchedule as Reals
+else:
+    Real = Annotated[ScalarOrSchedule, Number()]
+    NonNegative = Annotated[ScalarOrSchedule, Number(0, math.inf, "[)")]
+    Reals = Annotated[ScalarOrSchedule, Numbers()]
+    Rate = Annotated[ScalarOrSchedule, Numbers(0, math.inf, "[)")]
+    Positive = Annotated[ScalarOrSchedule, Number(0, math.inf, "()")]
+    Limit = Annotated[ScalarOrSchedule, Number(0, math.inf, "[]")]
+    Beta = Annotated[ScalarOrSchedule, Number(0, 1, "[)")]
+    Fraction = Annotated[ScalarOrSchedule, Number(0, 1, "[]")]
+    Start = Annotated[Scalar, Number(0, math.inf, "[)", schedulable=False)]
+    Count = Annotated[int, Number(1, math.inf, "[)", whole=True, schedulable=False)]
+    CountOrZero = Annotated[int, Number(0, math.inf, "[)", whole=True, schedulable=False)]
+    Size = Annotated[int, Number(1, math.inf, "[)", whole=True, schedulable=False, traceable=False)]
+    Flag = Annotated[bool, Boolean()]
+
 DType = Annotated[Any, DTypeName()]
 AxisNames = Annotated[str | Sequence[str], Names()]
 Function = Annotated[Callable[..., Any], Callback()]

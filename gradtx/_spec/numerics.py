@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from gradtx._spec.arguments import Scalar
+from gradtx._spec.plain import Scalar
 
 
 @functools.cache

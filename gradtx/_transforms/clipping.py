@@ -21,8 +21,9 @@ from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics
-from gradtx._spec.arguments import Hyper, Limit, NonNegative, Number, PyTree, Scalar
+from gradtx._spec.arguments import Hyper, Limit, NonNegative, Number, PyTree
 from gradtx._spec.errors import blaming
+from gradtx._spec.plain import Scalar
 from gradtx._spec.rows import Rows
 from gradtx._spec.trees import is_array
 from gradtx._spec.values import constructor

@@ -1,7 +1,7 @@
 """Weight decay, and where each of its modes stands in an optimizer."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,18 @@ from gradtx._chain.runner import Scalars
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
-from gradtx._spec.arguments import Hyper, OneOf, Real, Scalar, is_zero
+from gradtx._spec.arguments import Hyper, OneOf, Real, is_zero
 from gradtx._spec.errors import Misuse
+from gradtx._spec.plain import Scalar
 from gradtx._spec.selectors import Mask, evaluate
 from gradtx._spec.trees import Tree
 from gradtx._spec.values import constructor
 from gradtx._transforms.scaling import LearningRate, known_values
 
-DecayMode = Annotated[str, OneOf("decoupled", "l2", "proximal", "cautious")]
+if TYPE_CHECKING:  # For an editor's hover, as in `arguments.py`.
+    from builtins import str as DecayMode
+else:
+    DecayMode = Annotated[str, OneOf("decoupled", "l2", "proximal", "cautious")]
 
 
 class Decay(Rule):

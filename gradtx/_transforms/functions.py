@@ -10,16 +10,10 @@ import optax
 
 from gradtx._chain.foreign import Foreign
 from gradtx._chain.transform import Transform
-from gradtx._spec.arguments import (
-    Count,
-    Function,
-    Number,
-    PyTree,
-    Scalar,
-    check_argument,
-)
+from gradtx._spec.arguments import Count, Function, Number, PyTree, check_argument
 from gradtx._spec.errors import Misuse, blaming
 from gradtx._spec.numerics import cast, mix, wide
+from gradtx._spec.plain import Scalar
 from gradtx._spec.trees import Tree, dtype_of, is_narrow, unbox
 from gradtx._spec.values import Value, constructor
 from gradtx._storage.param_rounding import add_stochastically

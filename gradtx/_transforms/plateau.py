@@ -13,17 +13,8 @@ from gradtx._chain.program import State, States
 from gradtx._chain.stage import FACTOR, Stage, refuse
 from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
-from gradtx._spec.arguments import (
-    Count,
-    CountOrZero,
-    Fraction,
-    Hyper,
-    NonNegative,
-    Number,
-    Scalar,
-    Schedule,
-    is_zero,
-)
+from gradtx._spec.arguments import Count, CountOrZero, Fraction, Hyper, NonNegative, Number, is_zero
+from gradtx._spec.plain import ScalarOrSchedule
 from gradtx._spec.trees import Keys
 from gradtx._spec.values import constructor
 from gradtx._transforms.scaling import UNDONE
@@ -82,7 +73,7 @@ class ReduceOnPlateau(Stage):
 
 @constructor
 def reduce_on_plateau(
-    factor: Annotated[Scalar | Schedule, Number(0, 1)] = 0.1,
+    factor: Annotated[ScalarOrSchedule, Number(0, 1)] = 0.1,
     patience: CountOrZero = 10,
     rtol: Fraction = 1e-4,
     atol: NonNegative = 0.0,

@@ -13,13 +13,14 @@ from gradtx._chain.runner import Scalars
 from gradtx._chain.transform import Transform
 from gradtx._chain.views import LeafView, Slots
 from gradtx._spec import numerics
-from gradtx._spec.arguments import Beta, CountOrZero, Hyper, Number, Positive, Scalar, Schedule
+from gradtx._spec.arguments import Beta, CountOrZero, Hyper, Number, Positive
+from gradtx._spec.plain import ScalarOrSchedule
 from gradtx._spec.values import constructor
 from gradtx._storage.slots import Slot
 from gradtx._transforms.clipping import shrinkage
 
 # Below one, the running norm could only shrink.
-Factor = Annotated[Scalar | Schedule, Number(1, math.inf, "[)")]
+_FACTOR = Number(1, math.inf, "[)")
 
 # In the warm-up, the least norm is out of date once so many in a row are so many times as large.
 _PATIENCE, _FAR_ABOVE = 10, 10.0
@@ -64,7 +65,10 @@ class ClipByRunningNorm(Rule):
 
 @constructor
 def clip_by_running_norm(
-    max_norm: Positive = 1.0, factor: Factor = 1.05, decay: Beta = 0.98, warmup: CountOrZero = 100
+    max_norm: Positive = 1.0,
+    factor: Annotated[ScalarOrSchedule, _FACTOR] = 1.05,
+    decay: Beta = 0.98,
+    warmup: CountOrZero = 100,
 ) -> Transform:
     """Limits each leaf's norm to `factor` times the running mean of its clipped norms.
 

@@ -18,9 +18,10 @@ from gradtx._chain.stage import NOTHING_TO_CONTROL, Wrapper
 from gradtx._chain.traits import ANY_KEYWORD, Trait
 from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
-from gradtx._spec.arguments import DType, DTypeName, Flag, Function, Hyper, Number, Scalar, Schedule
+from gradtx._spec.arguments import DType, DTypeName, Flag, Function, Hyper, Number
 from gradtx._spec.axes import mean_across, sum_across
 from gradtx._spec.errors import Misuse, quoted
+from gradtx._spec.plain import Scalar, Schedule
 from gradtx._spec.values import constructor
 from gradtx._storage.formats import Blocks
 from gradtx._storage.leaf import Leaf
@@ -29,7 +30,7 @@ from gradtx._wrappers.shared.branching import run_if
 from gradtx._wrappers.shared.summing import added
 from gradtx._wrappers.shared.weighting import WEIGHT, batch_loss, batch_weight, marked, weighed
 
-Window = Annotated[int | Schedule, Number(1, math.inf, "[)", whole=True)]
+_WINDOW = Number(1, math.inf, "[)", whole=True)
 SumFormat = Annotated[Any, DTypeName(("float32", "bfloat16", "int8"))]
 
 
@@ -192,7 +193,7 @@ class Accumulating(Chain):
 
 
 @constructor
-def accumulate(k: Window, dtype: SumFormat | None = None) -> Transform:
+def accumulate(k: Annotated[int | Schedule, _WINDOW], dtype: SumFormat | None = None) -> Transform:
     """Averages the gradients of `k` calls, and runs the stages after it once, on the last of them.
 
     Those `k` calls are one window. The later stages' schedules and the metric `step` count windows,
@@ -216,7 +217,7 @@ def accumulate(k: Window, dtype: SumFormat | None = None) -> Transform:
 @constructor
 def MultiSteps(
     opt: Any,
-    every_k_schedule: Window,
+    every_k_schedule: Annotated[int | Schedule, _WINDOW],
     use_grad_mean: Flag = True,
     should_skip_update_fn: Function | None = None,
     accumulator_dtype: DType = jnp.float32,

@@ -13,7 +13,8 @@ from gradtx._chain.losses import loss_value
 from gradtx._chain.program import States
 from gradtx._chain.transform import Transform
 from gradtx._spec import numerics
-from gradtx._spec.arguments import Beta, Count, CountOrZero, Hyper, Limit, Number, Scalar, Schedule
+from gradtx._spec.arguments import Beta, Count, CountOrZero, Hyper, Limit, Number
+from gradtx._spec.plain import ScalarOrSchedule
 from gradtx._spec.values import constructor
 from gradtx._wrappers.shared.guard import Guard
 
@@ -130,13 +131,13 @@ def apply_if_finite(inner: Any, max_consecutive_errors: CountOrZero) -> Transfor
 
 @constructor
 def skip_spikes(
-    factor: Annotated[Scalar | Schedule, Number(1, math.inf)] | None = 5.0,
+    factor: Annotated[ScalarOrSchedule, Number(1, math.inf)] | None = 5.0,
     max_norm: Limit | None = None,
     *,
     decay: Beta = 0.95,
     warmup_steps: Count = 5,
     patience: Count = 5,
-    loss_deviations: Annotated[Scalar | Schedule, Number(0, math.inf)] | None = None,
+    loss_deviations: Annotated[ScalarOrSchedule, Number(0, math.inf)] | None = None,
 ) -> Transform:
     """Like `skip_nonfinite`, and also skips a gradient whose norm is far above its recent level.
 

@@ -14,13 +14,14 @@ from gradtx._chain.program import Inner, State, States
 from gradtx._chain.stage import refuse
 from gradtx._chain.traits import Trait
 from gradtx._chain.transform import Transform
-from gradtx._spec.arguments import Count, Number, Scalar
+from gradtx._spec.arguments import Count, Number
+from gradtx._spec.plain import Scalar
 from gradtx._spec.trees import Keys
 from gradtx._spec.values import constructor
 from gradtx._storage.leaf import Leaf
 from gradtx._wrappers.shared.guard import Guard
 
-Scale = Annotated[Scalar, Number(0, 2.0**127, "(]", schedulable=False)]
+_SCALE = Number(0, 2.0**127, "(]", schedulable=False)
 
 _FLOAT16_MAX, _RECOVERY_INTERVAL = 65504.0, 10
 
@@ -82,12 +83,12 @@ class DynamicLossScale(LossScale):
 
 @constructor
 def dynamic_loss_scale(
-    init_scale: Scale = 2**16,
+    init_scale: Annotated[Scalar, _SCALE] = 2**16,
     growth_factor: Annotated[Scalar, Number(1, math.inf, "[)", schedulable=False)] = 2,
     backoff_factor: Annotated[Scalar, Number(0, 1, "(]", schedulable=False)] = 0.5,
     growth_interval: Count = 2000,
-    min_scale: Scale = 2**-14,
-    max_scale: Scale = 2**32,
+    min_scale: Annotated[Scalar, _SCALE] = 2**-14,
+    max_scale: Annotated[Scalar, _SCALE] = 2**32,
 ) -> Transform:
     """Unscales gradients in float32, skips the steps that overflowed, and adapts the scale.
 
@@ -116,6 +117,6 @@ def dynamic_loss_scale(
 
 
 @constructor
-def static_loss_scale(scale: Scale) -> Transform:
+def static_loss_scale(scale: Annotated[Scalar, _SCALE]) -> Transform:
     """Like `dynamic_loss_scale`, with a scale that never changes."""
     return StaticLossScale(scale)
