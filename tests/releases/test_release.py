@@ -80,8 +80,10 @@ OTHER_STEPS = {
 
 
 @pytest.fixture
-def slots_round_as_released(monkeypatch):
-    """With the releases' noise, and updates from rounded blocks, a run repeats theirs closely."""
+def slots_round_as_released(name, monkeypatch):
+    """With the noise and the rounded blocks of releases up to 0.2.0, their runs repeat closely."""
+    if FOLDER_OF[name].name not in ("0.1.0", "0.2.0"):
+        return
 
     def even(leaf, salt, count):
         of_element = noise._scramble_upper(noise._element_sequence(leaf, salt))
@@ -204,7 +206,14 @@ def test_pickled_schedules_give_the_same_values():
 
 
 @pytest.mark.mostly_swept(
-    "*_0_2", "accumulated_loss", "guards_and_masks", "nnx_int8", "optimizers", "zero"
+    "*_0_2",
+    "int4",
+    "narrow_sums",
+    "accumulated_loss",
+    "guards_and_masks",
+    "nnx_int8",
+    "optimizers",
+    "zero",
 )
 @pytest.mark.parametrize("name", RUNS)
 def test_a_saved_state_loads_and_continues(name, slots_round_as_released):
@@ -217,7 +226,14 @@ def test_a_saved_state_loads_and_continues(name, slots_round_as_released):
 
 
 @pytest.mark.mostly_swept(
-    "*_0_2", "accumulated_loss", "guards_and_masks", "nnx_int8", "optimizers", "zero"
+    "*_0_2",
+    "int4",
+    "narrow_sums",
+    "accumulated_loss",
+    "guards_and_masks",
+    "nnx_int8",
+    "optimizers",
+    "zero",
 )
 @pytest.mark.parametrize("name", RUNS)
 def test_a_pickled_optimizer_continues_from_its_pickled_state(name, slots_round_as_released):
