@@ -1,5 +1,6 @@
 """Turns the caller's trees into a flow, and checks them on the way in."""
 
+import difflib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -72,6 +73,10 @@ def check_keywords(
     optimizer, a keyword that it does not read may be another part's, which may also read it again.
     """
     for name, readers in READERS.items():
+        if name not in extra and name in program.keywords and ANY_KEYWORD not in program.keywords:
+            unread = extra.keys() - program.keywords
+            if typos := difflib.get_close_matches(name, unread, cutoff=0.8):
+                raise Misuse(f"no stage reads `{typos[0]}=`. Did you mean `{name}=`?")
         if extra.get(name) is None or program.as_optax:
             continue
         if not {name, ANY_KEYWORD} & program.keywords and not tree.has_holes and is_whole():

@@ -14,8 +14,9 @@ from gradtx._checkpoint.forms import Saved
 from gradtx._checkpoint.names import STAGES, of_replica
 from gradtx._checkpoint.restore import Options, restore
 from gradtx._checkpoint.table import StateTable
+from gradtx._inspect.containers import state_in
 from gradtx._spec.arguments import Flag, PyTree, check_argument, wrong_type
-from gradtx._spec.errors import blaming
+from gradtx._spec.errors import Misuse, blaming
 
 
 def export_state(tx: Transform, state: PyTree, params: PyTree) -> dict[str, np.ndarray]:
@@ -88,6 +89,11 @@ def import_state(
 
 def exported(tx: Transform, state: PyTree, params: PyTree) -> tuple[dict[str, np.ndarray], str]:
     """The arrays by name, and the description of the chain."""
+    if state_in(state) is not state:
+        raise Misuse(
+            f"expected the optimizer's state, but found a {type(state).__name__} that holds one. "
+            "Pass its `opt_state`, and save the weights and the step separately."
+        )
     table = StateTable(tx, tree_of_state(tx, params, state), state, is_read=True)
     arrays, scalars = {}, dict[str, dict[str, Saved]]()
     for stage in table.stages.values():

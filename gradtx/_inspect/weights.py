@@ -232,7 +232,7 @@ def averaged_params(
 ) -> PyTree:
     """The moving average that `average_params` keeps, in the parameters' dtypes.
 
-    A leaf that has none, a frozen one for instance, is returned as it is. Under
+    A leaf that has none is returned as it is: a frozen one, and any before the first step. Under
     `shard_state=True`, call it inside the map.
 
     Args:
@@ -259,9 +259,12 @@ def averaged_params(
         names = chosen_names([holder.name for holder in holders], stage)
         copies = [(x.name, dict(x.read("average"))) for x in holders if x.name in names]
         check_unambiguous(copies, tree)
-    for _, averages in copies:
+    counts = {holder.name: unbox(holder.state["count"]) for holder in holders}
+    for name, averages in copies:
         for at, average in averages.items():
-            values[at] = jnp.array(average, dtypes[at])
+            average = average.astype(dtypes[at])
+            current = average if isinstance(values[at], jax.ShapeDtypeStruct) else values[at]
+            values[at] = jnp.where(counts[name] > 0, average, current)
     return tree.like(values)
 
 

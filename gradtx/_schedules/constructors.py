@@ -54,6 +54,9 @@ def linear_schedule(
 ) -> Curve:
     """A straight line from `init_value` to `end_value`: `polynomial_schedule` with power 1.
 
+    As in Optax, it stays at `init_value` if `transition_steps` is not positive. For a warmup that
+    may be empty, use `warmup_constant_schedule`.
+
     Examples:
         >>> print(gradtx.linear_schedule(1.0, 0.0, 4)(jnp.arange(6)))
         [1.   0.75 0.5  0.25 0.   0.  ]

@@ -41,6 +41,11 @@ class Select(Selector):
     min_ndim: int | None
 
     def matches(self, tree: Tree) -> list[bool]:
+        if not self.patterns and self.min_ndim is None:
+            raise Misuse(
+                "`select` has neither a pattern nor `min_ndim`, so it could mean all leaves or "
+                "none. Write `select('*')` for all, or `~select('*')` for none."
+            )
         present = [p for p, value in zip(tree.paths, tree.values, strict=True) if value is not None]
         chosen = set() if self.patterns else set(present)
         for pattern in self.patterns:

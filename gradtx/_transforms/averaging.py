@@ -71,7 +71,8 @@ def average_params(
     """Keeps a moving average of the weights, which `averaged_params` reads.
 
     It stands after the optimizer. As in Keras, the average starts as the weights after the first
-    step, and then `a = decay * a + (1 - decay) * weights`.
+    step, and then `a = decay * a + (1 - decay) * weights`. To average constrained weights, put the
+    constraint before it. After it, as in Keras, the average does not see the constraint.
 
     Args:
         overwrite_every: Write the average back to the weights after every so many steps.

@@ -128,3 +128,10 @@ def test_a_group_of_optax_may_ignore_the_weight_or_be_frozen():
     frozen = chain(gradtx.freeze(select("b")), SGD)
     tx = optax.partition({"a": chain(accumulate(2), SGD), "b": frozen}, {"a": "a", "b": "b"})
     assert train(tx, PAIR, PAIR_GRADS, weight=WEIGHTS)[0] == {"a": -2, "b": 0}
+
+
+def test_a_misspelt_keyword_is_refused():
+    tx = chain(accumulate(2), SGD)
+    with pytest.raises(ValueError, match="`weights=`. Did you mean `weight=`"):
+        tx.step(ZERO, tx.init(ZERO), ZERO, weights=3.0)
+    assert tx.step(ZERO, tx.init(ZERO), ZERO, weight_decay=3.0)[0] == 0  # Another part's, maybe.

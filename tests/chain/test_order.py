@@ -56,7 +56,7 @@ REFUSED = {
     "master in foreign": (chain(optax.masked(chain(MASTER, ADAM), True)), "outer `gradtx.chain`"),
     "tracked in optax": (optax.chain(gradtx.track_norms(), ADAM), NOTHING),
     "tracked too early": (chain(masked(gradtx.track_norms(), A), SGD), "end of its group"),
-    "all frozen": (chain(gradtx.freeze(select()), ADAM), "selects every parameter"),
+    "all frozen": (chain(gradtx.freeze(select("*")), ADAM), "selects every parameter"),
 }
 
 ALLOWED = {

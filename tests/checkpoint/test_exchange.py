@@ -256,3 +256,9 @@ def test_bad_arguments(saved):
         import_state(ADAM, saved, PARAMS, partial="no")
     with pytest.raises(ValueError, match="replicas of 'adam/count' are not numbered"):
         import_state(ADAM, saved | {"adam/count@1": 0}, PARAMS)
+
+
+def test_a_whole_train_state_is_refused_with_the_fix():
+    tx, params = gradtx.adam(0.1), jnp.ones(2)
+    with pytest.raises(ValueError, match="Pass its `opt_state`"):
+        gradtx.export_state(tx, {"params": params, "opt_state": tx.init(params)}, params)

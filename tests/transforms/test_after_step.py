@@ -111,3 +111,13 @@ def test_reduce_on_plateau_matches_optax(settings):
     assert gradtx.metrics(state)["plateau_scale"] == their_state[1].scale < 1
     with pytest.raises(ValueError, match="reduce_on_plateau.*value=loss"):
         ours.update(PARAMS, state)
+
+
+def test_before_the_first_step_the_average_is_the_current_weights():
+    tx = gradtx.chain(gradtx.sgd(1.0), gradtx.average_params(0.5))
+    state, pretrained = tx.init(jnp.zeros(2)), jnp.ones(2)
+    assert gradtx.averaged_params(tx, state, pretrained).tolist() == [1, 1]
+    _, state = tx.step(jnp.full(2, 0.25), state, pretrained)
+    assert gradtx.averaged_params(tx, state, pretrained).tolist() == [0.75, 0.75]
+    abstract = jax.ShapeDtypeStruct((2,), jnp.float32)
+    assert gradtx.averaged_params(tx, state, abstract).tolist() == [0.75, 0.75]

@@ -98,3 +98,10 @@ def test_stages_of_the_whole_tree_are_refused_in_a_group():
         gradtx.partition({"a": gradtx.dynamic_loss_scale()}, "a")
     with pytest.raises(ValueError, match="masked: data_parallel.*whole tree"):
         gradtx.masked(gradtx.data_parallel("i"), True)
+
+
+def test_an_empty_list_of_patterns_is_refused():
+    config = {"name": "sgd", "learning_rate": 0.1, "weight_decay": 0.1}
+    tx = gradtx.from_config(config | {"mask": {"name": "select", "patterns": []}})
+    with pytest.raises(ValueError, match="neither a pattern nor `min_ndim`"):
+        tx.init({"w": jnp.ones(2)})
