@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import chex
 import jax
@@ -232,3 +233,10 @@ def test_metrics_take_a_state_with_little_or_nothing_to_report():
         assert gradtx.metrics(tx.init(PARAMS)) == {}
     one_array = gradtx.GradientTransformation(lambda _: jnp.zeros(()), lambda g, s, _: (g, s))
     assert gradtx.metrics(gradtx.chain(one_array, gradtx.sgd(0.5)).init(PARAMS))["step"] == 0
+
+
+def test_a_partial_constructor_injects_a_rate_that_is_written_as_an_integer():
+    tx = gradtx.inject_hyperparams(functools.partial(gradtx.sgd, momentum=0.5))(learning_rate=1)
+    w = jnp.array(0.0)
+    state = gradtx.set_hyperparams(tx.init(w), learning_rate=0.25)
+    assert tx.step(jnp.array(1.0), state, w)[0] == -0.25
