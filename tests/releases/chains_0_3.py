@@ -11,7 +11,12 @@ CHANGED = ["linen_int8", "nnx_int8", "master_24", "zero"]
 def runs():
     adam, earlier = gradtx.adam(0.1), chains.runs()
     stacked = weights(w=(3, 4, 6), b=(3, 6), gain=())
-    return {f"{name}_0_3": earlier[name] for name in CHANGED} | {
+    # Equal chains share a compiled step, and the earlier ones are compiled with their own noise.
+    changed = {
+        f"{name}_0_3": earlier[name]._replace(tx=chain(earlier[name].tx, gradtx.scale(0.5)))
+        for name in CHANGED
+    }
+    return changed | {
         "default_rounding": Run(adam, mixed_weights()),
         "int4": Run(chain(gradtx.compress_state("int4"), adam), mixed_weights()),
         "narrow_sums": Run(
