@@ -205,7 +205,7 @@ def test_pickled_schedules_give_the_same_values():
     assert_all_close(arrays_by_path(values), expected, expected, atol=1e-8)
 
 
-@pytest.mark.mostly_swept(
+some_runs_are_quick = pytest.mark.mostly_swept(
     "*_0_2",
     "int4",
     "narrow_sums",
@@ -215,6 +215,9 @@ def test_pickled_schedules_give_the_same_values():
     "optimizers",
     "zero",
 )
+
+
+@some_runs_are_quick
 @pytest.mark.parametrize("name", RUNS)
 def test_a_saved_state_loads_and_continues(name, slots_round_as_released):
     run = RUNS[name]
@@ -225,16 +228,7 @@ def test_a_saved_state_loads_and_continues(name, slots_round_as_released):
     assert_continues_alike(name, run, state)
 
 
-@pytest.mark.mostly_swept(
-    "*_0_2",
-    "int4",
-    "narrow_sums",
-    "accumulated_loss",
-    "guards_and_masks",
-    "nnx_int8",
-    "optimizers",
-    "zero",
-)
+@some_runs_are_quick
 @pytest.mark.parametrize("name", RUNS)
 def test_a_pickled_optimizer_continues_from_its_pickled_state(name, slots_round_as_released):
     tx, state = pickle.loads(PICKLES["values"][name]), pickled_state(name)
